@@ -1,0 +1,1 @@
+"""Who this rank is, and how it talks to the others."""

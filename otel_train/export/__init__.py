@@ -1,0 +1,1 @@
+"""From records to OTLP: on disk, and on the wire."""

@@ -1,0 +1,42 @@
+"""OTLP JSON, which differs from protobuf's JSON in spelling ids in hex and enums as numbers."""
+
+import base64
+import json
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf import json_format
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+
+def dumps(request: ExportTraceServiceRequest) -> str:
+    """Return `request` as one line."""
+    document = json_format.MessageToDict(request, use_integers_for_enums=True)
+    _respell_ids(document, lambda text: base64.b64decode(text).hex())
+    return json.dumps(document, separators=(",", ":"))
+
+
+def loads(line: str) -> ExportTraceServiceRequest:
+    """Parse one request, or raise ValueError."""
+    try:
+        document = json.loads(line)
+        if "resourceSpans" not in document:
+            raise ValueError("it has no resourceSpans")
+        _respell_ids(document, lambda text: base64.b64encode(bytes.fromhex(text)).decode())
+        request = ExportTraceServiceRequest()
+        json_format.ParseDict(document, request, ignore_unknown_fields=True)
+    except json.JSONDecodeError:
+        raise ValueError("it is not a whole JSON object") from None
+    except (json_format.ParseError, AttributeError, TypeError, RecursionError, SystemError):
+        raise ValueError("it does not have the shape of OTLP spans") from None
+    return request
+
+
+def _respell_ids(document: dict[str, Any], respell: Callable[[str], str]) -> None:
+    for resource in document.get("resourceSpans") or ():
+        for scope in resource.get("scopeSpans") or ():
+            for span in scope.get("spans") or ():
+                for holder in (span, *(span.get("links") or ())):
+                    for key in ("traceId", "spanId", "parentSpanId"):
+                        if holder.get(key):
+                            holder[key] = respell(holder[key])

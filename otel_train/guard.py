@@ -1,0 +1,49 @@
+"""The one place where our own faults stop, so that they never reach the user's program."""
+
+import logging
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from otel_train import schema
+
+logger = logging.getLogger(schema.SCOPE)
+
+MAX_WARNINGS = 200
+"""Causes can come from users' data, so their number needs a bound."""
+
+faults: deque[BaseException] = deque(maxlen=MAX_WARNINGS)
+"""The first fault of each cause, kept so that tests can fail on them."""
+
+_warned: set[Hashable] = set()
+
+
+def warn_once(cause: Hashable, message: str) -> None:
+    """Log a warning, unless this run already has one for `cause`."""
+    if cause not in _warned and len(_warned) < MAX_WARNINGS:
+        _warned.add(cause)
+        logger.warning("otel_train: %s", message)
+
+
+def forget_warnings() -> None:
+    """Let a new run warn of the same causes again."""
+    _warned.clear()
+
+
+def contain(where: str, error: Exception) -> None:
+    """Report a fault of ours. For hot paths, where a bare `try` is free and `contained` is not."""
+    cause = (where, type(error))
+    if cause not in _warned:
+        logger.debug("otel_train: the fault in %s", where, exc_info=error)
+        # The frames of a traceback could keep the user's tensors alive.
+        faults.append(error.with_traceback(None))
+        warn_once(cause, f"internal error in {where} ({error!r}); training goes on")
+
+
+@contextmanager
+def contained(where: str) -> Iterator[None]:
+    """Contain faults in a block or function of ours. Never put the user's code inside."""
+    try:
+        yield
+    except Exception as error:
+        contain(where, error)

@@ -1,0 +1,1 @@
+"""Patches of torch that find the phases of an untouched loop."""

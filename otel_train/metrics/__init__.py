@@ -1,0 +1,1 @@
+"""Aggregated metrics, and the places that they go to."""

@@ -1,0 +1,1 @@
+"""The hot path: what the training thread does for each phase."""

@@ -1,0 +1,227 @@
+"""Settings: arguments over the environment over defaults, checked once at start-up."""
+
+import difflib
+import math
+import numbers
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote, urlsplit
+
+from otel_train.guard import warn_once
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+PREFIX = "OTEL_TRAIN_"
+_TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+# Kubernetes makes such variables for a Service whose name starts with "otel-train".
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
+
+
+class SettingError(ValueError):
+    """A setting is unknown, or its value is wrong."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Settings:
+    """Checked settings. docs/settings.md says what each one means."""
+
+    run_name: str
+    run_id: str | None = None
+    first_step: int = 0
+    endpoint: str | None = None
+    dir: Path = Path("otel_runs")
+    max_journal_mb: float = 512
+    summary_dir: str | None = None
+    data_stats_every: int = 1
+    log_every: int = 50
+    skip_first_steps: int = 1
+    steps_per_trace: int | None = None
+    trace_every: int = 1
+    detail: Literal["phases", "iterations", "loop"] = "phases"
+    wandb: bool | Literal["auto"] = "auto"
+    exporters: tuple["SpanExporter", ...] = ()
+    hang_timeout: float | None = None
+    clock: Literal["auto", "host"] = "auto"
+    nvtx: bool = False
+    flops_per_token: float | None = None
+
+
+def load(arguments: Mapping[str, Any]) -> Settings:
+    """Combine `arguments` with the environment, or raise SettingError."""
+    values = {"run_name": _script_name(), "dir": _folder("otel_runs")}
+    for variable, text in os.environ.items():
+        if variable.upper().startswith(PREFIX) and not _SERVICE_LINK.search(variable):
+            name = variable[len(PREFIX) :].lower()
+            if text.strip() and arguments.get(name) is None:
+                values[name] = _checked(name, text, lambda name: PREFIX + name.upper())
+    return Settings(**values | check(arguments))  # type: ignore[arg-type]
+
+
+def check(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that are set, in their clean form, or raise SettingError."""
+    checked = {name: _checked(name, value, str) for name, value in arguments.items()}
+    return {name: value for name, value in checked.items() if value is not None}
+
+
+def switched_off() -> bool:
+    """Whether OTEL_SDK_DISABLED asks for no telemetry at all."""
+    text = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower()
+    if text not in ("", "true", "false"):
+        warn_once("disabled", f"OTEL_SDK_DISABLED must be true or false, so {text!r} is ignored")
+    return text == "true"
+
+
+def run_folder(directory: Path, run_id: str) -> Path:
+    """The folder of a run, which is inside `directory` whatever the id holds."""
+    return directory / re.sub(r"^\.", "%2E", quote(run_id, safe="", errors="replace"))
+
+
+def check_endpoint(value: Any) -> str:
+    """Return a collector's address without spaces, or raise ValueError."""
+    text = _text(value)
+    if text.lower() == "none":
+        return "none"
+    problem = "must be an address such as http://localhost:4318 or host:4317, or 'none'"
+    try:
+        url = urlsplit(text if "://" in text else f"//{text}")
+        sound = url.scheme in ("", "http", "https", "grpc") and url.hostname and url.port != 0
+    except ValueError:
+        raise ValueError(problem) from None
+    if not sound or " " in text:
+        raise ValueError(problem)
+    return text
+
+
+def _checked(name: str, value: Any, spell: Callable[[str], str]) -> Any:
+    if name not in _CHECKS:
+        nearest = spell(_nearest(name, _CHECKS))
+        raise SettingError(f"unknown setting {spell(name)}; did you mean {nearest}?")
+    try:
+        return None if value is None else _CHECKS[name](value)
+    except ValueError as error:
+        # An address can hold a password.
+        shown = "" if name in ("endpoint", "summary_dir") else f"={value!r}"
+        raise SettingError(f"{spell(name)}{shown} {error}") from None
+
+
+def _nearest(word: str, words: Iterable[str]) -> str:
+    return difflib.get_close_matches(word.lower(), list(words), n=1, cutoff=0)[0]
+
+
+def _script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    name = script.parent.name if script.stem == "__main__" else script.stem
+    return name if name and not name.startswith("-") else "python"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+        raise ValueError("must be text")
+    if not (text := str(value).strip()):
+        raise ValueError("must not be empty")
+    return text
+
+
+def _folder(value: Any) -> Path:
+    # Absolute, because scripts change their working directory.
+    path = Path(_text(value)).expanduser().absolute()
+    if os.path.isfile(path):
+        raise ValueError("must be a folder, and is a file")
+    return path
+
+
+def _summary_dir(value: Any) -> str:
+    text = _text(value)
+    if "://" not in text:
+        return str(_folder(text))
+    import fsspec
+
+    protocol, rest = text.split("://", 1)
+    try:
+        fsspec.get_filesystem_class(protocol.lower())
+    except (ImportError, ValueError) as error:
+        raise ValueError(f"cannot be opened: {error}") from None
+    return f"{protocol.lower()}://{rest}"
+
+
+def _run_id(value: Any) -> str:
+    text = _text(value)
+    if len(run_folder(Path(), text).name) > 200:
+        raise ValueError("is too long for a folder's name: use at most 200 letters and digits")
+    return text
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except ValueError:
+            pass
+    return math.nan
+
+
+def _whole(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        number = _number(value)
+        if not (number.is_integer() and number >= least):
+            raise ValueError(f"must be a whole number, {least} or more")
+        return int(number)
+
+    return parse
+
+
+def _positive(value: Any) -> float:
+    if not 0 < (number := _number(value)) < math.inf:
+        raise ValueError("must be a number above 0")
+    return number
+
+
+def _choice(*words: str, switch: bool = False) -> Callable[[Any], str | bool]:
+    allowed = (*words, "true", "false") if switch else words
+
+    def parse(value: Any) -> str | bool:
+        word = str(value).strip().lower()
+        if switch and word in _TRUE + _FALSE:
+            return word in _TRUE
+        if word not in words:
+            nearest = _nearest(word, allowed)
+            raise ValueError(f"must be one of {', '.join(allowed)}; did you mean {nearest}?")
+        return word
+
+    return parse
+
+
+def _exporters(value: Any) -> tuple["SpanExporter", ...]:
+    exporters = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(hasattr(each, "export") and not isinstance(each, type) for each in exporters):
+        raise ValueError("must be a list of SpanExporter objects, passed in code")
+    return exporters
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "run_name": _text,
+    "run_id": _run_id,
+    "first_step": _whole(0),
+    "endpoint": check_endpoint,
+    "dir": _folder,
+    "max_journal_mb": _positive,
+    "summary_dir": _summary_dir,
+    "data_stats_every": _whole(1),
+    "log_every": _whole(1),
+    "skip_first_steps": _whole(0),
+    "steps_per_trace": _whole(0),
+    "trace_every": _whole(1),
+    "detail": _choice("phases", "iterations", "loop"),
+    "wandb": _choice("auto", switch=True),
+    "exporters": _exporters,
+    "hang_timeout": _positive,
+    "clock": _choice("auto", "host"),
+    "nvtx": _choice(switch=True),
+    "flops_per_token": _positive,
+}
