@@ -1,0 +1,79 @@
+groups:
+  - name: otel_train
+    rules:
+      # One series for a run, whatever its ranks and launches. Samples carry the ranks' own
+      # timestamps and are never marked stale, so a window decides who is still reporting.
+      - record: run:train_running:max
+        expr: max by (job, train_run_id) (last_over_time(train_running[1m]))
+
+      - alert: RunStalled
+        expr: |
+          sum by (job, train_run_id) (changes(train_step[5m])) == 0
+          and run:train_running:max == 1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: Run {{ $labels.train_run_id }} is alive but has stopped making steps.
+
+      - alert: RunVanished
+        expr: |
+          max by (job, train_run_id) (last_over_time(run:train_running:max[30m])) == 1
+          unless run:train_running:max
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Run {{ $labels.train_run_id }} stopped reporting in the middle of training.
+
+      - alert: RunHung
+        expr: max by (job, train_run_id) (last_over_time(train_hung[1m])) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The watchdog of run {{ $labels.train_run_id }} reports a hang.
+
+      # Ranks that synchronise all have the same step time. Only their own work tells them apart.
+      - record: rank:train_work_seconds:mean5m
+        expr: |
+          sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
+            train_phase_time_seconds_total{
+              train_phase=~"dataloading|forward|backward|optimizer_step|other"}[5m]))
+          /
+          (sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
+            train_iteration_duration_seconds_count[5m])) > 0)
+
+      - alert: RankSlow
+        expr: |
+          (
+            rank:train_work_seconds:mean5m
+            - on (job, train_run_id, train_pipeline_stage) group_left ()
+            quantile by (job, train_run_id, train_pipeline_stage)
+              (0.5, rank:train_work_seconds:mean5m)
+          )
+          / on (job, train_run_id) group_left ()
+          (
+            sum by (job, train_run_id) (rate(train_iteration_duration_seconds_sum[5m]))
+            / sum by (job, train_run_id) (rate(train_iteration_duration_seconds_count[5m]))
+          )
+          > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Rank {{ $labels.train_rank }} on {{ $labels.host_name }} works
+            {{ $value | humanizePercentage }} of a step longer than the median rank of its stage.
+
+      - alert: GpuHot
+        expr: |
+          max by (job, train_run_id, train_rank, host_name, hw_id)
+            (last_over_time(hw_temperature_celsius{hw_type="gpu"}[1m])) >= 85
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The GPU of rank {{ $labels.train_rank }} on {{ $labels.host_name }} is at
+            {{ $value }} °C.

@@ -1,0 +1,2 @@
+# The ranks' metrics, and the Collector's own.
+- targets: ["collector:8889", "collector:8888"]

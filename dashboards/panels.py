@@ -1,0 +1,158 @@
+"""The kinds of panel that the dashboards are made of, and the frame that they share."""
+
+from typing import TypeVar
+
+from grafana_foundation_sdk.builders import (
+    bargauge,
+    common,
+    dashboard,
+    heatmap,
+    prometheus,
+    stat,
+    timeseries,
+)
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
+
+PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
+TAG = "otel_train"
+
+Panel = TypeVar("Panel", bargauge.Panel, heatmap.Panel, stat.Panel, timeseries.Panel)
+
+
+def frame(uid: str, title: str) -> dashboard.Dashboard:
+    """Return an empty dashboard with the choice of a run, and links to its traces."""
+    runs_of_the_name = "label_values(train_step{job=${name:doublequote}}, train_run_id)"
+    return (
+        dashboard.Dashboard(title)
+        .uid(uid)
+        .tags([TAG])
+        .refresh("10s")
+        .time("now-30m", "now")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data").type("prometheus"))
+        .with_variable(_choice("name", "Name", "label_values(train_step, job)"))
+        .with_variable(_choice("run", "Run", runs_of_the_name))
+        .with_variable(
+            dashboard.TextBoxVariable("jaeger")
+            .label("Jaeger")
+            .default_value("http://localhost:16686")
+        )
+        .link(_traces("Traces of this run", rank="0"))
+        .link(
+            _link("Dashboards", model.DashboardLinkType.DASHBOARDS)
+            .tags([TAG])
+            .include_vars(True)
+            .keep_time(True)
+        )
+    )
+
+
+def number(title: str, about: str, unit: str, query: str, *, now: bool = False) -> stat.Panel:
+    """The last value in the time shown, so a finished run has one; or the value right `now`."""
+    target = _target(query, title)
+    return (
+        _describe(stat.Panel(), title, about, unit)
+        .with_target(target.instant() if now else target.range())
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .color_mode(options.BigValueColorMode.NONE)
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .no_value("none")
+        .span(4)
+        .height(4)
+    )
+
+
+def lines(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
+    """A chart over time, of queries by their legends."""
+    panel = _describe(timeseries.Panel(), title, about, unit)
+    for index, (legend, query) in enumerate(queries.items()):
+        panel.with_target(_target(query, legend, chr(ord("A") + index)).range())
+    legend_below = (
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(options.LegendDisplayMode.LIST)
+        .placement(options.LegendPlacement.BOTTOM)
+    )
+    return panel.legend(legend_below).span(12).height(8)
+
+
+def stacked(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
+    stacking = common.StackingConfig().mode(options.StackingMode.NORMAL)
+    return lines(title, about, unit, queries).stacking(stacking).fill_opacity(70).min(0)
+
+
+def rank_heat_map(title: str, about: str, unit: str, query: str) -> heatmap.Panel:
+    """One row for each rank, over time. Unlike lines, it stays legible with hundreds of ranks."""
+    colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Oranges")
+    return (
+        _describe(heatmap.Panel(), title, about, unit)
+        .with_target(_target(query, "{{train_rank}}").range())
+        .max_data_points(120)
+        .calculate(False)
+        .rows_frame(heatmap.RowsHeatmapOptions().layout(options.HeatmapCellLayout.UNKNOWN))
+        # From zero: a scale fitted to the data would paint a 1% difference as a straggler.
+        .color(colours.steps(64).min(0))
+        .cell_values(heatmap.CellValues().unit(unit))
+        .y_axis(heatmap.YAxisConfig().axis_label("rank").unit("none"))
+        .tooltip(heatmap.HeatmapTooltip().mode(options.TooltipDisplayMode.SINGLE))
+        .show_legend()
+        .span(12)
+        .height(8)
+    )
+
+
+def rank_bars(title: str, about: str, unit: str, query: str) -> bargauge.Panel:
+    """A bar for each rank, which links to that rank's traces."""
+    return (
+        _describe(bargauge.Panel(), title, about, unit)
+        .with_target(_target(query, "rank {{train_rank}} on {{host_name}}").instant())
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .orientation(options.VizOrientation.HORIZONTAL)
+        .display_mode(options.BarGaugeDisplayMode.BASIC)
+        .data_links([_traces("Traces of this rank", rank="${__field.labels.train_rank}")])
+        .min(0)
+        .span(12)
+        .height(8)
+    )
+
+
+def _describe(panel: Panel, title: str, about: str, unit: str) -> Panel:
+    return panel.title(title).description(about).unit(unit).datasource(PROMETHEUS)
+
+
+def _target(query: str, legend: str, ref_id: str = "A") -> prometheus.Dataquery:
+    target = prometheus.Dataquery().datasource(PROMETHEUS).ref_id(ref_id)
+    return target.expr(query).legend_format(legend)
+
+
+def _choice(name: str, label: str, query: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
+        .label(label)
+        .datasource(PROMETHEUS)
+        .query(query)
+        # The doublequote format escapes quotes but not backslashes, which could end the string.
+        .regex(r"/^[^\\]*$/")
+        .allow_custom_value(False)
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_DESC)
+    )
+
+
+def _traces(title: str, *, rank: str) -> dashboard.DashboardLink:
+    # Jaeger takes its tags as JSON, and microseconds where Grafana has milliseconds.
+    url = (
+        "${jaeger:raw}/search?service=${name:percentencode}%2Frank-"
+        + rank
+        + "&tags=%7B%22train.run.id%22%3A%22${run:percentencode}%22%7D"
+        "&start=${__from}000&end=${__to}000&lookback=custom&limit=20"
+    )
+    link = _link(title, model.DashboardLinkType.LINK)
+    return link.url(url).icon("external link").target_blank(True)
+
+
+def _link(title: str, kind: model.DashboardLinkType) -> dashboard.DashboardLink:
+    # The SDK's default placement tucks links away in a menu.
+    return dashboard.DashboardLink(title).type(kind).placement(None)

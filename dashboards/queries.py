@@ -1,0 +1,70 @@
+"""The PromQL of the dashboards, about the run that the variable `run` names."""
+
+from otel_train import schema
+
+RECENT = "$__rate_interval"
+SHOWN = "$__range"
+"""The whole of the time that the dashboard shows."""
+
+STEP_PHASES = schema.WORK_PHASES + schema.WAIT_PHASES
+PAUSES = (schema.VALIDATION_LOOP, schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
+
+
+def series(metric: str, *matchers: str) -> str:
+    return metric + "{" + ", ".join(["train_run_id=${run:doublequote}", *matchers]) + "}"
+
+
+def latest(metric: str, *matchers: str) -> str:
+    """A gauge, of the ranks that still report: a bare selector would keep the dead for 5 min."""
+    return f"last_over_time({series(metric, *matchers)}[{RECENT}])"
+
+
+def rate(metric: str, *matchers: str, by: str = "", window: str = RECENT) -> str:
+    total = f"sum by ({by}) " if by else "sum"
+    return f"{total}(rate({series(metric, *matchers)}[{window}]))"
+
+
+def phase_rate(phases: tuple[str, ...], *, by: str, window: str = RECENT) -> str:
+    matcher = f'train_phase=~"{"|".join(phases)}"'
+    return rate("train_phase_time_seconds_total", matcher, by=by, window=window)
+
+
+def step_rate(*, by: str = "", window: str = RECENT) -> str:
+    """A divisor: absent where no step ended, so that a pause is a gap and not infinity."""
+    return f"({rate('train_iteration_duration_seconds_count', by=by, window=window)} > 0)"
+
+
+def step_time() -> str:
+    return f"{rate('train_iteration_duration_seconds_sum')} / {step_rate()}"
+
+
+def step_time_quantile(quantile: float) -> str:
+    buckets = rate("train_iteration_duration_seconds_bucket", by="le")
+    return f"histogram_quantile({quantile}, {buckets}) >= 0"
+
+
+def step_time_by_phase() -> str:
+    return f"{phase_rate(STEP_PHASES, by='train_phase')} / on () group_left () {step_rate()}"
+
+
+def per_step(phases: tuple[str, ...], *, by: str = "train_rank", window: str = RECENT) -> str:
+    return f"{phase_rate(phases, by=by, window=window)} / {step_rate(by=by, window=window)}"
+
+
+def slowest_ranks() -> str:
+    work = per_step(schema.WORK_PHASES, by="train_rank, host_name", window=SHOWN)
+    return f"sort_desc(topk(10, {work}))"
+
+
+def throughput(metric: str) -> str:
+    """The run's rate. The ranks of a replica share one batch, so each replica counts once."""
+    return f"sum(max by (train_replica) ({rate(metric, by='train_replica, train_rank')}))"
+
+
+def share_of_time(phases: tuple[str, ...]) -> str:
+    """The share of the wall clock, on the rank where it is largest: often one rank saves."""
+    return f"max by (train_phase) ({phase_rate(phases, by='train_phase, train_rank')})"
+
+
+def by_rank(metric: str, *matchers: str) -> str:
+    return f"max by (train_rank) ({latest(metric, *matchers)})"

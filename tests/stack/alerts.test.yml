@@ -1,0 +1,120 @@
+# Cases for `promtool test rules`. A value every 30 s; "0+30x120" counts up by 30 for an hour.
+rule_files:
+  - ../../collector/prometheus/alerts.yml
+evaluation_interval: 30s
+
+tests:
+  - name: a run that lives without making steps has stalled; one that trains or has ended has not
+    interval: 30s
+    input_series:
+      - {series: 'train_step{job="gpt", train_run_id="stuck"}', values: 0+30x10 300x110}
+      - {series: 'train_running{job="gpt", train_run_id="stuck"}', values: 1x120}
+      - {series: 'train_step{job="gpt", train_run_id="fine"}', values: 0+30x120}
+      - {series: 'train_running{job="gpt", train_run_id="fine"}', values: 1x120}
+      - {series: 'train_step{job="gpt", train_run_id="ended"}', values: 0+30x10 300x110}
+      - {series: 'train_running{job="gpt", train_run_id="ended"}', values: 1x10 0x110}
+      # Ten minutes of validation.
+      - {series: 'train_step{job="gpt", train_run_id="paused"}', values: 0+30x10 300x19 330+30x90}
+      - {series: 'train_running{job="gpt", train_run_id="paused"}', values: 1x120}
+    alert_rule_test:
+      - {alertname: RunStalled, eval_time: 15m, exp_alerts: []}
+      - alertname: RunStalled
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpt, train_run_id: stuck}
+            exp_annotations: {summary: Run stuck is alive but has stopped making steps.}
+
+  - name: a killed run has vanished, unless another launch took it over
+    interval: 30s
+    input_series:
+      - {series: 'train_running{job="gpt", train_run_id="killed"}', values: 1x10}
+      - {series: 'train_step{job="gpt", train_run_id="killed"}', values: 0+30x10}
+      - {series: 'train_running{job="gpt", train_run_id="ended"}', values: 1x9 0}
+      - {series: 'train_running{job="gpt", train_run_id="requeued", instance="a"}', values: 1x10}
+      - {series: 'train_running{job="gpt", train_run_id="requeued", instance="b"}', values: _x14 1x4 0}
+    alert_rule_test:
+      - {alertname: RunVanished, eval_time: 9m, exp_alerts: []}
+      - {alertname: RunStalled, eval_time: 25m, exp_alerts: []}
+      - alertname: RunVanished
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpt, train_run_id: killed}
+            exp_annotations: {summary: Run killed stopped reporting in the middle of training.}
+      - {alertname: RunVanished, eval_time: 40m, exp_alerts: []}
+
+  - name: a hang is one alert for the run, while it lasts
+    interval: 30s
+    input_series:
+      - {series: 'train_hung{job="gpt", train_run_id="r", train_rank="0"}', values: 0x3 1x9 0x9}
+      - {series: 'train_hung{job="gpt", train_run_id="r", train_rank="1"}', values: 0x3 1x9 0x9}
+    alert_rule_test:
+      - {alertname: RunHung, eval_time: 1m, exp_alerts: []}
+      - alertname: RunHung
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpt, train_run_id: r}
+            exp_annotations: {summary: The watchdog of run r reports a hang.}
+      - {alertname: RunHung, eval_time: 9m, exp_alerts: []}
+
+  # Steps take 1 s. Ranks 0 and 1 work for 0.6 s and wait for rank 2. Rank 3 is a heavier stage.
+  - name: the slow rank is named, not those that wait for it, nor another pipeline stage
+    interval: 30s
+    input_series:
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0", train_phase="forward"}'
+        values: 0+18x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0", train_phase="gradient_sync"}'
+        values: 0+12x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="1", host_name="n1", train_phase="forward"}'
+        values: 0+18x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="1", host_name="n1", train_phase="gradient_sync"}'
+        values: 0+12x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="1", host_name="n1"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="1", host_name="n1"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2", train_phase="forward"}'
+        values: 0+18x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2", train_phase="dataloading"}'
+        values: 0+12x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="1", train_rank="3", host_name="n3", train_phase="forward"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="1", train_rank="3", host_name="n3"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="1", train_rank="3", host_name="n3"}'
+        values: 0+30x40
+    alert_rule_test:
+      - {alertname: RankSlow, eval_time: 5m, exp_alerts: []}
+      - alertname: RankSlow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels:
+              {severity: warning, job: gpt, train_run_id: r, train_pipeline_stage: "0",
+               train_rank: "2", host_name: n2}
+            exp_annotations:
+              summary: Rank 2 on n2 works 40% of a step longer than the median rank of its stage.
+
+  - name: a GPU that stays hot is named; a warm one and a short spike are not
+    interval: 30s
+    input_series:
+      - series: 'hw_temperature_celsius{job="gpt", train_run_id="r", train_rank="0", host_name="n0", hw_type="gpu", hw_id="GPU-0"}'
+        values: 91x30
+      - series: 'hw_temperature_celsius{job="gpt", train_run_id="r", train_rank="1", host_name="n0", hw_type="gpu", hw_id="GPU-1"}'
+        values: 78x30
+      - series: 'hw_temperature_celsius{job="gpt", train_run_id="r", train_rank="2", host_name="n0", hw_type="gpu", hw_id="GPU-2"}'
+        values: 70x9 95x3 70x16
+    alert_rule_test:
+      - alertname: GpuHot
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels:
+              {severity: warning, job: gpt, train_run_id: r, train_rank: "0", host_name: n0,
+               hw_id: GPU-0}
+            exp_annotations: {summary: The GPU of rank 0 on n0 is at 91 °C.}
