@@ -1,0 +1,1 @@
+"""Pure functions that turn timings into answers: stragglers, hangs and goodput."""

@@ -1,0 +1,71 @@
+"""Statistics that skip NaN.
+
+numpy's own `nanmedian` is many times slower on small tables, and like `nanmean` it warns about
+rows without values, which are ordinary here.
+"""
+
+import numpy as np
+
+from otel_train.diagnose.timings import Floats
+
+MAD_TO_SIGMA = 1.4826
+"""Turns a median absolute deviation into the standard deviation of a normal distribution."""
+
+
+def median(values: Floats) -> float:
+    """Return the median of all values, or NaN if there are none."""
+    ordered = np.sort(values[~np.isnan(values)])
+    if not ordered.size:
+        return float("nan")
+    return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
+
+
+def mean(values: Floats) -> float:
+    """Return the mean of all values, or NaN if there are none."""
+    present = values[~np.isnan(values)]
+    return float(present.mean()) if present.size else float("nan")
+
+
+def row_medians(table: Floats) -> Floats:
+    ordered = np.sort(table, axis=1)
+    counts = np.count_nonzero(~np.isnan(table), axis=1)
+    rows = np.arange(len(table))
+    middle: Floats = (ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2
+    return middle
+
+
+def row_means(table: Floats) -> Floats:
+    counts = np.count_nonzero(~np.isnan(table), axis=1)
+    means: Floats = np.nansum(table, axis=1) / np.where(counts, counts, np.nan)
+    return means
+
+
+def column_maxima(table: Floats) -> Floats:
+    maxima: Floats = np.fmax.reduce(table, axis=0)
+    return maxima
+
+
+def spread(values: Floats) -> float:
+    """Return a standard deviation that a minority of outliers does not move."""
+    return MAD_TO_SIGMA * median(np.abs(values - median(values)))
+
+
+def excess_over_peers(table: Floats) -> Floats:
+    """Return each value less the median of the *other* rows in its column; NaN with no other.
+
+    Leaving the row out matters in small jobs: of two ranks, the slow one would be half the median.
+    """
+    if len(table) < 2:
+        return np.full_like(table, np.nan)
+    ordered = np.sort(table, axis=0)
+    others = np.count_nonzero(~np.isnan(table), axis=0) - 1
+    columns = np.arange(table.shape[1])
+
+    def others_at(position: np.ndarray) -> Floats:
+        position = np.maximum(position, 0)
+        below = ordered[position, columns]
+        found: Floats = np.where(table > below, below, ordered[position + 1, columns])
+        return found
+
+    excess: Floats = table - (others_at((others - 1) // 2) + others_at(others // 2)) / 2
+    return excess

@@ -1,0 +1,1 @@
+"""The `report` command: reads spans, diagnoses them, and shows the result."""

@@ -1,0 +1,236 @@
+"""Copy what the report needs out of OTLP requests, into compact columns for each rank.
+
+A run has millions of spans, and every access to a protobuf field costs. So phases give up only
+their name, ids and times, and the attributes of all but the rare spans are never looked at.
+"""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
+
+from otel_train import schema
+from otel_train.diagnose.hangs import UNKNOWN, Alarm
+
+KNOWN_NAMES = (
+    schema.ITERATION,
+    schema.TRAINING_LOOP,
+    schema.VALIDATION_LOOP,
+    schema.DATALOADING,
+    schema.FORWARD,
+    schema.BACKWARD,
+    schema.GRADIENT_SYNC,
+    schema.OPTIMIZER_STEP,
+    schema.COLLECTIVE,
+    schema.COMPILE,
+    schema.GC,
+    schema.CHECKPOINT_SAVE,
+    schema.CHECKPOINT_WRITE,
+    schema.CHECKPOINT_LOAD,
+    schema.HANG,
+    schema.FAILURE,
+    "span",
+)
+CODES = {name: code for code, name in enumerate(KNOWN_NAMES)}
+MOST_NAMES = 256
+"""A name is kept as one byte. Later ones are all called "span"."""
+MOST_RANKS = 1 << 20
+
+_ID_BYTES = 8
+_LOOKED_AT = {
+    CODES[name] for name in (schema.ITERATION, schema.VALIDATION_LOOP, schema.HANG, schema.FAILURE)
+}
+_WAIT_KEY = schema.WAIT.encode()
+
+
+class Names(dict[str, int]):
+    """Gives each span name a code."""
+
+    def __missing__(self, name: str) -> int:
+        if len(self) >= MOST_NAMES:
+            return CODES["span"]
+        self[name] = len(self)
+        return self[name]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Failure:
+    rank: int
+    step: int | None
+    message: str
+
+
+@dataclass(kw_only=True, slots=True)
+class RankSpans:
+    """One rank's spans of one launch, in the order read. An `index` is a place in that order."""
+
+    rank: int
+    resource: dict[str, Any] = field(default_factory=dict)
+    codes: bytearray = field(default_factory=bytearray)
+    ids: bytearray = field(default_factory=bytearray)
+    parent_ids: bytearray = field(default_factory=bytearray)
+    starts_ns: "array[int]" = field(default_factory=lambda: array("Q"))
+    ends_ns: "array[int]" = field(default_factory=lambda: array("Q"))
+    iterations: "array[float]" = field(default_factory=lambda: array("d"))
+    """Index, step, tokens and temperature of each training iteration that ran to its end."""
+    throttled: dict[str, list[int]] = field(default_factory=dict)
+    waits_s: dict[int, float] = field(default_factory=dict)
+    continued: list[int] = field(default_factory=list)
+    """Validation loops whose time an earlier one covers."""
+    alarms: dict[bytes, Alarm] = field(default_factory=dict)
+    failure: Failure | None = None
+    without_step: int = 0
+
+    def setting(self, key: str, default: int) -> int:
+        value = whole_number(self.resource.get(key))
+        return default if value is None else value
+
+
+@dataclass(slots=True)
+class Collected:
+    """The spans of every run in the input, by run id, launch id and rank."""
+
+    runs: dict[str, dict[str, dict[int, RankSpans]]] = field(default_factory=dict)
+    names: Names = field(default_factory=lambda: Names(CODES))
+    spans: int = 0
+    foreign: int = 0
+    _resources: dict[bytes, dict[str, Any]] = field(default_factory=dict)
+
+    def add(self, request: ExportTraceServiceRequest) -> None:
+        for resource_spans in request.resource_spans:
+            # Every request repeats its resource, and comparing bytes is cheaper than decoding.
+            key = resource_spans.resource.SerializeToString()
+            if key not in self._resources:
+                self._resources[key] = _attributes(resource_spans.resource.attributes)
+            for scope_spans in resource_spans.scope_spans:
+                count = len(scope_spans.spans)
+                self.spans += count
+                ours = count and scope_spans.scope.name == schema.SCOPE
+                target = self._rank_spans(self._resources[key]) if ours else None
+                if target is None:
+                    self.foreign += count
+                else:
+                    _append(target, scope_spans, self.names)
+
+    def _rank_spans(self, resource: dict[str, Any]) -> RankSpans | None:
+        rank = whole_number(resource.get(schema.RANK))
+        if rank is None or not 0 <= rank < MOST_RANKS:
+            return None
+        launches = self.runs.setdefault(str(resource.get(schema.RUN_ID, UNKNOWN)), {})
+        ranks = launches.setdefault(str(resource.get(schema.LAUNCH_ID, UNKNOWN)), {})
+        if rank not in ranks:
+            ranks[rank] = RankSpans(rank=rank)
+        ranks[rank].resource = resource
+        return ranks[rank]
+
+
+def whole_number(value: object) -> int | None:
+    """Return an attribute as an integer, also if some exporter made it a float or a string."""
+    if isinstance(value, int):
+        return value
+    try:
+        number = float(value) if isinstance(value, float | str) else math.nan
+    except ValueError:
+        return None
+    return int(number) if abs(number) < 2**53 else None
+
+
+def _append(target: RankSpans, scope_spans: ScopeSpans, names: Names) -> None:
+    spans = scope_spans.spans[:]
+    first = len(target.codes)
+    codes = [names[span.name] for span in spans]
+    target.codes.extend(codes)
+    target.ids += _packed([span.span_id for span in spans])
+    target.parent_ids += _packed([span.parent_span_id for span in spans])
+    target.starts_ns.extend([span.start_time_unix_nano for span in spans])
+    target.ends_ns.extend([span.end_time_unix_nano for span in spans])
+
+    for offset in [offset for offset, code in enumerate(codes) if code in _LOOKED_AT]:
+        if codes[offset] == CODES[schema.ITERATION]:
+            _add_iteration(target, first + offset, spans[offset])
+        else:
+            _add_rare(target, first + offset, spans[offset])
+    # One search in C spares most runs a Python loop over every span's attributes.
+    if _WAIT_KEY in scope_spans.SerializeToString():
+        for index, span in enumerate(spans, first):
+            if _WAIT_KEY in span.SerializeToString():
+                for attribute in span.attributes[:]:
+                    if attribute.key == schema.WAIT:
+                        target.waits_s[index] = _number(attribute.value)
+
+
+def _packed(ids: Sequence[bytes]) -> bytes:
+    if set(map(len, ids)) == {_ID_BYTES}:
+        return b"".join(ids)
+    return b"".join([id_ if len(id_) == _ID_BYTES else bytes(_ID_BYTES) for id_ in ids])
+
+
+def _add_iteration(target: RankSpans, index: int, span: Span) -> None:
+    step, tokens, temperature, complete = None, math.nan, math.nan, True
+    for attribute in span.attributes[:]:
+        key = attribute.key
+        if key == schema.STEP:
+            step = attribute.value.int_value or whole_number(_value(attribute.value))
+        elif key == schema.MODE:
+            if attribute.value.string_value == schema.VALIDATION:
+                return
+        elif key == schema.TOKENS:
+            tokens = attribute.value.int_value or _number(attribute.value)
+        elif key == schema.GPU_TEMPERATURE:
+            temperature = _number(attribute.value)
+        elif key == schema.GPU_THROTTLED:
+            for reason in filter(None, attribute.value.string_value.split(",")):
+                target.throttled.setdefault(reason.strip(), []).append(index)
+        elif key == schema.INTERRUPTED:
+            complete = not attribute.value.bool_value
+    if span.HasField("status") and span.status.code == Status.STATUS_CODE_ERROR:
+        if complete:
+            _add_failure(target, span, step)
+    elif step is None or not 0 <= step < 2**53:
+        target.without_step += 1
+    elif complete:
+        target.iterations.extend((index, step, tokens, temperature))
+
+
+def _add_rare(target: RankSpans, index: int, span: Span) -> None:
+    attributes = _attributes(span.attributes)
+    step = whole_number(attributes.get(schema.STEP))
+    if span.name == schema.FAILURE:
+        _add_failure(target, span, step)
+    elif span.name == schema.HANG:
+        target.alarms[span.span_id] = Alarm(
+            rank=target.rank,
+            since_s=span.start_time_unix_nano / 1e9,
+            noticed_s=span.end_time_unix_nano / 1e9,
+            step=step,
+            phase=str(attributes.get(schema.HANG_PHASE, UNKNOWN)),
+            collectives=whole_number(attributes.get(schema.HANG_COLLECTIVES)),
+            stack=str(attributes.get(schema.HANG_STACK, "")),
+        )
+    elif attributes.get(schema.CONTINUED):
+        target.continued.append(index)
+
+
+def _add_failure(target: RankSpans, span: Span, step: int | None) -> None:
+    if target.failure is None:
+        target.failure = Failure(rank=target.rank, step=step, message=span.status.message)
+
+
+def _attributes(attributes: Iterable[KeyValue]) -> dict[str, Any]:
+    return {attribute.key: _value(attribute.value) for attribute in attributes}
+
+
+def _value(value: AnyValue) -> object:
+    kind = value.WhichOneof("value")
+    plain = kind in ("string_value", "int_value", "double_value", "bool_value")
+    return getattr(value, str(kind)) if plain else None
+
+
+def _number(value: AnyValue) -> float:
+    number = value.double_value or _value(value)
+    return number if isinstance(number, int | float) and abs(number) < 1e30 else math.nan

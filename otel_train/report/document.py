@@ -1,0 +1,42 @@
+"""The report as JSON. Programs depend on these fields: add, never rename."""
+
+from dataclasses import asdict
+from typing import Any
+
+from otel_train.report.baseline import Comparison
+from otel_train.report.summary import Summary
+from otel_train.report.verdict import statements
+
+
+def document(summary: Summary, comparison: Comparison | None = None) -> dict[str, Any]:
+    said = statements(summary)
+    table = summary.table
+    fields = {
+        "run_id": summary.run_id,
+        "run_name": summary.run_name,
+        "world_size": summary.world_size,
+        "launches": summary.launches,
+        "iterations": summary.iterations,
+        "status": said[0].status,
+        "verdict": [statement.headline for statement in said],
+        "phases": {
+            phase: {"mean": mean, "share": mean / table.step_s()}
+            for phase, mean in table.means.items()
+        },
+        "pauses": {name: asdict(pause) for name, pause in table.pauses.items()},
+        "stragglers": [asdict(straggler) for straggler in summary.stragglers],
+        "findings": [asdict(finding) for finding in summary.findings],
+        "stalls": [asdict(stall) for stall in summary.stalls],
+        "hangs": [
+            asdict(culprit) | {"ended": hang.ended, "evidence": hang.evidence}
+            for hang in summary.hangs
+            for culprit in hang.culprits
+        ],
+        "failures": [asdict(failure) for failure in summary.failures],
+        "goodput": asdict(summary.goodput) if summary.goodput else None,
+        "missing_ranks": summary.missing_ranks,
+        "doubts": summary.doubts,
+        "notes": summary.notes,
+        "ranks": [asdict(row) for row in table.rows],
+    }
+    return fields | ({"baseline": asdict(comparison)} if comparison else {})

@@ -1,0 +1,141 @@
+"""The report's tables as rows of text, shared by the terminal and the page."""
+
+from dataclasses import dataclass, field
+
+from otel_train import schema
+from otel_train.diagnose import wording
+from otel_train.diagnose.goodput import Goodput
+from otel_train.diagnose.timings import BETWEEN
+from otel_train.report.baseline import Comparison
+from otel_train.report.summary import Summary
+
+SMALLEST_SHARE = 0.005
+SMALLEST_LOSS = 0.0005
+"""Less would print as 0.0%."""
+LABELS = {
+    "useful": "useful steps",
+    "startup": "start-up",
+    "stragglers": "waiting for stragglers",
+    "repeated_steps": "repeated steps",
+}
+_PAUSE_NOUNS = {
+    schema.VALIDATION_LOOP: "validation loop",
+    schema.CHECKPOINT_SAVE: "checkpoint save",
+    schema.CHECKPOINT_LOAD: "checkpoint load",
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Grid:
+    headers: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    """How many columns are words; the rest are numbers."""
+    marked: set[tuple[int, int]] = field(default_factory=set)
+    caption: str = ""
+
+
+def phases_by_rank(summary: Summary, most_rows: int) -> Grid:
+    table = summary.table
+    step_s = table.step_s()
+    blamed = {(straggler.rank, straggler.phase) for straggler in summary.stragglers}
+    phases = [
+        phase
+        for phase in table.means
+        if phase not in (BETWEEN, schema.COLLECTIVE)
+        or max(row.phases.get(phase, 0.0) for row in table.rows) >= SMALLEST_SHARE * step_s
+    ]
+    unit, scale = ("seconds", 1.0) if step_s >= 10 else ("milliseconds", 1e3)
+    digits = 1 if scale > 1 and step_s >= 0.01 else 2
+
+    def cells(means: dict[str, float]) -> list[str]:
+        return [f"{means[p] * scale:,.{digits}f}" if p in means else "-" for p in phases]
+
+    staged = any(row.pipeline_stage for row in table.rows)
+    labels = ["rank", "host", *(["stage"] if staged else []), "steps"]
+    shown = table.notable_rows(summary.named_ranks(), most_rows)
+    rows = [
+        [
+            str(row.rank),
+            row.host,
+            *([str(row.pipeline_stage)] if staged else []),
+            f"{row.iterations:,}",
+            *cells(row.phases),
+        ]
+        for row in shown
+    ]
+    blanks = [""] * (len(labels) - 1)
+    if len(table.rows) > 1:
+        rows.append(["all", *blanks, *cells(table.means)])
+    if phases:
+        rows.append(["share", *blanks, *(f"{table.means[p] / step_s:.0%}" for p in phases)])
+
+    caption = f"Mean {unit} per step, without warm-up."
+    if waits := [phase for phase in phases if phase in schema.WAIT_PHASES]:
+        caption += f" Time in {' and '.join(waits)} is spent waiting."
+    if len(shown) < len(table.rows):
+        caption += f" These are the {len(shown)} slowest of {len(table.rows):,} ranks."
+    return Grid(
+        headers=labels + phases,
+        rows=rows,
+        labels=2,
+        marked={
+            (at, len(labels) + column)
+            for at, row in enumerate(shown)
+            for column, phase in enumerate(phases)
+            if (row.rank, phase) in blamed
+        },
+        caption=caption,
+    )
+
+
+def pause_lines(summary: Summary) -> list[str]:
+    parts = [
+        f"{wording.count(pause.count, _PAUSE_NOUNS[name])} of {wording.duration(pause.mean)}"
+        for name, pause in summary.table.pauses.items()
+    ]
+    return [f"Outside the steps: {', '.join(parts)}."] if parts else []
+
+
+def goodput_line(goodput: Goodput) -> str:
+    wall = wording.duration(goodput.wall_seconds)
+    return f"Goodput: {goodput.ratio:.0%} of {wall} went into useful steps."
+
+
+def goodput_seconds(goodput: Goodput) -> dict[str, float]:
+    """Return the useful time and then the losses, the largest first."""
+    lost = sorted(goodput.lost_seconds.items(), key=lambda part: -part[1])
+    lost = [part for part in lost if part[1] >= SMALLEST_LOSS * goodput.wall_seconds]
+    return {"useful": goodput.useful_seconds, **dict(lost)}
+
+
+def goodput_parts(goodput: Goodput) -> Grid:
+    return Grid(
+        headers=["spent on", "time", "share"],
+        rows=[
+            [
+                LABELS.get(cause, cause),
+                wording.duration(seconds),
+                f"{seconds / goodput.wall_seconds:.1%}",
+            ]
+            for cause, seconds in goodput_seconds(goodput).items()
+        ],
+    )
+
+
+def changes(comparison: Comparison) -> Grid:
+    return Grid(
+        headers=["phase", "baseline", "this run", "change", "on rank"],
+        rows=[
+            [
+                phase,
+                wording.duration(change.before),
+                wording.duration(change.after),
+                f"{'-' if change.seconds < 0 else '+'}{wording.duration(abs(change.seconds))}",
+                "-" if change.rank is None else str(change.rank),
+            ]
+            for phase, change in comparison.phases.items()
+        ],
+        marked={(at, 3) for at, p in enumerate(comparison.phases) if p in comparison.slower},
+        caption="Work is taken on the rank where it is longest, a wait where it is shortest.",
+    )

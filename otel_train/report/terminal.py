@@ -1,0 +1,88 @@
+"""The report in a terminal: the verdict, then the tables."""
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from otel_train.report import tables, verdict
+from otel_train.report.baseline import Comparison
+from otel_train.report.summary import Summary
+
+MOST_ROWS = 16
+STACK_LINES = 16
+_STYLES = {
+    verdict.HANG: "bold red",
+    verdict.FAILURE: "bold red",
+    verdict.STRAGGLER: "bold red",
+    verdict.HEALTHY: "bold green",
+    verdict.STALL: "",
+}
+
+
+def show(summary: Summary, comparison: Comparison | None) -> None:
+    console = Console(highlight=False)
+    # In a file or a pipe, a sentence stays on one line, where grep finds it.
+    if not console.is_terminal:
+        console.width = 200
+
+    def say(text: str, style: str = "", indent: int = 0) -> None:
+        if console.is_terminal:
+            console.print(Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False))
+        else:
+            console.print(Text(" " * indent + printable(text)), soft_wrap=True)
+
+    for statement in verdict.statements(summary):
+        say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
+        for line in filter(None, (statement.evidence, statement.advice)):
+            say(line, indent=2)
+        lines = statement.stack.splitlines()
+        for line in lines[:STACK_LINES]:
+            say(line, "dim", indent=4)
+        if len(lines) > STACK_LINES:
+            say("(The whole stack is in --json and --html.)", "dim", indent=4)
+
+    console.print()
+    say(verdict.title(summary), "bold")
+    if summary.table.rows:
+        _print_grid(console, tables.phases_by_rank(summary, MOST_ROWS))
+    for line in tables.pause_lines(summary):
+        say(line)
+    if summary.goodput:
+        console.print()
+        say(tables.goodput_line(summary.goodput), "bold")
+        _print_grid(console, tables.goodput_parts(summary.goodput))
+    if comparison:
+        console.print()
+        say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
+        _print_grid(console, tables.changes(comparison))
+    if summary.notes:
+        console.print()
+    for note in verdict.shortened_notes(summary.notes):
+        say(f"Note: {note}", "dim")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a span cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _print_grid(console: Console, grid: tables.Grid) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column, header in enumerate(grid.headers):
+        if console.is_terminal and console.width < 110:
+            header = header.replace("_", "\n")
+        table.add_column(
+            header, justify="left" if column < grid.labels else "right", overflow="fold"
+        )
+    for row, cells in enumerate(grid.rows):
+        table.add_row(
+            *(
+                Text(printable(cell), "bold red" if (row, column) in grid.marked else "")
+                for column, cell in enumerate(cells)
+            )
+        )
+    console.print(table)
+    if grid.caption:
+        console.print(Text(grid.caption, "dim"))
