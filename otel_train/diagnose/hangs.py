@@ -99,10 +99,11 @@ def _explain(alarms: list[Alarm], progress: dict[int, Progress], world_size: int
     if all(alarm.phase in WAITING for alarm in suspects):
         # Under NCCL the rank that is behind can be anywhere on the host, even in a wait.
         absent = [] if evidence and not stopped else stopped or silent
-    elif not evidence and (on_gpu or all(alarm.phase in MAY_HIDE_A_WAIT for alarm in suspects)):
-        absent = stopped
+    elif on_gpu:
+        absent = stopped if len({alarm.collectives for alarm in alarms}) == 1 else []
     else:
-        absent = []
+        inconclusive = not evidence and all(alarm.phase in MAY_HIDE_A_WAIT for alarm in suspects)
+        absent = stopped if inconclusive else []
     if absent:
         return _blame_the_silent(absent, alarms, progress, ended)
     if not evidence and all(alarm.phase in WAITING for alarm in suspects):

@@ -1,12 +1,12 @@
 """Copy what the report needs out of OTLP requests, into compact columns for each rank.
 
 A run has millions of spans, and every access to a protobuf field costs. So phases give up only
-their name, ids and times, and the attributes of all but the rare spans are never looked at.
+their name, ids and times, and iterations only the few attributes that the diagnosis uses.
 """
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,10 +42,8 @@ MOST_NAMES = 256
 MOST_RANKS = 1 << 20
 
 _ID_BYTES = 8
-_LOOKED_AT = {
-    CODES[name] for name in (schema.ITERATION, schema.VALIDATION_LOOP, schema.HANG, schema.FAILURE)
-}
-_WAIT_KEY = schema.WAIT.encode()
+_READINGS = (schema.STEP, schema.TOKENS, schema.GPU_TEMPERATURE)
+_NOTHING = AnyValue()
 
 
 class Names(dict[str, int]):
@@ -76,15 +74,18 @@ class RankSpans:
     parent_ids: bytearray = field(default_factory=bytearray)
     starts_ns: "array[int]" = field(default_factory=lambda: array("Q"))
     ends_ns: "array[int]" = field(default_factory=lambda: array("Q"))
-    iterations: "array[float]" = field(default_factory=lambda: array("d"))
-    """Index, step, tokens and temperature of each training iteration that ran to its end."""
+    iterations: "array[int]" = field(default_factory=lambda: array("q"))
+    """The index of each training iteration that ran to its end."""
+    readings: "dict[str, array[float]]" = field(
+        default_factory=lambda: {key: array("d") for key in _READINGS}
+    )
+    """Some of those iterations' attributes, with NaN for none."""
     throttled: dict[str, list[int]] = field(default_factory=dict)
     waits_s: dict[int, float] = field(default_factory=dict)
     continued: list[int] = field(default_factory=list)
     """Validation loops whose time an earlier one covers."""
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
     failure: Failure | None = None
-    without_step: int = 0
 
     def setting(self, key: str, default: int) -> int:
         value = whole_number(self.resource.get(key))
@@ -143,25 +144,30 @@ def whole_number(value: object) -> int | None:
 def _append(target: RankSpans, scope_spans: ScopeSpans, names: Names) -> None:
     spans = scope_spans.spans[:]
     first = len(target.codes)
-    codes = [names[span.name] for span in spans]
-    target.codes.extend(codes)
+    codes = bytes([names[span.name] for span in spans])
+    target.codes += codes
     target.ids += _packed([span.span_id for span in spans])
     target.parent_ids += _packed([span.parent_span_id for span in spans])
-    target.starts_ns.extend([span.start_time_unix_nano for span in spans])
-    target.ends_ns.extend([span.end_time_unix_nano for span in spans])
+    target.starts_ns.fromlist([span.start_time_unix_nano for span in spans])
+    target.ends_ns.fromlist([span.end_time_unix_nano for span in spans])
 
-    for offset in [offset for offset, code in enumerate(codes) if code in _LOOKED_AT]:
-        if codes[offset] == CODES[schema.ITERATION]:
-            _add_iteration(target, first + offset, spans[offset])
-        else:
-            _add_rare(target, first + offset, spans[offset])
-    # One search in C spares most runs a Python loop over every span's attributes.
-    if _WAIT_KEY in scope_spans.SerializeToString():
+    # Searching these bytes for a key spares a Python loop over attributes that no span has.
+    encoded = scope_spans.SerializeToString()
+    iterations = {first + at: spans[at] for at in _places(codes, schema.ITERATION)}
+    _add_iterations(target, iterations, encoded)
+    for name in (schema.VALIDATION_LOOP, schema.HANG, schema.FAILURE):
+        for at in _places(codes, name):
+            _add_rare(target, first + at, spans[at])
+    if schema.WAIT.encode() in encoded:
         for index, span in enumerate(spans, first):
-            if _WAIT_KEY in span.SerializeToString():
-                for attribute in span.attributes[:]:
-                    if attribute.key == schema.WAIT:
-                        target.waits_s[index] = _number(attribute.value)
+            if schema.WAIT.encode() in span.SerializeToString():
+                target.waits_s[index] = _number(_lookup([span.attributes], schema.WAIT)[0])
+
+
+def _places(codes: bytes, name: str) -> Iterator[int]:
+    code, at = CODES[name], -1
+    while (at := codes.find(code, at + 1)) >= 0:
+        yield at
 
 
 def _packed(ids: Sequence[bytes]) -> bytes:
@@ -170,44 +176,61 @@ def _packed(ids: Sequence[bytes]) -> bytes:
     return b"".join([id_ if len(id_) == _ID_BYTES else bytes(_ID_BYTES) for id_ in ids])
 
 
-def _add_iteration(target: RankSpans, index: int, span: Span) -> None:
-    step, tokens, temperature, complete = None, math.nan, math.nan, True
-    for attribute in span.attributes[:]:
-        key = attribute.key
-        if key == schema.STEP:
-            step = attribute.value.int_value or whole_number(_value(attribute.value))
-        elif key == schema.MODE:
-            if attribute.value.string_value == schema.VALIDATION:
-                return
-        elif key == schema.TOKENS:
-            tokens = attribute.value.int_value or _number(attribute.value)
-        elif key == schema.GPU_TEMPERATURE:
-            temperature = _number(attribute.value)
-        elif key == schema.GPU_THROTTLED:
-            for reason in filter(None, attribute.value.string_value.split(",")):
-                target.throttled.setdefault(reason.strip(), []).append(index)
-        elif key == schema.INTERRUPTED:
-            complete = not attribute.value.bool_value
-    if span.HasField("status") and span.status.code == Status.STATUS_CODE_ERROR:
-        if complete:
-            _add_failure(target, span, step)
-    elif step is None or not 0 <= step < 2**53:
-        target.without_step += 1
-    elif complete:
-        target.iterations.extend((index, step, tokens, temperature))
+def _lookup(attribute_lists: Iterable[Sequence[KeyValue]], key: str) -> list[AnyValue]:
+    """Return each list's value for the key, trying first where the previous list had it."""
+    values, place = [], 0
+    for attributes in attribute_lists:
+        if place < len(attributes) and (attribute := attributes[place]).key == key:
+            values.append(attribute.value)
+            continue
+        for at, attribute in enumerate(attributes[:]):
+            if attribute.key == key:
+                values.append(attribute.value)
+                place = at
+                break
+        else:
+            values.append(_NOTHING)
+    return values
+
+
+def _add_iterations(target: RankSpans, spans: dict[int, Span], encoded: bytes) -> None:
+    attributes = {index: span.attributes for index, span in spans.items()}
+
+    def values(key: str, sign: str = "") -> Iterable[tuple[int, AnyValue]]:
+        if (sign or key).encode() not in encoded:
+            return ()
+        return zip(list(attributes), _lookup(attributes.values(), key), strict=True)
+
+    for index, value in values(schema.INTERRUPTED):
+        if value.bool_value:
+            del attributes[index]
+    for index in [index for index in attributes if spans[index].HasField("status")]:
+        if spans[index].status.code == Status.STATUS_CODE_ERROR:
+            _add_failure(target, spans[index])
+            del attributes[index]
+    for index, value in values(schema.MODE, sign=schema.VALIDATION):
+        if value.string_value == schema.VALIDATION:
+            del attributes[index]
+
+    target.iterations.fromlist(list(attributes))
+    for key, column in target.readings.items():
+        numbers = [v.int_value or v.double_value or _number(v) for _, v in values(key)]
+        column.fromlist(numbers or [math.nan] * len(attributes))
+    for index, value in values(schema.GPU_THROTTLED):
+        for reason in filter(None, value.string_value.split(",")):
+            target.throttled.setdefault(reason.strip(), []).append(index)
 
 
 def _add_rare(target: RankSpans, index: int, span: Span) -> None:
     attributes = _attributes(span.attributes)
-    step = whole_number(attributes.get(schema.STEP))
     if span.name == schema.FAILURE:
-        _add_failure(target, span, step)
+        _add_failure(target, span)
     elif span.name == schema.HANG:
         target.alarms[span.span_id] = Alarm(
             rank=target.rank,
             since_s=span.start_time_unix_nano / 1e9,
             noticed_s=span.end_time_unix_nano / 1e9,
-            step=step,
+            step=whole_number(attributes.get(schema.STEP)),
             phase=str(attributes.get(schema.HANG_PHASE, UNKNOWN)),
             collectives=whole_number(attributes.get(schema.HANG_COLLECTIVES)),
             stack=str(attributes.get(schema.HANG_STACK, "")),
@@ -216,8 +239,9 @@ def _add_rare(target: RankSpans, index: int, span: Span) -> None:
         target.continued.append(index)
 
 
-def _add_failure(target: RankSpans, span: Span, step: int | None) -> None:
+def _add_failure(target: RankSpans, span: Span) -> None:
     if target.failure is None:
+        step = whole_number(_attributes(span.attributes).get(schema.STEP))
         target.failure = Failure(rank=target.rank, step=step, message=span.status.message)
 
 
@@ -232,5 +256,7 @@ def _value(value: AnyValue) -> object:
 
 
 def _number(value: AnyValue) -> float:
-    number = value.double_value or _value(value)
-    return number if isinstance(number, int | float) and abs(number) < 1e30 else math.nan
+    try:
+        return float(str(_value(value)))
+    except ValueError:
+        return math.nan

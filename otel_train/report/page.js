@@ -21,7 +21,8 @@ const COLOURS = {
   gc: "#d55e00",
 };
 const USER_SPAN = "your spans";
-const MOST_IN_RANK_ORDER = 32;
+// The browser takes many seconds to draw the bars of a thousand ranks at once.
+const RANKS_PER_PAGE = 32;
 const CONFIG = { responsive: true, displayModeBar: false };
 
 // Plotly reads a few HTML tags in its labels.
@@ -42,7 +43,8 @@ function layout(height, more) {
 }
 
 function ticks(labels, most) {
-  const every = Math.ceil(labels.length / most);
+  const power = 10 ** Math.max(0, Math.floor(Math.log10(labels.length / most)));
+  const every = [1, 2, 5, 10].map((n) => n * power).find((n) => n * most >= labels.length);
   const tickvals = labels.map((_, index) => index).filter((index) => index % every === 0);
   return { tickvals, ticktext: tickvals.map((index) => labels[index]), zeroline: false };
 }
@@ -81,12 +83,16 @@ function drawPhases(steps) {
       marker: { color: COLOURS[name] },
     }))
     .filter((trace) => trace.y.some((ms) => ms > steps.stepMs / 500));
+  const totals = steps.columns.map((column) => column.phases.reduce((sum, ms) => sum + ms));
+  totals.sort((a, b) => b - a);
+  // One long stall would flatten every other step.
+  const top = 1.05 * Math.min(totals[0], 3 * totals[Math.floor(totals.length / 10)]);
   const more = {
     barmode: "stack",
     bargap: 0,
     showlegend: true,
     xaxis: stepAxis(steps),
-    yaxis: { title: { text: "ms" }, fixedrange: true },
+    yaxis: { title: { text: "ms" }, range: [0, top], fixedrange: true },
     shapes: launchLines(steps),
   };
   return Plotly.newPlot("phases", traces, layout(230, more), CONFIG);
@@ -170,6 +176,7 @@ function waterfallTraces(waterfall, ranks, rows) {
   let bar = 0;
   counts.forEach((count, row) => {
     for (const end = bar + count; bar < end; bar++) {
+      if (!places.has(row)) continue;
       const name = data.spanNames[codes[bar]];
       const trace = traces.get(name === "iteration" ? "other" : name) ?? traces.get(USER_SPAN);
       const ms = lengths[bar] * waterfall.tickMs;
@@ -182,27 +189,38 @@ function waterfallTraces(waterfall, ranks, rows) {
   return [...traces.values()].filter((trace) => trace.x.length);
 }
 
+function offerPages(ranks, chosen) {
+  const options = Array.from({ length: Math.ceil(ranks / RANKS_PER_PAGE) }, (_, page) => {
+    const [first, last] = [page * RANKS_PER_PAGE + 1, Math.min(ranks, (page + 1) * RANKS_PER_PAGE)];
+    return new Option(`slowest ${first} to ${last} of ${ranks}`, page, false, page === chosen);
+  });
+  element("page").replaceChildren(...options);
+  element("page").hidden = options.length < 2;
+}
+
 let opened = 0;
 
-function openStep(steps, index) {
+function openStep(steps, index, page = 0) {
   opened = Math.max(0, Math.min(steps.columns.length - 1, index));
   const column = steps.columns[opened];
   const { waterfall } = column;
   const ranks = steps.launchRanks[(column.launch ?? 1) - 1];
-  const many = ranks.length > MOST_IN_RANK_ORDER;
-  const rows = many ? [...unpack(waterfall.order, Uint32Array)] : ranks.map((_, row) => row);
+  const many = ranks.length > RANKS_PER_PAGE;
+  const order = many ? [...unpack(waterfall.order, Uint32Array)] : ranks.map((_, row) => row);
+  const rows = order.slice(page * RANKS_PER_PAGE, (page + 1) * RANKS_PER_PAGE);
 
+  offerPages(ranks.length, page);
   element("waterfall-title").textContent = `Step ${waterfall.step}, all ranks`;
   element("waterfall-hint").textContent = [
     "Each rank from the start of its own iteration.",
-    many ? "The slowest come first; scroll for the rest." : "",
+    many ? "The slowest come first." : "",
     column.first === column.last ? "" : `This is the most uneven of ${stepsOf(column)}.`,
     waterfall.shortened ? "The shortest spans are left out." : "",
   ].join(" ");
   const marker = { type: "rect", x0: opened - 0.5, x1: opened + 0.5, yref: "paper", y0: 0, y1: 1 };
   Plotly.relayout("heatmap", { shapes: [...launchLines(steps), { ...marker, line: { width: 1 } }] });
 
-  const height = 36 + Math.max(130, rows.length * (many ? 14 : 22));
+  const height = 36 + Math.max(130, rows.length * (rows.length > 16 ? 14 : 22));
   const more = {
     barmode: "overlay",
     hovermode: "closest",
@@ -212,9 +230,10 @@ function openStep(steps, index) {
     yaxis: {
       ...ticks(rows.map((row) => `rank ${ranks[row]}`), rows.length),
       range: [rows.length - 0.5, -0.5],
+      ticklabelstandoff: 4,
       fixedrange: true,
       showgrid: false,
-      tickfont: { size: many ? 10 : 12 },
+      tickfont: { size: rows.length > 16 ? 10 : 12 },
     },
   };
   element("waterfall").style.height = `${height}px`;
@@ -222,14 +241,16 @@ function openStep(steps, index) {
 }
 
 // A typical step of the worst straggler; without one, the most uneven step.
-function firstToOpen({ columns, ranks, ranksPerRow }) {
+function firstToOpen({ columns }) {
   const [worst] = data.stragglers;
-  const row = worst ? Math.floor(ranks.indexOf(worst.rank) / ranksPerRow) : null;
-  const heat = columns.map((column) => (worst ? column.heat[row] : Math.max(...column.heat)));
-  const most = Math.max(...heat);
-  const hot = heat.map((_, index) => index).filter((index) => heat[index] >= most / 2);
-  hot.sort((a, b) => heat[a] - heat[b]);
-  return hot[worst ? hot.length >> 1 : hot.length - 1] ?? 0;
+  const peaks = columns.map((column) => Math.max(...column.heat));
+  const byPeak = columns.map((_, index) => index).sort((a, b) => peaks[a] - peaks[b]);
+  const blamed = byPeak.filter((index) => {
+    const { who, heat, first, last } = columns[index];
+    const during = worst && last >= worst.first && first <= worst.last;
+    return during && who[heat.indexOf(peaks[index])] === worst.rank && peaks[index] > worst.ms / 2;
+  });
+  return blamed[blamed.length >> 1] ?? byPeak.at(-1);
 }
 
 function drawGoodput(parts) {
@@ -258,11 +279,12 @@ async function draw() {
     for (const chart of [await drawPhases(steps), await drawHeatmap(steps)]) {
       chart.on("plotly_click", async ({ points }) => {
         await openStep(steps, Math.round(points[0].x));
-        element("waterfall-box").scrollIntoView({ block: "nearest", behavior: "smooth" });
+        element("waterfall").scrollIntoView({ block: "nearest", behavior: "smooth" });
       });
     }
     element("earlier").onclick = () => openStep(steps, opened - 1);
     element("later").onclick = () => openStep(steps, opened + 1);
+    element("page").onchange = ({ target }) => openStep(steps, opened, +target.value);
     await openStep(steps, firstToOpen(steps));
   }
   if (goodput.length) await drawGoodput(goodput);

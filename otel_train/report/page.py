@@ -1,7 +1,9 @@
 """The report as one HTML file that needs no network."""
 
 from importlib import resources
+from typing import Any
 
+from otel_train.diagnose.goodput import Goodput
 from otel_train.report import charts, tables, verdict
 from otel_train.report.baseline import Comparison
 from otel_train.report.run import Run
@@ -21,7 +23,6 @@ def render(run: Run, summary: Summary, comparison: Comparison | None) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     goodput = summary.goodput
-    blamed_phases = {s.phase for s in summary.stragglers} | {s.phase for s in summary.stalls}
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
         statements=verdict.statements(summary),
@@ -32,24 +33,35 @@ def render(run: Run, summary: Summary, comparison: Comparison | None) -> str:
         comparison=comparison,
         changes=tables.changes(comparison) if comparison else None,
         notes=verdict.shortened_notes(summary.notes),
-        data={
-            "steps": charts.chart_data(run.launches, blamed_phases),
-            "spanNames": [name[:LONGEST_NAME] for name in run.span_names],
-            "stragglers": [
-                {"rank": s.rank, "first": s.first_step, "last": s.last_step}
-                for s in summary.stragglers[: verdict.MOST_OF_A_KIND]
-            ],
-            "goodput": [
-                {"cause": cause, "label": label, "text": f"{time}, {share}", "seconds": seconds}
-                for (cause, seconds), (label, time, share) in zip(
-                    tables.goodput_seconds(goodput).items(),
-                    tables.goodput_parts(goodput).rows,
-                    strict=True,
-                )
-            ]
-            if goodput
-            else [],
-        },
+        data=_data(run, summary),
         plotly=get_plotlyjs(),
         script=(files / "page.js").read_text("utf-8"),
     )
+
+
+def _data(run: Run, summary: Summary) -> dict[str, Any]:
+    blamed_phases = {s.phase for s in summary.stragglers} | {s.phase for s in summary.stalls}
+    return {
+        "steps": charts.chart_data(run.launches, blamed_phases),
+        "spanNames": [name[:LONGEST_NAME] for name in run.span_names],
+        "stragglers": [
+            {
+                "rank": straggler.rank,
+                "first": straggler.first_step,
+                "last": straggler.last_step,
+                "ms": straggler.excess_seconds_per_step * 1e3,
+            }
+            for straggler in summary.stragglers[: verdict.MOST_OF_A_KIND]
+        ],
+        "goodput": _goodput_bars(summary.goodput) if summary.goodput else [],
+    }
+
+
+def _goodput_bars(goodput: Goodput) -> list[dict[str, Any]]:
+    parts = zip(
+        tables.goodput_seconds(goodput).items(), tables.goodput_parts(goodput).rows, strict=True
+    )
+    return [
+        {"cause": cause, "label": label, "text": f"{time}, {share}", "seconds": seconds}
+        for (cause, seconds), (label, time, share) in parts
+    ]

@@ -50,8 +50,9 @@ class PhaseTable:
 
     def notable_rows(self, named: set[int], most: int) -> list[RankRow]:
         """Return all rows if they fit; else the named ranks and those that work longest."""
-        rows = sorted(self.rows, key=lambda row: (row.rank not in named, -row.own_work_s()))
-        return sorted(rows[:most], key=lambda row: row.rank)
+        if len(self.rows) <= most:
+            return self.rows
+        return sorted(self.rows, key=lambda row: (row.rank not in named, -row.own_work_s()))[:most]
 
 
 def phase_table(launches: list[Launch]) -> PhaseTable:

@@ -92,7 +92,7 @@ def _launches(by_launch: dict[str, dict[int, RankSpans]], notes: list[str]) -> l
             ranks.append((spans, steps))
             repeated += steps.repeated
             orphans += steps.orphans
-            invalid += steps.invalid + spans.without_step
+            invalid += steps.invalid
         if ranks:
             launches.append(assemble(launch_id, ranks))
     for number, noun, reason in (

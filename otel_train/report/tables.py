@@ -131,7 +131,7 @@ def changes(comparison: Comparison) -> Grid:
                 phase,
                 wording.duration(change.before),
                 wording.duration(change.after),
-                f"{'-' if change.seconds < 0 else '+'}{wording.duration(abs(change.seconds))}",
+                f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}",
                 "-" if change.rank is None else str(change.rank),
             ]
             for phase, change in comparison.phases.items()

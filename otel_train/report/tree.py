@@ -105,12 +105,8 @@ def rank_steps(spans: RankSpans) -> RankSteps | None:
     owners = tree.nearest(pauses | tree.named(schema.ITERATION))
     enclosing = owners[tree.parents]
 
-    table = np.frombuffer(spans.iterations, dtype=np.float64).reshape(-1, 4)
-    indices = table[:, 0].astype(np.int64)
-    validating = tree.codes[enclosing[indices]] == CODES[schema.VALIDATION_LOOP]
-    table = table[tree.kept[indices] & ~validating]
-    table = table[np.argsort(tree.starts_ns[table[:, 0].astype(np.int64)], kind="stable")]
-    indices, steps = table[:, 0].astype(np.int64), table[:, 1].astype(np.int64)
+    indices, readings, without_step = _iterations(tree, spans, enclosing)
+    steps = readings[schema.STEP].astype(np.int64)
     row_of = np.full(len(owners), _ROOT)
     row_of[indices] = np.arange(len(indices))
     rows = np.where(tree.kept, row_of[owners], _ROOT)
@@ -132,8 +128,8 @@ def rank_steps(spans: RankSpans) -> RankSteps | None:
         | {BETWEEN: np.where(jumps == 1, gaps, 0.0)},
         gc_s=per_iteration(schema.GC),
         compile_s=per_iteration(schema.COMPILE),
-        tokens=table[:, 2],
-        temperature_c=table[:, 3],
+        tokens=readings[schema.TOKENS],
+        temperature_c=readings[schema.GPU_TEMPERATURE],
         throttled={reason: np.isin(indices, at) for reason, at in spans.throttled.items()},
         pauses=_pauses(tree, pauses),
         unrecorded_s=float(gaps[jumps > 1].sum()),
@@ -141,9 +137,24 @@ def rank_steps(spans: RankSpans) -> RankSteps | None:
         last_s=float((tree.starts_ns / 1e9 + tree.durations_s)[timed].max(initial=0.0)),
         bars=_bars(tree, np.where(pauses, row_of[enclosing], rows), indices),
         repeated=tree.repeated,
-        invalid=len(spans.codes) - tree.repeated - int(np.count_nonzero(tree.kept)),
+        invalid=len(spans.codes) - tree.repeated - int(np.count_nonzero(tree.kept)) + without_step,
         orphans=int(np.count_nonzero(computing & (tree.parents == _ROOT))),
     )
+
+
+def _iterations(
+    tree: _Tree, spans: RankSpans, enclosing: Ints
+) -> tuple[Ints, dict[str, Floats], int]:
+    """Return the training iterations in order of time, their readings, and how many had no step."""
+    indices = np.frombuffer(spans.iterations, dtype=np.int64)
+    readings = {key: np.frombuffer(column) for key, column in spans.readings.items()}
+    readings = {key: np.where(abs(v) < 2**53, v, np.nan) for key, v in readings.items()}
+    validating = tree.codes[enclosing[indices]] == CODES[schema.VALIDATION_LOOP]
+    training, numbered = tree.kept[indices] & ~validating, readings[schema.STEP] >= 0
+    chosen = np.flatnonzero(training & numbered)
+    chosen = chosen[np.argsort(tree.starts_ns[indices[chosen]], kind="stable")]
+    without_step = int(np.count_nonzero(training & ~numbered))
+    return indices[chosen], {key: v[chosen] for key, v in readings.items()}, without_step
 
 
 def _phase_seconds(tree: _Tree, spans: RankSpans, rows: Ints, count: int) -> dict[str, Floats]:
