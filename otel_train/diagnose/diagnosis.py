@@ -8,7 +8,7 @@ from otel_train import schema
 from otel_train.diagnose import episodes, findings, robust, wording
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.groups import peer_groups
-from otel_train.diagnose.stragglers import Stall, Straggler, find_stalls, find_stragglers
+from otel_train.diagnose.stragglers import Stall, Straggler, describe, find_stalls, find_suspects
 from otel_train.diagnose.timings import ITERATION_PHASES, Ints, Timings
 
 MARKED_PHASES = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP)
@@ -43,9 +43,9 @@ def diagnose(timings: Timings) -> Diagnosis:
         )
 
     groups, slow_groups = peer_groups(timings, step_s)
-    stragglers = find_stragglers(timings, groups, step_s)
-    blamed = np.searchsorted(timings.ranks.numbers, [straggler.rank for straggler in stragglers])
-    healthy = [np.setdiff1d(rows, blamed) for rows in groups]
+    suspects = find_suspects(timings, groups, step_s)
+    stragglers = [describe(timings, suspect) for suspect in suspects]
+    healthy = [np.setdiff1d(rows, [suspect.row for suspect in suspects]) for rows in groups]
     found = [
         findings.input_bound(timings, step_s),
         findings.workload_imbalance(timings, healthy, step_s),

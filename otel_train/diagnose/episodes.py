@@ -52,6 +52,10 @@ class Episode:
     def last(self) -> int:
         return len(self.slow) - 1 - int(self.slow[::-1].argmax())
 
+    @property
+    def cost_s(self) -> float:
+        return self.excess_s * (self.last - self.first + 1)
+
 
 def smallest_excess(step_s: float) -> float:
     """Return the least excess per step that is worth naming a rank for."""
@@ -72,8 +76,6 @@ def lasting(excess: Floats, step_s: float, steps_per_column: float) -> list[Epis
     """Find the rows that are slower than their peers in most steps of some stretch."""
     rows, columns = excess.shape
     smallest = smallest_excess(step_s)
-    if not (excess >= smallest).any():
-        return []
     sigma = noise(excess, step_s, steps_per_column)
     scores = _scores(excess / sigma, steps_per_column)
     starts, stops, sums = _best_stretches(scores - DRIFT)
@@ -115,7 +117,7 @@ def recurring(excess: Floats, step_s: float) -> list[Episode]:
     for share in STALL_SHARES:
         stalled = excess > max(share * step_s, MIN_EXCESS_S)
         # Neighbouring slow steps are one event.
-        events = np.count_nonzero(np.diff(stalled, prepend=False) & stalled, axis=1)
+        events = stalled[:, 0] + (stalled[:, 1:] & ~stalled[:, :-1]).sum(axis=1)
         if events.max() < MIN_STEPS:
             continue
         lost = np.where(stalled, excess, 0.0)

@@ -90,8 +90,8 @@ def workload_imbalance(timings: Timings, groups: list[Ints], step_s: float) -> F
 
 def stage_imbalance(timings: Timings, healthy: Ints) -> Finding | None:
     """Find a pipeline stage that computes longer than the others, judging by the healthy rows."""
-    stages = [np.intersect1d(rows, healthy) for rows in timings.ranks.by_stage()]
-    stages = [rows for rows in stages if rows.size]
+    stage_of = timings.ranks.stages[healthy]
+    stages = [healthy[stage_of == stage] for stage in np.unique(stage_of)]
     if len(stages) < 2:
         return None
     compute = timings.total(COMPUTE_PHASES)

@@ -10,11 +10,12 @@ from otel_train.diagnose import episodes, findings, goodput, robust
 from otel_train.diagnose.diagnosis import typical_step_s, worst_first
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.groups import peer_groups
-from otel_train.diagnose.stragglers import Straggler, find_stragglers
+from otel_train.diagnose.stragglers import Straggler, describe, find_suspects
 from otel_train.diagnose.timings import (
     BETWEEN,
     ITERATION_PHASES,
     Floats,
+    Ints,
     Ranks,
     Timings,
 )
@@ -22,7 +23,6 @@ from otel_train.shapes import RankWindow
 
 HISTORY = 10
 """Windows remembered. A verdict describes these, not the whole run."""
-MOST_DESCRIBED = 3
 
 _PHASES = len(ITERATION_PHASES)
 _MEDIANS, _MEANS = 0, _PHASES
@@ -151,10 +151,10 @@ class LiveDiagnosis:
         if not step_s > 0:
             return None
         groups, slow_groups = peer_groups(medians, step_s)
-        straggler = self._current(find_stragglers(medians, groups, step_s, MOST_DESCRIBED))
+        straggler = self._still_slow(medians, groups, step_s)
         if straggler is None:
             # Medians do not show a rank that stalls in a minority of its steps.
-            straggler = self._current(find_stragglers(means, groups, step_s, MOST_DESCRIBED))
+            straggler = self._still_slow(means, groups, step_s)
         before, self._straggler = self._straggler, straggler
         lines = self._new_findings(
             [
@@ -171,20 +171,20 @@ class LiveDiagnosis:
             lines.insert(0, f"Rank {before.rank} no longer stands out as slow.")
         return " ".join(lines) or None
 
-    def _current(self, stragglers: list[Straggler]) -> Straggler | None:
-        """Return the worst one that is still slow, keeping to the named one in a close call."""
+    def _still_slow(self, timings: Timings, groups: list[Ints], step_s: float) -> Straggler | None:
+        """Return the worst rank that is still slow, keeping to the named one in a close call."""
         named = self._straggler.rank if self._straggler else None
-        current = []
-        for straggler in stragglers:
+        current = [
+            suspect
+            for suspect in find_suspects(timings, groups, step_s)
             # One quiet or missed window does not clear a rank.
-            recent = self._windows[-2:] if straggler.rank == named else self._windows[-1:]
-            if straggler.intermittent or straggler.last_step >= recent[0][1]:
-                current.append(straggler)
-        return max(
-            current,
-            key=lambda s: s.excess_seconds_per_step * (1.5 if s.rank == named else 1.0),
-            default=None,
-        )
+            if suspect.episode.last >= timings.columns - (2 if suspect.row == named else 1)
+            or suspect.episode.intermittent
+        ]
+        if not current:
+            return None
+        worst = max(current, key=lambda s: s.episode.excess_s * (1.5 if s.row == named else 1))
+        return describe(timings, worst)
 
     def _new_findings(self, candidates: list[Finding | None]) -> list[str]:
         """Announce a finding once it has held for two windows, and not again while it hovers."""

@@ -56,24 +56,64 @@ class Stall:
         )
 
 
-def find_stragglers(
-    timings: Timings, groups: list[Ints], step_s: float, most: int | None = None
-) -> list[Straggler]:
-    """Return the stragglers, worst first, comparing ranks only within each group of rows."""
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Suspect:
+    """A straggler whose phase and cause have not been looked into yet."""
+
+    row: int
+    episode: Episode
+    group: Ints
+    phases: tuple[str, ...]
+    """Those whose sum showed the excess."""
+
+
+def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[Suspect]:
+    """Return the slow rows, worst first, comparing each only with the rest of its group."""
     trusted = timings.trusted_phases()
     trusted_work, all_work = timings.total(trusted), timings.total(OWN_PHASES)
-    found: dict[int, tuple[Episode, Ints, tuple[str, ...]]] = {}
+    found: dict[int, Suspect] = {}
     for group in groups:
         for episode in _episodes(trusted_work[group], step_s, timings.steps_per_column):
-            found[int(group[episode.row])] = (episode, group, trusted)
-        for episode in _episodes(all_work[group], step_s, timings.steps_per_column)[:most]:
             row = int(group[episode.row])
-            if row in found and _cost(episode) < 2 * _cost(found[row][0]):
+            found[row] = Suspect(row=row, episode=episode, group=group, phases=trusted)
+        for episode in _episodes(all_work[group], step_s, timings.steps_per_column):
+            row = int(group[episode.row])
+            if row in found and episode.cost_s < 2 * found[row].episode.cost_s:
                 continue
             if not _may_be_waiting(trusted_work, all_work, episode, group, len(groups) > 1):
-                found[row] = (episode, group, OWN_PHASES)
-    worst = sorted(found.values(), key=lambda entry: -_cost(entry[0]))[:most]
-    return [_describe(timings, *entry) for entry in worst if not _dwarfed(entry[0], worst[0][0])]
+                found[row] = Suspect(row=row, episode=episode, group=group, phases=OWN_PHASES)
+    worst = sorted(found.values(), key=lambda suspect: -suspect.episode.cost_s)
+    return [suspect for suspect in worst if not _dwarfed(suspect.episode, worst[0].episode)]
+
+
+def describe(timings: Timings, suspect: Suspect) -> Straggler:
+    """Return the suspect with its phase, cause and evidence."""
+    row, episode, group = suspect.row, suspect.episode, suspect.group
+    comparison = causes.Comparison.of(row, group, episode.slow)
+    typical = {phase: comparison.medians(timings.seconds[phase]) for phase in suspect.phases}
+    phase = max(typical, key=lambda name: typical[name][0] - typical[name][1])
+    own_s, peers_s = typical[phase]
+    slow_columns = int(np.count_nonzero(episode.slow))
+    cause = causes.likely_cause(timings, comparison, phase, episode.cost_s / slow_columns)
+
+    evidence = (
+        f"its {phase} takes {wording.duration(own_s)}, against {wording.duration(peers_s)} "
+        f"on its {'peer' if len(group) == 2 else 'peers'}."
+    )
+    if episode.intermittent:
+        evidence = f"{slow_columns} times, {evidence}"
+    return Straggler(
+        rank=int(timings.ranks.numbers[row]),
+        host=timings.ranks.hosts[row],
+        phase=phase,
+        first_step=int(timings.first_steps[episode.first]),
+        last_step=int(timings.last_steps[episode.last]),
+        excess_seconds_per_step=episode.excess_s,
+        intermittent=episode.intermittent,
+        cause=cause.name,
+        evidence=f"{wording.sentence(evidence)} {cause.evidence}".strip(),
+        advice=cause.advice,
+    )
 
 
 def find_stalls(timings: Timings, stragglers: list[Straggler], step_s: float) -> list[Stall]:
@@ -101,13 +141,16 @@ def find_stalls(timings: Timings, stragglers: list[Straggler], step_s: float) ->
 
 
 def _episodes(work: Floats, step_s: float, steps_per_column: float) -> list[Episode]:
-    """Return at most one episode for each row, the costliest first."""
+    """Return at most one episode for each row."""
     excess = robust.excess_over_peers(work)
+    over = np.count_nonzero(excess >= episodes.smallest_excess(step_s), axis=1)
+    if 2 * over.max() * steps_per_column < episodes.MIN_STEPS:
+        return []
     found = {episode.row: episode for episode in episodes.lasting(excess, step_s, steps_per_column)}
     for episode in episodes.recurring(excess, step_s):
-        if episode.row not in found or _cost(episode) > 2 * _cost(found[episode.row]):
+        if episode.row not in found or episode.cost_s > 2 * found[episode.row].cost_s:
             found[episode.row] = episode
-    return sorted(found.values(), key=lambda episode: -_cost(episode))
+    return list(found.values())
 
 
 def _dwarfed(episode: Episode, worst: Episode) -> bool:
@@ -151,38 +194,3 @@ def _beyond_usual(timings: Timings, phases: tuple[str, ...], stragglers: list[St
 
 def _most_unusual(phases: dict[str, Floats], column: int) -> str:
     return max(phases, key=lambda phase: phases[phase][column] - robust.median(phases[phase]))
-
-
-def _cost(episode: Episode) -> float:
-    return episode.excess_s * (episode.last - episode.first + 1)
-
-
-def _describe(
-    timings: Timings, episode: Episode, group: Ints, phases: tuple[str, ...]
-) -> Straggler:
-    row = int(group[episode.row])
-    comparison = causes.Comparison.of(row, group, episode.slow)
-    typical = {phase: comparison.medians(timings.seconds[phase]) for phase in phases}
-    phase = max(typical, key=lambda name: typical[name][0] - typical[name][1])
-    own_s, peers_s = typical[phase]
-    slow_columns = int(np.count_nonzero(episode.slow))
-    cause = causes.likely_cause(timings, comparison, phase, _cost(episode) / slow_columns)
-
-    evidence = (
-        f"its {phase} takes {wording.duration(own_s)}, against {wording.duration(peers_s)} "
-        f"on its {'peer' if len(group) == 2 else 'peers'}."
-    )
-    if episode.intermittent:
-        evidence = f"{slow_columns} times, {evidence}"
-    return Straggler(
-        rank=int(timings.ranks.numbers[row]),
-        host=timings.ranks.hosts[row],
-        phase=phase,
-        first_step=int(timings.first_steps[episode.first]),
-        last_step=int(timings.last_steps[episode.last]),
-        excess_seconds_per_step=episode.excess_s,
-        intermittent=episode.intermittent,
-        cause=cause.name,
-        evidence=f"{wording.sentence(evidence)} {cause.evidence}".strip(),
-        advice=cause.advice,
-    )

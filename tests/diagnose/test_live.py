@@ -39,6 +39,13 @@ def test_a_straggler_is_named_in_its_first_window_and_cleared_after_it_recovers(
     assert lines[15] == "Rank 1 no longer stands out as slow."
 
 
+def test_the_verdict_does_not_hop_between_equally_slow_ranks():
+    job = Job.healthy(128, 1000)
+    job.work["forward"][[3, 17, 40, 41, 77, 90, 101]] += 0.05
+
+    assert list(announcements(verdicts(job))) == [0]
+
+
 def test_short_windows_name_a_rank_once_they_hold_five_steps():
     job = Job.healthy(2, 8)
     job.work["dataloading"][1] += 0.1
