@@ -101,3 +101,31 @@ class Backlog(Generic[T]):
     def drain(self) -> Iterator[T]:
         while (item := self.take()) is not None:
             yield item
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+
+class Errands:
+    """Runs calls that may block, such as writes to a slow disk, one after another."""
+
+    def __init__(self, name: str, limit: int = 1000) -> None:
+        self._calls: Backlog[Callable[[], None]] = Backlog(limit, lambda call: 1)
+        self._thread = Background(name, self._run)
+
+    def put(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        self._thread.wake()
+
+    def flush(self, deadline: Deadline) -> bool:
+        return self._thread.run(deadline)
+
+    def close(self, deadline: Deadline) -> bool:
+        done = self.flush(deadline)
+        self._thread.stop(Deadline(0))
+        return done
+
+    def _run(self) -> None:
+        for call in self._calls.drain():
+            with contained("a background write"):
+                call()

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from otel_train import schema
@@ -15,10 +15,10 @@ MAX_WARNINGS = 200
 faults: deque[BaseException] = deque(maxlen=MAX_WARNINGS)
 """The first fault of each cause, kept so that tests can fail on them."""
 
-_warned: set[Hashable] = set()
+_warned: set[object] = set()
 
 
-def warn_once(cause: Hashable, message: str) -> None:
+def warn_once(cause: object, message: str) -> None:
     """Log a warning, unless this run already has one for `cause`."""
     if cause not in _warned and len(_warned) < MAX_WARNINGS:
         _warned.add(cause)

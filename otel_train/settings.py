@@ -50,6 +50,7 @@ class Settings:
     clock: Literal["auto", "host"] = "auto"
     nvtx: bool = False
     flops_per_token: float | None = None
+    trace_url: str | None = None
 
 
 def load(arguments: Mapping[str, Any]) -> Settings:
@@ -98,10 +99,14 @@ def check_endpoint(value: Any) -> str:
     return text
 
 
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among the `known` ones."""
+    return f"unknown {kind} {word}; did you mean {_nearest(word, known)}?"
+
+
 def _checked(name: str, value: Any, spell: Callable[[str], str]) -> Any:
     if name not in _CHECKS:
-        nearest = spell(_nearest(name, _CHECKS))
-        raise SettingError(f"unknown setting {spell(name)}; did you mean {nearest}?")
+        raise SettingError(unknown("setting", spell(name), map(spell, _CHECKS)))
     try:
         return None if value is None else _CHECKS[name](value)
     except ValueError as error:
@@ -111,7 +116,8 @@ def _checked(name: str, value: Any, spell: Callable[[str], str]) -> Any:
 
 
 def _nearest(word: str, words: Iterable[str]) -> str:
-    return difflib.get_close_matches(word.lower(), list(words), n=1, cutoff=0)[0]
+    spelled = {each.lower(): each for each in words}
+    return spelled[difflib.get_close_matches(word.lower(), spelled, n=1, cutoff=0)[0]]
 
 
 def _script_name() -> str:
@@ -224,4 +230,5 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "clock": _choice("auto", "host"),
     "nvtx": _choice(switch=True),
     "flops_per_token": _positive,
+    "trace_url": _text,
 }

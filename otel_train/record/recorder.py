@@ -1,0 +1,212 @@
+"""One thread's open spans. Everything here runs on the training thread, and only takes notes."""
+
+import itertools
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from opentelemetry.trace import SpanContext
+
+from otel_train import schema
+from otel_train.guard import contained, warn_once
+from otel_train.record import cuda, values
+from otel_train.record.bridge import Bridge
+from otel_train.record.records import Failure, Mark, Record, now_ns
+
+R = TypeVar("R", bound=Record)
+
+MAX_WAITING = 200_000
+"""Records that may wait for the worker; further ones are dropped and counted."""
+
+
+class Tape:
+    """Carries ended records from all threads to the worker."""
+
+    def __init__(self) -> None:
+        self.records: deque[Record] = deque()
+        self.dropped = 0
+        # Counting up from a random start keeps ids apart, whatever is seeded, and compresses well.
+        self.ids = itertools.count(secrets.randbits(63) + 1)
+
+    def put(self, record: Record) -> None:
+        if len(self.records) < MAX_WAITING:
+            self.records.append(record)
+        elif not record.void:
+            self.dropped += 1
+
+
+class Observer(Protocol):
+    """Follows the phases that are placed by hand, to fill in those that are not."""
+
+    def before(self, name: str) -> None: ...
+
+    def settle(self, failure: Failure | None = None) -> None: ...
+
+    def end_validation(self) -> None: ...
+
+
+class Recorder:
+    """A stack of open records. `Structure` builds loops and iterations from them."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        context_of: Callable[[Record], SpanContext | None],
+        *,
+        nvtx: bool,
+    ) -> None:
+        self.tape = tape
+        self.thread = threading.current_thread()
+        self.stack: list[Record] = []
+        self.publish: Callable[[Record], None] = tape.put
+        self.observer: Observer | None = None
+        self.moved_ns = now_ns()
+        """When a record last ended, for the watchdog."""
+        self.timeline: cuda.Timeline | None = None
+        self._ids = tape.ids
+        self._context_of = context_of
+        self._bridge: Bridge | None = None
+        self._timing: cuda.Timeline | None = None
+        self._nvtx = nvtx
+        self._ranges: dict[int, int] = {}
+        self._on_device = nvtx
+        self._awaited: list[Mark] = []
+
+    def open(self, record: R, attributes: Mapping[str, Any] | None = None) -> R:
+        """Start `record` inside the innermost open one."""
+        stack = self.stack
+        if stack:
+            parent = stack[-1]
+            record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
+        else:
+            self._bridge = Bridge(self._context)
+        record.id = next(self._ids)
+        if attributes:
+            self.describe(record, attributes)
+        stack.append(record)
+        if self._on_device:
+            self._start_on_device(record)
+        record.start_ns = now_ns()
+        return record
+
+    def close(self, record: Record) -> None:
+        """End `record` now, and pass it on."""
+        self.pause(record)
+        self.publish(record)
+
+    def pause(self, record: Record) -> None:
+        """End `record` now, but keep it back. Records above it stay open."""
+        self.moved_ns = record.end_ns = now_ns()
+        if self._on_device:
+            self._end_on_device(record)
+        stack = self.stack
+        if stack[-1] is record:
+            stack.pop()
+        else:
+            stack.remove(record)
+        if not stack and self._bridge is not None:
+            self._bridge.close()
+
+    def resume(self, record: Record) -> None:
+        """Open a paused record again, as if it had never ended."""
+        self.stack.append(record)
+        if self._nvtx:
+            self._start_range(record)
+
+    def adopt(self, record: R, parent: Record | None, start: Record | None = None) -> R:
+        """Give `record` its id and place without opening it. It starts with `start`, or now."""
+        record.id = next(self._ids)
+        record.parent = parent
+        record.start_ns = start.start_ns if start else now_ns()
+        record.start_mark = start.start_mark if start else None
+        return record
+
+    def innermost(self, name: str) -> Record | None:
+        for record in reversed(self.stack):
+            if record.name == name and not record.void:
+                return record
+        return None
+
+    def describe(self, record: Record, attributes: Mapping[str, Any]) -> None:
+        copied = self.copy(record, attributes, values.MAX_ATTRIBUTE_ITEMS)
+        record.attributes = {**record.attributes, **copied} if record.attributes else copied
+
+    def copy(self, record: Record, given: Mapping[str, Any], max_items: int) -> dict[str, Any]:
+        """Return the user's values as plain ones; `record` waits for those still on the device."""
+        copied = values.plain(given, max_items, self._fetch)
+        if self._awaited:
+            record.awaited = (self._awaited[-1],)
+            self._awaited.clear()
+        return copied
+
+    def use_device(self, *, timed: bool) -> cuda.Timeline | None:
+        """Start following the GPU, if this process has begun to use one."""
+        if self.timeline is None and (index := cuda.device_in_use()) is not None:
+            self.timeline = cuda.Timeline(index)
+        if timed and self.timeline is not None:
+            self._timing, self._on_device = self.timeline, True
+        return self.timeline
+
+    def poll_device(self) -> bool:
+        """Learn how far the device has come; True if it has caught up."""
+        if self.timeline is None:
+            return True
+        try:
+            self.timeline.poll()
+        except RuntimeError:
+            self._lose_device()
+        return self.timeline is None or self.timeline.idle
+
+    def move_range(self, ended: Record, following: Record) -> None:
+        """Let one NVTX range cover all the windows of a loop."""
+        if ended.id in self._ranges:
+            self._ranges[following.id] = self._ranges.pop(ended.id)
+
+    def _context(self) -> SpanContext | None:
+        with contained("the link to the user's spans"):
+            for record in self.stack[-1:]:
+                return self._context_of(record)
+        return None
+
+    def _fetch(self, tensor: Any) -> Mark | None:
+        timeline = self.use_device(timed=False)
+        mark = timeline.fetch(tensor) if timeline else None
+        if mark is not None:
+            self._awaited.append(mark)
+        return mark
+
+    def _start_on_device(self, record: Record) -> None:
+        if self._nvtx:
+            self._start_range(record)
+        record.start_mark = self._mark()
+
+    def _end_on_device(self, record: Record) -> None:
+        if record.start_mark is not None:
+            record.end_mark = self._mark()
+        if record.id in self._ranges:
+            cuda.driver().nvtx.range_end(self._ranges.pop(record.id))
+        # The autograd engine's threads also end records, and must not ask about events.
+        if threading.current_thread() is self.thread:
+            self.poll_device()
+
+    def _start_range(self, record: Record) -> None:
+        # Not push and pop, because ranges of ours can end out of order, or in another thread.
+        try:
+            self._ranges[record.id] = cuda.driver().nvtx.range_start(record.name)
+        except (AttributeError, RuntimeError):
+            self._nvtx = False
+            warn_once("nvtx", "nvtx=True needs a build of torch with CUDA; no ranges are emitted")
+
+    def _mark(self) -> Mark | None:
+        try:
+            return self._timing.mark() if self._timing else None
+        except RuntimeError:
+            self._lose_device()
+            return None
+
+    def _lose_device(self) -> None:
+        # A CUDA error is sticky: the user's next call raises it too, and their spans must survive.
+        self.timeline = self._timing = None
+        warn_once("cuda", "CUDA reports an error; spans have the host's times from here on")

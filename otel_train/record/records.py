@@ -1,0 +1,166 @@
+"""What the training thread notes down. The worker turns records into spans and metrics.
+
+Records have class-level defaults and no `__init__`, which halves the cost of making one.
+"""
+
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from otel_train import schema
+
+now_ns = time.perf_counter_ns
+"""The clock of all records. It is monotonic: a jump of the wall clock changes no duration."""
+
+_MAX_FRAMES = 50
+
+
+class Mark:
+    """A point in the GPU's work, which the device reaches some time after the host has set it."""
+
+    time_ns: int | None = None
+    """When the device got there, on the host's clock; None until we know that it has."""
+    value: Any = None
+    """The content of a tensor that was copied to the host just before the mark."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Failure:
+    """Why a span ended early. Holds text only, as an exception would keep tensors alive."""
+
+    message: str
+    interrupted: bool = False
+    is_error: bool = True
+    exception_type: str | None = None
+    stacktrace: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> "Failure | None":
+        if error is None or isinstance(error, StopIteration | GeneratorExit):
+            return None
+        kind = type(error)
+        if isinstance(error, SystemExit):
+            return cls(message="sys.exit", interrupted=True, is_error=error.code not in (0, None))
+        if isinstance(error, KeyboardInterrupt):
+            return cls(message=kind.__name__, interrupted=True)
+        lines = traceback.format_exception(kind, error, error.__traceback__, limit=-_MAX_FRAMES)
+        module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+        try:
+            message = str(error)
+        except Exception:
+            message = "<unprintable>"
+        return cls(
+            message=message, exception_type=module + kind.__qualname__, stacktrace="".join(lines)
+        )
+
+
+class Record:
+    """One span."""
+
+    name: str = ""
+    id: int = 0
+    parent: "Record | None" = None
+    start_ns: int = 0
+    end_ns: int = 0
+    attributes: dict[str, Any] | None = None
+    failure: Failure | None = None
+    auto: bool = False
+    """No `with` block will close it, so closing it from outside is no mistake of the user's."""
+    void: bool = False
+    """It gives no span, and its children go to its parent."""
+    detached: bool = False
+    """It gives a span, but what starts in it goes to the training loop: it outlasts a trace."""
+    shared: bool = False
+    """A span of the user's has its ids, so it must stay in its trace."""
+    start_mark: Mark | None = None
+    end_mark: Mark | None = None
+    awaited: tuple[Mark, ...] = ()
+    """Marks of the values that are still on their way from the device."""
+
+    # The worker's notes.
+    host_ns: int | None = None
+    """The host's duration, once the start and the end are the device's."""
+    nested_ns: int = 0
+    place: Any = None
+    collectives: "list[Record] | None" = None
+    collective_ns: int = 0
+
+    def set(self, key: str, value: Any) -> None:
+        if self.attributes is None:
+            self.attributes = {}
+        self.attributes[key] = value
+
+
+class Loop:
+    """One run of a training loop, which is cut into windows."""
+
+    def __init__(self, ordinal: int, *, counted: bool) -> None:
+        self.ordinal = ordinal
+        self.counted = counted
+        """False for a loop that runs beside another thread's: metrics follow one at a time."""
+        self.iterations = 0
+        self.window_size: int | None = None
+        """Iterations in a trace, which is known after the first."""
+
+
+class Window(Record):
+    """The `training_loop` span of one trace."""
+
+    name = schema.TRAINING_LOOP
+    loop: Loop
+    ordinal: int = 0
+    last: bool = False
+
+
+class Validation(Record):
+    name = schema.VALIDATION_LOOP
+    step: int = 0
+    iterations: int = 0
+    last: "Iteration | None" = None
+    part: "ValidationPart | None" = None
+    tally: Any = None
+
+
+class ValidationPart(Record):
+    """The root of a trace that takes a long validation loop's later iterations."""
+
+    name = schema.VALIDATION_LOOP
+    validation: Validation
+    first_batch: int = 0
+
+
+class Iteration(Record):
+    name = schema.ITERATION
+    step: int = 0
+    epoch: int = 0
+    validation: Validation | None = None
+    """None for a training iteration."""
+    batch: int = 0
+    decided: bool = True
+    """False while the hooks cannot yet tell training from validation."""
+    backwards: int = 0
+    stepped: Record | None = None
+    """The last optimizer step."""
+    logs: list[dict[str, Any]] | None = None
+    taken: bool = False
+    """The worker has read the logs, so later ones need a record of their own."""
+
+    clues: Any = None
+    """The hooks' notes."""
+    tally: Any = None
+    """The meter's notes."""
+
+
+class Note(Record):
+    """Values that were logged outside any iteration, or too late for theirs. It is no span."""
+
+    void = True
+    logs: list[dict[str, Any]]
+    validation: Validation | None = None
+
+
+class Break(Record):
+    """Ends the metrics window early, as the end of a loop would. It is no span."""
+
+    void = True

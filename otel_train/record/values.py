@@ -1,0 +1,102 @@
+"""Copies the user's values into plain ones, without keeping a graph or waiting for a device."""
+
+import numbers
+import os
+import sys
+from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import Any
+
+from otel_train.guard import warn_once
+from otel_train.record.records import Mark
+
+MAX_KEYS = 128
+MAX_ATTRIBUTE_ITEMS = 128
+MAX_LOGGED_ITEMS = 1 << 20
+MAX_TEXT = 4096
+
+Fetch = Callable[[Any], Mark | None]
+"""Starts the copy of a device's tensor to the host; None if that cannot be done."""
+
+
+def plain(values: Mapping[str, Any], max_items: int, fetch: Fetch) -> dict[str, Any]:
+    """Return the usable `values` as numbers, text, flat lists of those, or marks."""
+    if len(values) > MAX_KEYS:
+        warn_once("keys", f"a span takes {MAX_KEYS} attributes at most; the rest are left out")
+        values = dict(islice(values.items(), MAX_KEYS))
+    result = {}
+    for key, value in values.items():
+        kind = type(value)
+        if kind is float or kind is int:
+            result[key] = value
+        elif (copy := _copy(value, max_items, fetch)) is not None:
+            result[key] = copy
+        else:
+            warn_once(
+                ("value", key),
+                f"{key[:80]!r} is left out: it is a {kind.__name__}, and must be a number, text, "
+                f"or a flat list, array or tensor of at most {max_items:,} of those",
+            )
+    return result
+
+
+def arrived(value: Any) -> Any:
+    """Return a result of `plain` with its marks replaced by their values, or None."""
+    if type(value) is Mark:
+        return value.value
+    if type(value) is list and Mark in map(type, value):
+        items = [arrived(item) for item in value]
+        return None if None in items else items
+    return value
+
+
+def shortened(text: str, limit: int = MAX_TEXT) -> str:
+    """Return `text`, visibly cut in the middle if it is over the limit."""
+    if not text.isascii():
+        # File names can hold lone surrogates, which protobuf refuses.
+        text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= limit:
+        return text
+    half = limit // 2 - 20
+    return f"{text[:half]}[{len(text) - 2 * half:,} characters cut]{text[-half:]}"
+
+
+def _copy(value: Any, max_items: int, fetch: Fetch) -> Any:
+    if isinstance(value, list | tuple | range):
+        if len(value) > max_items:
+            return None
+        items = [_copy(item, 0, fetch) for item in value]
+        return None if any(item is None or type(item) is list for item in items) else items
+    if isinstance(value, str):
+        return shortened(str.__str__(value))
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, os.PathLike):
+        return shortened(os.fsdecode(value))
+    if isinstance(value, bytes):
+        return shortened(value.decode(errors="backslashreplace"))
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(value, torch.Tensor):
+        return _copy_tensor(value, max_items, fetch)
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        usable = value.dtype.kind in "biufUSO" and value.ndim <= 1 and value.size <= max_items + 1
+        return _copy(value.tolist(), max_items, fetch) if usable else None
+    return None
+
+
+def _copy_tensor(tensor: Any, max_items: int, fetch: Fetch) -> Any:
+    if hasattr(tensor, "to_local"):
+        # Gathering a DTensor would be a collective.
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            return None
+        tensor = tensor.detach().to_local()
+    if tensor.is_complex() or tensor.is_sparse or tensor.numel() > max(max_items, 1):
+        return None
+    tensor = tensor.detach()
+    if tensor.ndim > 1:
+        tensor = tensor.squeeze()
+        if tensor.ndim > 1:
+            return None
+    return tensor.tolist() if tensor.is_cpu else fetch(tensor)
