@@ -52,8 +52,7 @@ class Frame:
 
     @classmethod
     def of(cls, request: ExportTraceServiceRequest, first: int, dropped: int = 0) -> "Frame":
-        count = sum(len(s.spans) for r in request.resource_spans for s in r.scope_spans)
-        return cls(request.SerializeToString(), first, count, dropped)
+        return cls(request.SerializeToString(), first, count_spans(request), dropped)
 
     @property
     def end(self) -> int:
@@ -61,6 +60,10 @@ class Frame:
 
     def request(self) -> ExportTraceServiceRequest:
         return ExportTraceServiceRequest.FromString(self.payload)
+
+
+def count_spans(request: ExportTraceServiceRequest) -> int:
+    return sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans)
 
 
 class Packer:

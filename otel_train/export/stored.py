@@ -1,5 +1,6 @@
 """Finds and reads the spans that a path holds: journals, or OTLP JSON lines."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -92,6 +93,10 @@ def _from_lines(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequ
             except ValueError as error:
                 bad += 1
                 first_problem = first_problem or f"line {number}: {error}"
+                # A Collector that was killed in mid-line goes on writing in the same line.
+                if (restart := line.rfind('{"resourceSpans"')) > 0:
+                    with contextlib.suppress(ValueError):
+                        yield otlp_json.loads(line[restart:])
     if bad:
         notes.append(
             f"{path.name}: left out {bad:,} of {number:,} lines as not OTLP JSON in UTF-8, one "
