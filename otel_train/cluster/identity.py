@@ -1,0 +1,97 @@
+"""Rank and host of this process, and the run and launch ids that all ranks must share."""
+
+import hashlib
+import os
+import re
+import secrets
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+from otel_train.cluster.store import process_group
+from otel_train.settings import Settings
+from otel_train.shapes import Identity
+
+# Rank, world size and local rank. Slurm's are those of a job step: its batch script has a task
+# count too, but is a single process.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+_JOB_VARIABLES = (
+    "SLURM_CLUSTER_NAME",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+    "OMPI_MCA_ess_base_jobid",
+)
+_ATTEMPT_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+
+def propose(settings: Settings) -> Identity:
+    """Who we are, with the ids that we use unless the other ranks have others."""
+    rank, world_size, local_rank = _ranks()
+    name = re.sub(r"[^\w-]+", "_", settings.run_name, flags=re.ASCII).strip("_-")[:40] or "run"
+    run_id = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return Identity(
+        run_id=settings.run_id or run_id,
+        launch_id=secrets.token_hex(8),
+        rank=rank,
+        local_rank=local_rank,
+        world_size=world_size,
+        host=socket.gethostname(),
+    )
+
+
+def from_scheduler(proposed: Identity, settings: Settings, ordinal: int) -> Identity:
+    """Agree on the ids without a store, if Slurm or Open MPI names the job.
+
+    `ordinal` counts the runs that this process has had before.
+    """
+    job = [os.environ.get(variable, "") for variable in _JOB_VARIABLES]
+    if proposed.world_size == 1 or not any(job[2:]):
+        return proposed
+    attempt = [os.environ.get(variable, "") for variable in _ATTEMPT_VARIABLES]
+    name = proposed.run_id.rsplit("-", 3)[0]
+    return replace(
+        proposed,
+        run_id=settings.run_id or f"{name}-{_digest(*job, ordinal)}",
+        launch_id=_digest("launch", *job, *attempt, ordinal),
+    )
+
+
+def from_store(proposed: Identity, settings: Settings, ordinal: int, store: Any) -> Identity:
+    """Take the ids of the first rank to get here. Nobody waits for anybody."""
+    # torchrun's store survives a restart, and its count of restarts leaves out those that a change
+    # of membership caused; the rank's own count of visits has them.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    launch = f"{attempt}/{proposed.world_size}"
+    visit = store.add(f"visits/{launch}/{proposed.rank}", 1)
+    launch_id = store.compare_set(f"launch/{launch}/{visit}", "", proposed.launch_id).decode()
+    run_id = store.compare_set(f"run/{ordinal}", "", proposed.run_id).decode()
+    return replace(proposed, run_id=settings.run_id or run_id, launch_id=launch_id)
+
+
+def _ranks() -> tuple[int, int, int]:
+    rank, world_size, local_rank = 0, 1, None
+    for variables in _LAUNCHERS:
+        found = [_whole(variable) for variable in variables]
+        if found[0] is not None and found[1] is not None and found[0] < found[1]:
+            rank, world_size, local_rank = found[0], found[1], found[2]
+            break
+    if (dist := process_group()) is not None:
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    if local_rank is None:
+        local_rank = _whole("LOCAL_RANK")
+    return rank, world_size, rank if local_rank is None else local_rank
+
+
+def _whole(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

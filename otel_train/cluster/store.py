@@ -1,0 +1,56 @@
+"""Finds the job's c10d store, to open connections of our own to it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+TIMEOUT_S = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class StoreAddress:
+    host: str = ""
+    port: int = 0
+    shared: Any = None
+    """A store that has no address, such as a file's. Those can be shared between threads."""
+    outlives_group: bool = False
+    """It is torchrun's. Otherwise it ends with rank 0's process group."""
+
+    def connect(self) -> Any:
+        """Open a connection. It blocks, so never call this on the training thread."""
+        dist = sys.modules["torch.distributed"]
+        store = self.shared or dist.TCPStore(
+            self.host,
+            self.port,
+            is_master=False,
+            timeout=timedelta(seconds=TIMEOUT_S),
+            wait_for_workers=False,
+        )
+        return dist.PrefixStore("otel_train", store)
+
+
+def process_group() -> Any:
+    """`torch.distributed`, if its default group exists."""
+    dist = sys.modules.get("torch.distributed")
+    ready = dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized()
+    return dist if ready else None
+
+
+def find() -> StoreAddress | None:
+    """The store of torchrun or of the process group. Looking does no I/O."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "MASTER_PORT" in os.environ:
+        import torch.distributed  # noqa: F401
+
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return StoreAddress(host, port, outlives_group=True)
+    if (dist := process_group()) is None:
+        return None
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    # Only the address: a reference to rank 0's store would keep its server and port in use.
+    if isinstance(store, dist.TCPStore):
+        return StoreAddress(store.host, store.port)
+    return StoreAddress(shared=store) if isinstance(store, dist.FileStore) else None

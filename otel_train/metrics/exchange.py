@@ -1,0 +1,179 @@
+"""Brings every rank's summaries to rank 0's ledger, in the background and with no collective."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from otel_train.background import Background, Backlog, Deadline
+from otel_train.cluster import store as stores
+from otel_train.cluster.mailbox import Receiver, Sender
+from otel_train.guard import contained, logger
+from otel_train.metrics.gather import Gather
+from otel_train.metrics.ledger import Ledger
+from otel_train.metrics.rows import Row
+from otel_train.metrics.summary import Summary
+from otel_train.shapes import Identity
+
+_PERIOD_S = 0.25
+_HURRY_S = 0.02
+_STRANGER_WAIT_S = 2.0
+_SLOTS_PER_S = 1000
+"""How fast rank 0 looks through the slots when it waits for nothing."""
+
+
+class Exchange:
+    """Its thread is the only one that uses its connection to the store."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._summaries: Backlog[Summary] = Backlog(10_000, lambda summary: 1)
+        self._joining: Callable[[], tuple[Identity, Any]] | None = None
+        self._gather: Gather | None = None
+        self._sender: Sender | None = None
+        self._receiver: Receiver | None = None
+        self._idle_poll_s = self._polled_at = 0.0
+        self._hurried = self._leaving = self._connected = False
+        self._lock = threading.Lock()
+        """Guards the gather and the ledger."""
+        self._thread = Background("exchange", self._work, _PERIOD_S)
+
+    def join(self, agree: Callable[[], tuple[Identity, Any]]) -> None:
+        """Call `agree` in our thread, for our identity and a connection (None if we are alone)."""
+        self._joining = agree
+        self._thread.wake()
+
+    def put(self, summary: Summary) -> None:
+        self._summaries.put(summary)
+
+    def wake(self) -> None:
+        if self._summaries:
+            self._thread.wake()
+
+    def flush(self, deadline: Deadline) -> bool:
+        """Wait until our summaries are with rank 0 or, on rank 0, until they are in rows."""
+        done = self._wait(lambda: not self._behind(), deadline)
+        with self._lock:
+            self._ledger.write_summaries()
+        return done
+
+    def conclude(self, deadline: Deadline) -> list[Row]:
+        """On rank 0: make rows of all that there is, and return that of the open window."""
+        gather = self._gather
+        self._wait(lambda: not self._behind() and (not gather or gather.peek()[1]), deadline)
+        with self._lock:
+            peeked = gather.peek()[0] if (gather := self._gather) else []
+            for summaries in gather.ready(force=gather.waiting) if gather else ():
+                self._ledger.add(summaries)
+            return self._ledger.preview(peeked)
+
+    def leave(self, deadline: Deadline) -> None:
+        """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
+        self.flush(deadline)
+        self._leaving = True
+        self._thread.run(Deadline(stores.TIMEOUT_S))
+        with self._lock:
+            self._ledger.write_summaries()
+
+    def close(self, deadline: Deadline) -> None:
+        self.leave(deadline)
+        # A thread that is still inside the store when Python exits aborts the process.
+        self._thread.stop(Deadline(stores.TIMEOUT_S))
+
+    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
+        patience = Deadline(_STRANGER_WAIT_S)
+        self._hurried = True
+        try:
+            while self._thread.run(deadline) and not done():
+                if not deadline.left_s or (not patience.left_s and self._only_strangers()):
+                    return False
+                time.sleep(_HURRY_S)
+            return done()
+        finally:
+            self._hurried = False
+
+    def _behind(self) -> bool:
+        if (sender := self._sender) is not None:
+            return not (sender.idle or sender.reader_left)
+        return self._gather is not None and self._gather.waiting
+
+    def _only_strangers(self) -> bool:
+        """A rank that has never spoken is probably not traced, and not worth a long wait."""
+        if (sender := self._sender) is not None:
+            return not sender.reader_seen
+        return self._gather is None or self._gather.waiting_only_for_strangers
+
+    def _work(self) -> None:
+        if (agree := self._joining) is not None:
+            self._joining = None
+            self._connect(*agree())
+        if not self._connected:
+            return
+        leaving = self._leaving
+        arrived = list(self._summaries.drain())
+        lines = self._talk(arrived, leaving)
+        if (gather := self._gather) is not None:
+            with self._lock:
+                self._merge(gather, arrived, lines)
+
+    def _connect(self, identity: Identity, store: Any) -> None:
+        if identity.rank == 0:
+            self._gather = Gather(identity.world_size)
+            self._idle_poll_s = identity.world_size / _SLOTS_PER_S
+        self._connected = True
+        if store is None or identity.world_size == 1:
+            return
+        try:
+            if identity.rank == 0:
+                self._receiver = Receiver(store, identity.launch_id, identity.world_size)
+            else:
+                self._sender = Sender(store, identity.launch_id, identity.rank)
+                self._sender.put(json.dumps(identity.rank).encode())
+        except RuntimeError:
+            self._lose_store()
+
+    def _talk(self, own: list[Summary], leaving: bool) -> list[bytes]:
+        lines: list[bytes] = []
+        try:
+            if (sender := self._sender) is not None:
+                for summary in own:
+                    sender.put(summary.dumps())
+                sender.send()
+            elif (receiver := self._receiver) is not None and (leaving or self._poll_due()):
+                self._polled_at = time.monotonic()
+                lines += receiver.receive()
+                if leaving:
+                    receiver.close()
+        except RuntimeError:
+            self._lose_store()
+        if leaving:
+            self._sender = self._receiver = None
+        return lines
+
+    def _poll_due(self) -> bool:
+        busy = self._receiver is not None and self._receiver.in_mid_line
+        return self._hurried or busy or time.monotonic() - self._polled_at >= self._idle_poll_s
+
+    def _merge(self, gather: Gather, own: list[Summary], lines: list[bytes]) -> None:
+        for summary in own:
+            self._take(gather, summary)
+        for count, line in enumerate(lines, 1):
+            with contained("a summary from another rank"):
+                if line.isdigit():
+                    gather.greet(int(line))
+                else:
+                    self._take(gather, Summary.loads(line))
+            if count % 16 == 0:
+                # Hands the GIL back to the training thread.
+                time.sleep(0)
+        for summaries in gather.ready(force=self._receiver is None):
+            self._ledger.add(summaries)
+
+    def _take(self, gather: Gather, summary: Summary) -> None:
+        gather.add(summary)
+        self._ledger.note_timers(summary)
+
+    def _lose_store(self) -> None:
+        logger.info("otel_train: the job's store is gone; metrics are no longer merged over ranks")
+        self._sender = self._receiver = None

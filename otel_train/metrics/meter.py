@@ -1,0 +1,270 @@
+"""Follows one rank's records, and hands on a summary for each window and validation loop."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+from otel_train import schema
+from otel_train.cluster.resource import Resource
+from otel_train.guard import warn_once
+from otel_train.metrics import logged, tally
+from otel_train.metrics.gpu import Sensors
+from otel_train.metrics.summary import Position, Summary
+from otel_train.metrics.totals import Totals
+from otel_train.metrics.window import ITERATION, RANKS, Window
+from otel_train.record import records
+from otel_train.record.records import Break, Iteration, Note, Record, Validation
+from otel_train.settings import Settings
+
+MAX_KEYS = 5_000_000
+"""Validation keys that are compared for repeats; more are only counted."""
+BATCHES = "batches"
+GPU = "gpu"
+
+
+class _ValidationTally:
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.keys = bytearray()
+        self.batches = 0
+
+
+class Meter:
+    def __init__(
+        self,
+        settings: Settings,
+        resource: Resource,
+        totals: Totals,
+        sensors: Sensors,
+        publish: Callable[[Summary], None],
+    ) -> None:
+        self._settings = settings
+        self._resource = resource
+        self._totals = totals
+        self._sensors = sensors
+        self._publish = publish
+        self._reader = logged.Reader()
+        self._window = Window(None)
+        self._window_end = 0
+        self._position: Position = (0, 0, 0)
+        self._step = settings.first_step
+        self._warm_up = settings.skip_first_steps
+        self._first = True
+        self._epoch: tuple[int, int, int] | None = None
+        self._peeked: object = None
+
+    def add(self, record: Record) -> None:
+        """Take in an ended record, and put what was logged into its attributes."""
+        if type(record) is Record:
+            if not record.void and (record.name in tally.TIMED or record.name is schema.GC):
+                tally.count(record)
+                if record.name in tally.INTERLUDES:
+                    self._add_interlude(record)
+        elif isinstance(record, Iteration):
+            self._add_iteration(record)
+        elif isinstance(record, Note):
+            self._add_note(record)
+        elif isinstance(record, Validation):
+            tally.count(record)
+            self._add_interlude(record)
+            self._end_validation(record)
+        elif isinstance(record, Break) or (
+            isinstance(record, records.Window) and record.last and record.loop.counted
+        ):
+            self._end_loop()
+
+    def fold(self) -> None:
+        """Bring the totals up to date."""
+        self._window.fold(self._totals)
+
+    def peek(self, open_iteration: Iteration | None) -> None:
+        """Publish the open window as it stands, for a wandb run that ends before it does."""
+        window = self._window
+        state = (id(window), window.iterations, open_iteration and len(open_iteration.logs or ()))
+        if state == self._peeked or not (window or open_iteration):
+            return
+        self._peeked, window = state, window.fork()
+        if open_iteration is not None and open_iteration.stepped is not None:
+            iteration = copy.copy(open_iteration)
+            iteration.end_ns = open_iteration.stepped.end_ns
+            iteration.tally = copy.deepcopy(iteration.tally)
+            batches = list(self._reader.batches(list(iteration.logs or ())))
+            window.add_iteration(iteration, batches, not self._warm_up)
+        window.fold(None)
+        summary = self._describe(window)
+        summary.provisional = True
+        summary.position = (self._position[0], self._end_of(summary.iteration - 1), 0)
+        self._publish(summary)
+
+    def close(self) -> None:
+        """Publish what came after the last loop."""
+        if self._window and self._resource.attributes[schema.RANK] == 0:
+            self._end_window(alone=True)
+
+    def _add_iteration(self, iteration: Iteration) -> None:
+        iteration.taken = True
+        batches = self._take(iteration.logs) if iteration.logs else []
+        if batches:
+            iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
+        if iteration.validation is not None:
+            self._add_validation(iteration.validation, batches, iteration)
+            return
+        if self._sensors.reading is not None:
+            self._note_gpu(iteration)
+        window = iteration.parent
+        failed = iteration.failure is not None and iteration.stepped is None
+        if failed or (isinstance(window, records.Window) and not window.loop.counted):
+            return
+        if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
+            self._jump_to(iteration.step)
+        self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
+        self._window.add_iteration(iteration, batches, not self._warm_up)
+        if iteration.attributes:
+            self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
+            self._count(batches)
+        if self._warm_up:
+            self._warm_up -= 1
+        self._time_epoch(iteration)
+        if self._step == self._window_end:
+            self._end_window()
+
+    def _jump_to(self, step: int) -> None:
+        if self._first:
+            self._first = False
+            self._resource.update({schema.FIRST_STEP: step})
+        if self._window.iterations:
+            self._end_window()
+        self._window_end = self._end_of(step)
+
+    def _end_of(self, step: int) -> int:
+        return (step // self._settings.log_every + 1) * self._settings.log_every
+
+    def _take(self, logs: list[dict[str, Any]]) -> list[logged.Batch]:
+        entries = logs[:]
+        del logs[: len(entries)]
+        return list(self._reader.batches(entries))
+
+    def _count(self, batches: list[logged.Batch]) -> None:
+        totals = self._totals
+        for batch in batches:
+            if batch.tokens is not None:
+                totals.tokens = (totals.tokens or 0) + batch.tokens
+            if batch.samples is not None:
+                totals.samples = (totals.samples or 0) + batch.samples
+            if (loss := batch.loss) is not None and math.isfinite(loss):
+                totals.losses[schema.TRAIN] = loss
+
+    def _note_gpu(self, iteration: Iteration) -> None:
+        if (reading := self._sensors.reading) is not None:
+            iteration.set(schema.GPU_TEMPERATURE, reading.temperature_c)
+            iteration.set(schema.GPU_THROTTLED, ",".join(reading.throttled) or None)
+
+    def _time_epoch(self, iteration: Iteration | None) -> None:
+        epoch = self._epoch
+        if epoch is not None and (iteration is None or iteration.epoch != epoch[0]):
+            with self._totals.lock:
+                self._totals.timers["epochs"].extend([(epoch[2] - epoch[1]) / 1e9])
+            epoch = None
+        if iteration is not None:
+            epoch = (iteration.epoch, epoch[1] if epoch else iteration.start_ns, iteration.end_ns)
+        self._epoch = epoch
+
+    def _add_note(self, note: Note) -> None:
+        batches = self._take(note.logs)
+        if note.validation is not None:
+            self._add_validation(note.validation, batches, None)
+        else:
+            self._window.add_batches(batches, None)
+            self._count(batches)
+
+    def _add_interlude(self, record: Record) -> None:
+        duration_s = (record.end_ns - record.start_ns) / 1e9
+        self._window.add_interlude(record.name, duration_s)
+        self._totals.seconds[record.name] += duration_s
+        if record.name is schema.CHECKPOINT_SAVE:
+            self._totals.gauges[schema.METRIC_CHECKPOINT_DURATION] = duration_s
+
+    def _add_validation(
+        self, validation: Validation, batches: list[logged.Batch], iteration: Iteration | None
+    ) -> None:
+        counts = validation.tally = validation.tally or _ValidationTally()
+        summary = counts.summary
+        if iteration is not None:
+            summary.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
+            summary.shared.add(BATCHES, 1)
+        for batch in batches:
+            logged.add_numbers(self._window.shared, batch)
+            if len(counts.keys) < 8 * MAX_KEYS:
+                counts.keys += batch.hashed_keys()
+            if not logged.add_validation(summary.shared, batch):
+                rank = self._resource.attributes[schema.RANK]
+                number = iteration.batch if iteration else counts.batches
+                warn_once(
+                    "unstable",
+                    f"the validation loss of rank {rank}, batch {number} is {batch.loss}; "
+                    "such batches are left out of val/loss, and counted in val/unstable_count",
+                )
+            counts.batches += 1
+
+    def _end_validation(self, validation: Validation) -> None:
+        counts, validation.tally = validation.tally or _ValidationTally(), None
+        summary = counts.summary
+        summary.keys, summary.iteration = bytes(counts.keys), validation.step
+        summary.own.add(RANKS, 1)
+        if (loss := summary.shared.mean(logged.LOSS)) is not None:
+            validation.set(schema.LOSS, loss)
+            self._totals.losses[schema.VALIDATION] = loss
+        _, step, ordinal = self._position
+        if validation.step < step and self._window.iterations:
+            self._end_window()
+        self._send(summary, validation.step, ordinal + 1 if step == validation.step else 1)
+
+    def _end_loop(self) -> None:
+        self._time_epoch(None)
+        self._end_window(last=True)
+        self._position = (self._position[0] + 1, 0, 0)
+
+    def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
+        self.fold()
+        window = self._window
+        end = self._window_end if window.iterations else self._end_of(self._step)
+        self._window = Window(None if last else window.end_ns or window.start_ns)
+        self._window_end = 0
+        summary = self._describe(window)
+        summary.alone = alone
+        if last:
+            summary.timers = self._totals.statistics(self._resource.attributes[schema.HOST_NAME])
+        self._send(summary, end, 0)
+
+    def _describe(self, window: Window) -> Summary:
+        summary, reading, layout = window.summary(), self._sensors.reading, self._resource.layout
+        summary.rank, summary.replica = self._resource.attributes[schema.RANK], layout.replica
+        summary.iteration = summary.iteration or self._step
+        values: dict[str, float | None] = {"memory_peak": window.memory_peak}
+        if reading is not None and window.iterations:
+            percent = None if reading.utilization is None else 100 * reading.utilization
+            values |= {"temperature": reading.temperature_c, "power": reading.power_w}
+            values["utilization"] = percent
+        for name, value in values.items():
+            if value is not None:
+                summary.own.add(f"{GPU}/{name}", value)
+        if summary.window is not None:
+            summary.window |= {
+                "host": self._resource.attributes[schema.HOST_NAME],
+                "pipeline_stage": layout.pipeline_stage,
+                "layout_known": layout.known,
+            }
+            if reading is not None:
+                summary.window["gpu_temperature_c"] = reading.temperature_c
+                summary.window["gpu_throttled"] = reading.throttled
+        return summary
+
+    def _send(self, summary: Summary, step: int, ordinal: int) -> None:
+        stretch = self._position[0]
+        if (stretch, step, ordinal) <= self._position:
+            stretch += 1
+        self._position = summary.position = (stretch, step, ordinal)
+        summary.rank = self._resource.attributes[schema.RANK]
+        summary.replica = self._resource.layout.replica
+        self._publish(summary)

@@ -1,0 +1,71 @@
+"""One rank's running totals since its start, which the OTLP metrics and the timers report."""
+
+import bisect
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from otel_train import schema
+from otel_train.metrics.tally import INTERLUDES
+from otel_train.metrics.timers import Timer
+
+DURATION_BOUNDS_S = (
+    0.005,
+    0.01,
+    0.02,
+    0.05,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    0.75,
+    1,
+    1.5,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+)
+PHASES = (*schema.WORK_PHASES, *schema.WAIT_PHASES)
+
+
+class Totals:
+    """The worker writes them, and other threads read them under `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.seconds = dict.fromkeys((*PHASES, *sorted(INTERLUDES)), 0.0)
+        self.buckets = [0] * (len(DURATION_BOUNDS_S) + 1)
+        self.iteration_s = 0.0
+        self.tokens: float | None = None
+        self.samples: float | None = None
+        self.gauges: dict[str, float] = {}
+        """The latest values, by the metric's name."""
+        self.losses: dict[str, float] = {}
+        """The latest finite loss, by mode."""
+        self.timers = {name: Timer() for name in ("microsteps", "steps", "epochs")}
+        self.temperature = Timer()
+        self._start = time.monotonic()
+
+    def add_iterations(self, durations_s: Sequence[float], microsteps_s: Sequence[float]) -> None:
+        with self.lock:
+            for duration_s in durations_s:
+                self.buckets[bisect.bisect_left(DURATION_BOUNDS_S, duration_s)] += 1
+            self.iteration_s += sum(durations_s)
+            self.timers["steps"].extend(durations_s)
+            self.timers["microsteps"].extend(microsteps_s)
+
+    def statistics(self, host: str) -> dict[str, Any]:
+        """This rank's part of the summary files."""
+        with self.lock:
+            timers = {name: timer.statistics() for name, timer in self.timers.items()}
+            result = {
+                "hostname": host,
+                "total_time": time.monotonic() - self._start,
+                "timers": {name: each for name, each in timers.items() if each},
+            }
+            if self.temperature.count:
+                result["gpu_temperature"] = self.temperature.statistics()
+            return result
