@@ -1,0 +1,51 @@
+"""Trace PyTorch training with OpenTelemetry. Importing this starts nothing."""
+
+from otel_train.api import (
+    backward,
+    checkpoint_load,
+    checkpoint_save,
+    dataloading,
+    flush,
+    forward,
+    init,
+    iteration,
+    iterations,
+    log,
+    optimizer_init,
+    optimizer_step,
+    set_layout,
+    set_step,
+    shutdown,
+    span,
+    span_processor,
+    training_loop,
+    validation,
+)
+from otel_train.decorator import instrument
+from otel_train.phase import Phase
+from otel_train.settings import SettingError
+
+__all__ = [
+    "Phase",
+    "SettingError",
+    "backward",
+    "checkpoint_load",
+    "checkpoint_save",
+    "dataloading",
+    "flush",
+    "forward",
+    "init",
+    "instrument",
+    "iteration",
+    "iterations",
+    "log",
+    "optimizer_init",
+    "optimizer_step",
+    "set_layout",
+    "set_step",
+    "shutdown",
+    "span",
+    "span_processor",
+    "training_loop",
+    "validation",
+]

@@ -1,0 +1,135 @@
+"""Hooks for checkpoints: torch.save and load, safetensors, and torch.distributed.checkpoint."""
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from otel_train import schema
+from otel_train.guard import contained
+from otel_train.hooks.finder import Finder
+from otel_train.hooks.patching import Patches, safely, threads, timed
+from otel_train.record.records import Failure, Record, now_ns
+
+_SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
+
+
+def install(patches: Patches) -> None:
+    # The functions that open the file, which `from torch import save` cannot get around.
+    patches.wrap(torch.serialization, "_open_zipfile_writer", _zip_writer)
+    patches.wrap(torch.serialization, "_open_file_like", _file_opener)
+    patches.when_imported("safetensors.torch", _install_safetensors)
+    patches.when_imported("torch.distributed.checkpoint", _install_distributed)
+
+
+def _begin(finder: Finder, name: str, target: Any, mode: str = "sync") -> Record | None:
+    attributes = {schema.CHECKPOINT_MODE: mode} if name is _SAVE else {}
+    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+    if isinstance(path, str | os.PathLike):
+        attributes[schema.CHECKPOINT_PATH] = os.fsdecode(path)
+    return finder.begin_checkpoint(name, attributes)
+
+
+@contextmanager
+def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
+    finder = threads.finder
+    record = safely(_begin, finder, name, target)
+    error = None
+    try:
+        with opener() as file:
+            yield file
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if finder is not None and record is not None:
+            safely(finder.end, record, error)
+
+
+def _zip_writer(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
+    def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
+        opener = functools.partial(original, target, *args, **kwargs)
+        return _while_open(_SAVE, target, opener) if threads.finder else opener()
+
+    return open_writer
+
+
+def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
+    def open_file(target: Any, mode: str) -> Any:
+        # Pickling a tensor goes through here too, always in memory.
+        if threads.finder is None or isinstance(target, io.BytesIO):
+            return original(target, mode)
+        name = _SAVE if "w" in mode else _LOAD
+        return _while_open(name, target, lambda: original(target, mode))
+
+    return open_file
+
+
+def _install_safetensors(patches: Patches, module: Any) -> None:
+    def save(finder: Finder, /, tensors: Any, filename: Any, **_: Any) -> Record | None:
+        return _begin(finder, _SAVE, filename)
+
+    def loader(original: Callable[..., Any]) -> Callable[..., Any]:
+        def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            opener = functools.partial(original, filename, *args, **kwargs)
+            # Only load_file is sure to use the result in a `with` block.
+            in_load_file = sys._getframe(1).f_globals is vars(module)
+            timing = in_load_file and threads.finder is not None
+            return _while_open(_LOAD, filename, opener) if timing else opener()
+
+        return safe_open
+
+    patches.wrap(module, "serialize_file", lambda f: timed(f, save))
+    patches.wrap(module, "safe_open", loader)
+
+
+def _install_distributed(patches: Patches, module: Any) -> None:
+    def begin(name: str) -> Callable[..., Record | None]:
+        return lambda finder, /, *args, **kwargs: _begin(finder, name, _folder(kwargs))
+
+    for owner in (module, module.state_dict_saver, module.state_dict_loader):
+        patches.wrap(owner, "save", lambda f: timed(f, begin(_SAVE)), aliases=True)
+        patches.wrap(owner, "load", lambda f: timed(f, begin(_LOAD)), aliases=True)
+        patches.wrap(owner, "async_save", _async_save, aliases=True)
+
+
+def _folder(kwargs: dict[str, Any]) -> Any:
+    storage = kwargs.get("storage_writer") or kwargs.get("storage_reader")
+    return kwargs.get("checkpoint_id") or getattr(storage, "path", None)
+
+
+def _async_save(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if threads.finder is not None:
+            safely(_follow_write, threads.finder, getattr(result, "upload_completion", result))
+        return result
+
+    return timed(save, lambda finder, /, *_, **kw: _begin(finder, _SAVE, _folder(kw), "async"))
+
+
+def _follow_write(finder: Finder, future: "Future[Any]") -> None:
+    save = finder.recorder.innermost(_SAVE)
+    if save is None:
+        return
+    save.set(schema.CHECKPOINT_MODE, "async")
+    write = finder.recorder.adopt(Record(), save)
+    write.name, write.attributes = schema.CHECKPOINT_WRITE, dict(save.attributes or {})
+    write.start_ns = save.start_ns
+    tape = finder.recorder.tape
+
+    @contained("a torch hook")
+    def done(future: "Future[Any]") -> None:
+        write.end_ns = now_ns()
+        cancelled = Failure(message="cancelled", interrupted=True)
+        write.failure = cancelled if future.cancelled() else Failure.of(future.exception())
+        tape.put(write)
+
+    future.add_done_callback(done)

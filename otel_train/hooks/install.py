@@ -1,0 +1,69 @@
+"""Keeps the hooks in place for as long as an instrumented call runs, in any thread."""
+
+import os
+import threading
+
+from otel_train.guard import contained
+from otel_train.hooks import checkpoints, distributed, training
+from otel_train.hooks.finder import Finder
+from otel_train.hooks.patching import Patches, threads
+from otel_train.hooks.pauses import Collections
+from otel_train.record.structure import Structure
+
+_MODULES = (training, checkpoints, distributed)
+
+_lock = threading.Lock()
+_patches = Patches()
+_leases = 0
+
+
+class Lease:
+    """The hooks, for this thread, until `release`. A lease inside another does nothing."""
+
+    def __init__(self, structure: Structure) -> None:
+        global _leases
+        self.finder: Finder | None = None
+        if structure.recorder.observer is not None:
+            return
+        with _lock:
+            _leases += 1
+            if _leases == 1:
+                _install()
+        self._previous = threads.finder
+        self._loops = structure.loops
+        self.finder = structure.recorder.observer = Finder(structure)
+        threads.finder = threads.outside_modules = self.finder
+        self._collections = Collections(self.finder)
+
+    def release(self) -> None:
+        global _leases
+        finder, self.finder = self.finder, None
+        if finder is None:
+            return
+        self._collections.close()
+        threads.finder = threads.outside_modules = self._previous
+        finder.recorder.observer = None
+        with _lock:
+            _leases -= 1
+            if _leases == 0:
+                _patches.close()
+        finder.settle()
+        if finder.structure.loops > self._loops and not finder.structure.failed:
+            finder.finish()
+
+
+def _install() -> None:
+    for module in _MODULES:
+        with contained(module.__name__):
+            module.install(_patches)
+    _patches.patch_aliases()
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+    threads.finder = threads.outside_modules = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import otel_train as ot
+from otel_train import guard
+from tests.receiver import Receiver
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith(("OTEL_", "WANDB_", "SLURM_"))]:
+    del os.environ[variable]
+os.environ.update(
+    # A test that wants to send gives the address of a server that it has started.
+    OTEL_TRACES_EXPORTER="none",
+    OTEL_METRICS_EXPORTER="none",
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+    WANDB_ERROR_REPORTING="false",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    OMP_NUM_THREADS="1",
+    NO_PROXY="127.0.0.1,localhost",
+)
+
+
+@pytest.fixture(autouse=True)
+def clean_process(tmp_path, monkeypatch):
+    """Each test has a folder of its own, leaves no run behind, and fails on a contained fault."""
+    monkeypatch.chdir(tmp_path)
+    for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
+    guard.faults.clear()
+    guard.forget_warnings()
+    yield
+    ot.shutdown()
+    assert not guard.faults
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
+
+
+@pytest.fixture
+def warned(caplog):
+    """Call it for the warnings that otel_train has logged so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "otel_train" and record.levelname == "WARNING"
+    ]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,51 @@
+"""Reads back what wandb wrote in offline mode."""
+
+import json
+import struct
+from pathlib import Path
+
+from wandb.proto.wandb_internal_pb2 import Record
+
+_BLOCK_BYTES, _HEADER_BYTES = 32768, 7
+_WHOLE, _LAST = 1, 4
+
+
+class OfflineRun:
+    def __init__(self, path):
+        self.folder = path.parent
+        records = list(_records(path.read_bytes()))
+        self.rows = [_items(r.history.item) for r in records if r.HasField("history")]
+        self.metrics = [r.metric for r in records if r.HasField("metric")]
+        self.config = {}
+        for record in records:
+            self.config |= _items(record.config.update)
+        self.finished = any(record.HasField("exit") for record in records)
+
+    def having(self, key):
+        return [row for row in self.rows if key in row]
+
+
+def offline_runs(folder="."):
+    paths = sorted(
+        Path(folder).glob("wandb/offline-run-*/*.wandb"), key=lambda p: p.stat().st_mtime
+    )
+    return [OfflineRun(path) for path in paths]
+
+
+def _items(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def _records(data):
+    """The file is a LevelDB log: blocks of pieces, each with a checksum, a length and a kind."""
+    offset, pieces = _HEADER_BYTES, b""
+    while offset + _HEADER_BYTES <= len(data):
+        if (room := _BLOCK_BYTES - offset % _BLOCK_BYTES) < _HEADER_BYTES:
+            offset += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, offset)
+        offset += _HEADER_BYTES + length
+        pieces += data[offset - length : offset]
+        if kind in (_WHOLE, _LAST):
+            yield Record.FromString(pieces)
+            pieces = b""
