@@ -53,7 +53,8 @@ exporters:
     path: ${env:STACK_DATA:-/data}/traces/traces.jsonl
     create_directory: true
     rotation:
-      max_megabytes: ${env:TRACE_FILE_MB:-100}
+      # Not much less: a request that does not fit in one file, as JSON, is refused.
+      max_megabytes: 100
       max_backups: ${env:TRACE_FILES:-20}
 
   prometheus:

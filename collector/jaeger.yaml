@@ -24,6 +24,8 @@ extensions:
           ttl:
             spans: ${env:JAEGER_RETENTION:-168h}
   jaeger_query:
+    # Or Jaeger sends a trace of every search to whatever listens on localhost:4317.
+    enable_tracing: false
     storage:
       traces: disk
     http:

@@ -1,6 +1,8 @@
 """Spans as comparable values, from a journal, the Collector's files or Jaeger's API."""
 
 import json
+import subprocess
+import sys
 import time
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ class Span(NamedTuple):
     id: str
     parent: str | None
     name: str
-    rank: int
+    rank: int | None
     step: int | None
 
 
@@ -28,7 +30,7 @@ def stored_spans(path):
         for span in (span for scope in resource.scope_spans for span in scope.spans):
             numbers = {pair.key: pair.value.int_value for pair in span.attributes}
             ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex() or None
-            found.add(Span(*ids, span.name, numbers["train.rank"], numbers.get("train.step")))
+            found.add(Span(*ids, span.name, numbers.get("train.rank"), numbers.get("train.step")))
     return found
 
 
@@ -65,3 +67,17 @@ def jaeger_spans(traces):
         rank, step = tags(span)["train.rank"], tags(span).get("train.step")
         found.append(Span(*ids, span["operationName"], rank, step))
     return sorted(found)
+
+
+def whole_in_jaeger(stack, run):
+    """Assert that Jaeger has exactly the spans of the job's journals, and return its traces."""
+    traces = search(stack, run.name, 0, {"train.run.id": run.run_id})
+    recorded = stored_spans(run.runs)
+    assert recorded
+    assert jaeger_spans(traces) == sorted(recorded)
+    return traces
+
+
+def cli(*arguments):
+    command = [sys.executable, "-m", "otel_train", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -52,8 +52,7 @@ def http(method, url, **options):
 
 class Stack:
     def __init__(self):
-        # Small files, so that the tests see them rotate.
-        self.variables = {**free_ports(), "TRACE_FILE_MB": "1", "TRACE_FILES": "500"}
+        self.variables = free_ports()
 
     def url(self, port_variable):
         return f"http://127.0.0.1:{self.variables[port_variable]}"

@@ -1,0 +1,111 @@
+"""What each rank of a job does in the stack's tests."""
+
+import itertools
+import math
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import otel_train as ot
+from tests.fake_gpu import FakeGpu
+
+STEPS = 45
+TINY_STEPS = 5000
+
+SLOW_RANK = 2
+LOADING_S, SLOW_LOADING_S, FORWARD_S, SAVE_S = 0.02, 0.12, 0.05, 0.3
+TOKENS, SAMPLES, CHECKPOINT_BYTES = 1000, 8, 123_456
+TRAIN_LOSS, VALIDATION_LOSS = 2.5, 3.5
+THERMAL = 0x40
+
+
+def released(folder):
+    """Whether the test has let the job finish. All ranks agree."""
+    flag = torch.tensor(int((folder / "release").exists()))
+    dist.all_reduce(flag)
+    return bool(flag)
+
+
+def ddp():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+@ot.instrument
+def plain(folder):
+    """An ordinary loop, whose loss is NaN on step 5 and infinite on step 6."""
+    model, optimizer = ddp()
+    for step, batch in enumerate(DataLoader(torch.ones(STEPS, 4))):
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ot.log(loss={5: math.nan, 6: math.inf}.get(step, loss))
+
+
+@ot.instrument
+def endless(folder):
+    model, optimizer = ddp()
+    for batch in DataLoader(torch.ones(100_000, 4)):
+        time.sleep(0.02)
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if released(folder):
+            return
+
+
+def tiny(folder):
+    with ot.training_loop():
+        for _ in ot.iterations(range(TINY_STEPS)):
+            for phase in (ot.forward, ot.backward, ot.optimizer_step):
+                with phase():
+                    pass
+
+
+@ot.instrument(log_every=10)
+def planted(folder):
+    """Known values for every panel. Two ranks make a replica, and one rank loads slowly."""
+    rank = dist.get_rank()
+    ot.set_layout(replica=rank // 2)
+    model, optimizer = ddp()
+    checkpoint = folder / f"checkpoint-{rank}"
+    with ot.checkpoint_load():
+        time.sleep(0.01)
+    for step in itertools.count(1):
+        with ot.iteration():
+            with ot.dataloading():
+                time.sleep(SLOW_LOADING_S if rank == SLOW_RANK else LOADING_S)
+            with ot.forward():
+                time.sleep(FORWARD_S)
+                loss = model(torch.ones(1, 4)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            ot.log(loss=TRAIN_LOSS, tokens=TOKENS, samples=SAMPLES)
+            if released(folder):
+                return
+        if step % 30 == 0:
+            with ot.validation():
+                for _ in ot.iterations(range(2)):
+                    time.sleep(0.05)
+                    ot.log(loss=VALIDATION_LOSS)
+            with ot.checkpoint_save(checkpoint):
+                time.sleep(SAVE_S)
+                checkpoint.write_bytes(bytes(CHECKPOINT_BYTES))
+
+
+def on_fake_gpus(folder):
+    rank = dist.get_rank()
+    with FakeGpu(device=rank, throttle_bits=THERMAL if rank == SLOW_RANK else 0).installed():
+        planted(folder)
+        ot.shutdown(timeout_s=120)
+
+
+def main(rank, scenario, folder):
+    scenario(folder)
+    # These tests are about the stack, not about how long a busy machine takes to deliver.
+    ot.shutdown(timeout_s=120)
+    dist.barrier()
