@@ -15,6 +15,8 @@ MIN_EXCESS_S = 0.0002
 """Timestamps and the operating system's scheduler decide anything smaller."""
 MIN_RUN_SHARE = 0.01
 """Of the run. An episode that costs less counts only if it is both long and severe."""
+MIN_PASSED_S = 0.25
+"""In total, for a short episode that is over. A busy machine makes many smaller ones."""
 LONG_STEPS = 30
 SEVERE_SHARE = 0.1
 STANDS_OUT = 4.0
@@ -102,7 +104,10 @@ def lasting(excess: Floats, step_s: float, steps_per_column: float) -> list[Epis
         steps = length * steps_per_column
         costly = level * length >= MIN_RUN_SHARE * step_s * columns
         severe = steps >= LONG_STEPS and level >= SEVERE_SHARE * step_s
-        if steps >= MIN_STEPS and (costly or severe):
+        since = np.count_nonzero(~np.isnan(excess[row, np.flatnonzero(slow)[-1] + 1 :]))
+        passed = 2 * length < columns and since * steps_per_column >= MIN_STEPS
+        trifling = passed and level * steps < MIN_PASSED_S
+        if steps >= MIN_STEPS and (costly or severe) and not trifling:
             values = excess[row, slow]
             # One long stall within the episode is not what each step costs.
             excess_s = robust.mean(np.minimum(values, 4 * level + CLIP * sigma))

@@ -17,6 +17,8 @@ CHECKPOINT_SHARE = 0.1
 THROTTLED_SHARE = 0.2
 MIN_COST_S = 0.001
 """Per step. Below this, a share of a tiny step says little."""
+MIN_IMBALANCE_S = 0.005
+"""Ranks that share cores differ by a time slice or two in every step."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -63,7 +65,9 @@ def workload_imbalance(timings: Timings, groups: list[Ints], step_s: float) -> F
         if len(rows) > 1
     }
     costs = {index: robust.median(robust.column_maxima(lead)) for index, lead in leads.items()}
-    costly = [index for index in costs if costs[index] >= max(IMBALANCE_SHARE * step_s, MIN_COST_S)]
+    costly = [
+        index for index in costs if costs[index] >= max(IMBALANCE_SHARE * step_s, MIN_IMBALANCE_S)
+    ]
     if not costly:
         return None
     worst = max(costly, key=costs.__getitem__)
@@ -75,9 +79,12 @@ def workload_imbalance(timings: Timings, groups: list[Ints], step_s: float) -> F
         f"In a typical step the slowest rank computes {wording.duration(costs[worst])} longer "
         f"than its peers, and {len(slowest)} different ranks take that turn."
     )
-    correlation = _correlation(lead, robust.excess_over_peers(timings.tokens[groups[worst]]))
+    extra_tokens = robust.excess_over_peers(timings.tokens[groups[worst]])
+    correlation = _correlation(lead, extra_tokens)
     if correlation >= 0.5:
         evidence += f" The time follows the number of tokens (correlation {correlation:.2f})."
+    elif robust.mean(np.abs(extra_tokens)) == 0:
+        evidence += " All process the same number of tokens."
     return Finding(
         kind="workload_imbalance",
         summary="Work is uneven: each step waits for a different rank.",

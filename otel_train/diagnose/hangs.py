@@ -1,5 +1,6 @@
 """Tell the rank that is stuck from the ranks that wait for it."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from otel_train import schema
@@ -32,6 +33,8 @@ class Progress:
     last_step: int | None
     """Of its last finished iteration."""
     on_gpu: bool = False
+    loop_end_s: float = 0.0
+    """By its own clock, the last end of a `training_loop` span that neither failed nor was cut."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,7 +65,7 @@ def find_hangs(alarms: list[Alarm], progress: dict[int, Progress], world_size: i
 
     `progress` has the ranks of which anything at all was recorded.
     """
-    hangs = [_explain(stall, progress, world_size) for stall in _stalls(alarms)]
+    hangs = [_explain(stall, progress, world_size) for stall in _stalls(alarms, progress)]
     return sorted(hangs, key=lambda hang: hang.ended)
 
 
@@ -70,18 +73,34 @@ def _position(alarm: Alarm) -> int:
     return -2 if alarm.phase == JOINING else -1 if alarm.step is None else alarm.step
 
 
-def _stalls(alarms: list[Alarm]) -> list[list[Alarm]]:
-    """Group alarms by step, as clocks differ between hosts. Waiting ranks may be a step ahead."""
-    stalls: list[dict[int, Alarm]] = []
-    for alarm in sorted(alarms, key=lambda alarm: (_position(alarm), alarm.since_s)):
-        for stall in stalls[-4:]:
-            began = _position(next(iter(stall.values())))
-            if alarm.rank not in stall and _position(alarm) - began <= 1:
-                stall[alarm.rank] = alarm
-                break
+def _stalls(alarms: list[Alarm], progress: dict[int, Progress]) -> list[list[Alarm]]:
+    """Group alarms by step, as clocks differ between hosts."""
+    by_step: dict[tuple[int, int], dict[int, Alarm]] = {}
+    repeats: Counter[tuple[int, int]] = Counter()
+    # From the last, so that the alarms of a stall that never ended come together.
+    for alarm in sorted(alarms, key=lambda alarm: -alarm.since_s):
+        step = _position(alarm)
+        by_step.setdefault((step, -repeats[alarm.rank, step]), {})[alarm.rank] = alarm
+        repeats[alarm.rank, step] += 1
+
+    stalls: list[list[Alarm]] = []
+    for (step, _), by_rank in sorted(by_step.items()):
+        previous = stalls[-1] if stalls else []
+        # Waiting ranks may be a step ahead of the stuck one; on GPUs, several.
+        near = previous and (step - _position(previous[0]) <= 1 or not _ended(previous, progress))
+        if near and not any(alarm.rank in by_rank for alarm in previous):
+            previous.extend(by_rank.values())
         else:
-            stalls.append({alarm.rank: alarm})
-    return [list(stall.values()) for stall in stalls]
+            stalls.append(list(by_rank.values()))
+    return [sorted(stall, key=lambda alarm: alarm.rank) for stall in stalls]
+
+
+def _ended(alarms: list[Alarm], progress: dict[int, Progress]) -> bool:
+    step = max(map(_position, alarms))
+    # After a stall in the last validation or checkpoint there is no next step to finish.
+    return all(_finished(progress.get(alarm.rank), step) for alarm in alarms) or any(
+        progress[alarm.rank].loop_end_s > alarm.noticed_s for alarm in alarms
+    )
 
 
 def _finished(progress: Progress | None, step: int) -> bool:
@@ -90,7 +109,7 @@ def _finished(progress: Progress | None, step: int) -> bool:
 
 def _explain(alarms: list[Alarm], progress: dict[int, Progress], world_size: int) -> Hang:
     step = max(map(_position, alarms))
-    ended = all(_finished(progress.get(alarm.rank), step) for alarm in alarms)
+    ended = _ended(alarms, progress)
     suspects, evidence = _furthest_behind(alarms)
     silent = sorted(set(range(world_size)) - {alarm.rank for alarm in alarms})
     stopped = [rank for rank in silent if not _finished(progress.get(rank), step)]
@@ -137,7 +156,7 @@ def _blame(
     others = [alarm for alarm in alarms if alarm.rank not in blamed]
     first = suspects[0]
     last_step = progress[first.rank].last_step
-    advice = "The stack shows the line that does not return."
+    advice = "The stack ends at the line that does not return."
     if first.phase == schema.TRAINING_LOOP and last_step is not None and not ended:
         what = f"stopped after {wording.count(last_step + 1, 'iteration')}"
         advice += " If ranks have different numbers of batches, even them out or use DDP's join()."
@@ -175,6 +194,10 @@ def _blame_the_silent(
     advice = "Look at that rank's own log: it may have crashed, or never started."
     if joining:
         what = "joined late" if ended else "never joined"
+        advice += (
+            " Before they meet, ranks cannot agree on a run id: unless run_id is set, one that is "
+            "only waiting may be missing here too."
+        )
     elif ended or least >= max(map(_position, alarms)):
         what = "held the job up"
         advice = "Look at what that rank was doing at that step; it raised no alarm of its own."

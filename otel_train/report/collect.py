@@ -86,6 +86,7 @@ class RankSpans:
     """Validation loops whose time an earlier one covers."""
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
     failure: Failure | None = None
+    loop_end_s: float = 0.0
 
     def setting(self, key: str, default: int) -> int:
         value = whole_number(self.resource.get(key))
@@ -155,7 +156,7 @@ def _append(target: RankSpans, scope_spans: ScopeSpans, names: Names) -> None:
     encoded = scope_spans.SerializeToString()
     iterations = {first + at: spans[at] for at in _places(codes, schema.ITERATION)}
     _add_iterations(target, iterations, encoded)
-    for name in (schema.VALIDATION_LOOP, schema.HANG, schema.FAILURE):
+    for name in (schema.TRAINING_LOOP, schema.VALIDATION_LOOP, schema.HANG, schema.FAILURE):
         for at in _places(codes, name):
             _add_rare(target, first + at, spans[at])
     if schema.WAIT.encode() in encoded:
@@ -235,6 +236,11 @@ def _add_rare(target: RankSpans, index: int, span: Span) -> None:
             collectives=whole_number(attributes.get(schema.HANG_COLLECTIVES)),
             stack=str(attributes.get(schema.HANG_STACK, "")),
         )
+    elif span.name == schema.TRAINING_LOOP:
+        if span.status.code == Status.STATUS_CODE_ERROR:
+            _add_failure(target, span)
+        elif not attributes.get(schema.INTERRUPTED):
+            target.loop_end_s = max(target.loop_end_s, span.end_time_unix_nano / 1e9)
     elif attributes.get(schema.CONTINUED):
         target.continued.append(index)
 

@@ -20,8 +20,6 @@ from otel_train.diagnose.timings import (
 from otel_train.report.collect import MOST_RANKS, Failure, RankSpans
 from otel_train.report.tree import RankSteps
 
-_FIRST_STEP = "train.first_step"
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Launch:
@@ -54,7 +52,7 @@ def assemble(launch_id: str, ranks: list[tuple[RankSpans, RankSteps]]) -> Launch
 
     settings = (active or ranks)[0][0]
     recorded_from = int(step_numbers[0]) if active else 0
-    first_step = min(settings.setting(_FIRST_STEP, recorded_from), recorded_from)
+    first_step = min(settings.setting(schema.FIRST_STEP, recorded_from), recorded_from)
     skipped = settings.setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
     warm_up = np.arange(len(step_numbers)) < skipped
     world_size = max(max(s.setting(schema.WORLD_SIZE, 1), s.rank + 1) for s, _ in ranks)
@@ -72,6 +70,7 @@ def assemble(launch_id: str, ranks: list[tuple[RankSpans, RankSteps]]) -> Launch
                 host=_host(spans),
                 last_step=int(steps.steps.max()) if steps.steps.size else None,
                 on_gpu=str(spans.resource.get(schema.DEVICE, "cpu")) != "cpu",
+                loop_end_s=spans.loop_end_s,
             )
             for spans, steps in ranks
         },

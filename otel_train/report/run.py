@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otel_train import schema
 from otel_train.diagnose import wording
+from otel_train.diagnose.hangs import JOINING
 from otel_train.export import stored
 from otel_train.report.collect import Collected, RankSpans
 from otel_train.report.launch import Launch, assemble
@@ -31,7 +32,15 @@ class Run:
 def read_run(path: Path) -> Run:
     """Return the run, or raise `stored.Unreadable`. Progress goes to stderr."""
     notes: list[str] = []
-    return run_of(stored.read(path, notes), notes, source=str(path))
+    try:
+        return run_of(stored.read(path, notes), notes, source=str(path))
+    except stored.Unreadable as error:
+        if path.is_file() or (path.exists() and stored.journals(path)):
+            raise
+        raise stored.Unreadable(
+            f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "
+            "its `dir`, and that it calls the function that ot.instrument returned."
+        ) from error
 
 
 def run_of(requests: Iterable[ExportTraceServiceRequest], notes: list[str], source: str) -> Run:
@@ -41,13 +50,13 @@ def run_of(requests: Iterable[ExportTraceServiceRequest], notes: list[str], sour
             f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
             f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
         )
-    run_id = max(collected.runs, key=lambda run_id: _last_end(collected.runs[run_id]))
+    run_id = max(collected.runs, key=lambda run_id: _last_end(collected.runs[run_id].values()))
     if len(collected.runs) > 1:
         notes.append(f"The input holds {len(collected.runs)} runs; this is the newest, {run_id}.")
     if collected.foreign:
         notes.append(f"Left out {wording.count(collected.foreign, 'span')} of other programs.")
 
-    by_launch = collected.runs[run_id]
+    by_launch = _join_unmet_ranks(collected.runs[run_id])
     launches = _launches(by_launch, notes)
     if not launches:
         raise stored.Unreadable(f"None of otel_train's spans in {source} has valid times.")
@@ -75,8 +84,26 @@ def _collect(requests: Iterable[ExportTraceServiceRequest]) -> Collected:
     return collected
 
 
-def _last_end(launches: dict[str, dict[int, RankSpans]]) -> int:
-    return max(spans.ends_ns[-1] for ranks in launches.values() for spans in ranks.values())
+def _last_end(launches: Iterable[dict[int, RankSpans]]) -> int:
+    return max(spans.ends_ns[-1] for ranks in launches for spans in ranks.values())
+
+
+def _join_unmet_ranks(
+    by_launch: dict[str, dict[int, RankSpans]],
+) -> dict[str, dict[int, RankSpans]]:
+    """Ranks that are stuck in `init_process_group` have each made up a launch id: undo that."""
+    joined: dict[str, dict[int, RankSpans]] = {}
+    unmet: dict[int, RankSpans] = {}
+    for launch_id, by_rank in sorted(by_launch.items(), key=lambda item: _last_end([item[1]])):
+        [spans, *others] = by_rank.values()
+        stuck = any(alarm.phase == JOINING for alarm in spans.alarms.values())
+        if others or spans.iterations or not stuck:
+            joined[launch_id] = by_rank
+        elif unmet and spans.rank not in unmet:
+            unmet[spans.rank] = spans
+        else:
+            joined[launch_id] = unmet = by_rank
+    return joined
 
 
 def _launches(by_launch: dict[str, dict[int, RankSpans]], notes: list[str]) -> list[Launch]:

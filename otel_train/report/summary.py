@@ -44,7 +44,7 @@ def summarize(run: Run) -> Summary:
     table = phase_table(launches)
     iterations = sum(launch.timings.columns for launch in launches)
     missing = sorted({rank for launch in launches for rank in _missing_ranks(launch)})
-    doubts = diagnoses[-1].doubts if diagnoses else [_no_steps()]
+    doubts = diagnoses[-1].doubts if diagnoses else [_no_steps(launches)]
     if missing:
         doubts = [f"No steps were recorded for {wording.ranks(missing)}.", *doubts]
     stalls = [stall for diagnosis in diagnoses for stall in diagnosis.stalls]
@@ -72,7 +72,9 @@ def summarize(run: Run) -> Summary:
     )
 
 
-def _no_steps() -> str:
+def _no_steps(launches: list[Launch]) -> str:
+    if any(launch.alarms or launch.failures for launch in launches):
+        return "No steps were recorded."
     return (
         "No steps were recorded. Check that the loop runs inside the instrumented function, "
         'and that detail is not "loop".'

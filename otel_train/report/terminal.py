@@ -11,7 +11,6 @@ from otel_train.report.baseline import Comparison
 from otel_train.report.summary import Summary
 
 MOST_ROWS = 16
-STACK_LINES = 16
 _STYLES = {
     verdict.HANG: "bold red",
     verdict.FAILURE: "bold red",
@@ -37,11 +36,8 @@ def show(summary: Summary, comparison: Comparison | None) -> None:
         say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
         for line in filter(None, (statement.evidence, statement.advice)):
             say(line, indent=2)
-        lines = statement.stack.splitlines()
-        for line in lines[:STACK_LINES]:
-            say(line, "dim", indent=4)
-        if len(lines) > STACK_LINES:
-            say("(The whole stack is in --json and --html.)", "dim", indent=4)
+        for line in statement.innermost_frames().splitlines():
+            say(line, "dim", indent=2)
 
     console.print()
     say(verdict.title(summary), "bold")

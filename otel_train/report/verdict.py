@@ -16,6 +16,7 @@ HEALTHY = "healthy"
 
 MOST_OF_A_KIND = 5
 MOST_NOTES = 12
+STACK_LINES = 12
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,6 +26,10 @@ class Statement:
     evidence: str = ""
     advice: str = ""
     stack: str = ""
+
+    def innermost_frames(self) -> str:
+        """Return the end of the first thread's stack, which is the training thread's."""
+        return "\n".join(self.stack.split("\nThread ")[0].rstrip().splitlines()[-STACK_LINES:])
 
 
 def title(summary: Summary) -> str:

@@ -112,3 +112,32 @@ def test_stalls_are_told_apart_whatever_the_clocks_say_and_the_open_one_comes_fi
         ([(1, "dataloading", 10)], True),
         ([(1, "dataloading", 11)], True),
     ]
+
+
+def test_one_ranks_alarm_a_step_earlier_does_not_split_a_stall():
+    alarms = [
+        alarm(0, "forward", 5, since_s=1),
+        alarm(0, "gradient_sync", 6),
+        alarm(1, "forward", 6),
+    ]
+
+    still_open, over = hangs_of(alarms, [5, 5])
+
+    assert (culprits(still_open), still_open.waiting) == ([(1, "forward", 6)], [0])
+    assert over.ended
+
+
+def test_hosts_that_ran_several_steps_ahead_belong_to_the_same_stall():
+    [hang] = hangs_of(
+        [alarm(0, "forward", 10, 50), alarm(1, "forward", 7, 41)], [6, 6], on_gpu=True
+    )
+
+    assert culprits(hang) == [(1, "forward", 7)]
+
+
+def test_a_stall_after_the_last_step_has_ended_if_the_loop_has():
+    progress = {0: Progress(host="node0", last_step=6, loop_end_s=110.0)}
+
+    [hang] = find_hangs([alarm(0, "validation_loop")], progress, 1)
+
+    assert hang.summary.endswith("Training went on afterwards.")

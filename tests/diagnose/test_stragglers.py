@@ -66,6 +66,13 @@ def test_a_rank_that_recovers_has_a_last_step():
     assert (straggler.first_step, straggler.last_step) == (20, 49)
 
 
+def test_a_brief_episode_of_tiny_steps_that_is_over_is_not_worth_a_name():
+    job = Job.healthy(2, 300, usual_s={phase: s / 10 for phase, s in USUAL_S.items()})
+    job.work["backward"][1, 250:270] += 0.007
+
+    assert named(diagnose(job.timings())) == []
+
+
 def test_a_rank_that_has_just_become_slow_in_a_long_run_is_named():
     job = Job.healthy(4, 20_000)
     job.work["forward"][3, -40:] += 0.04

@@ -256,3 +256,16 @@ def test_damaged_spans_still_give_a_report_without_nan(tmp_path, as_json, seed):
 
     assert document["verdict"]
     assert "nan " not in " ".join(document["verdict"])
+
+
+def test_the_terminal_shows_where_the_training_thread_is_stuck(tmp_path, capsys):
+    frames = "".join(f"  frame {number}\n" for number in range(40))
+    stack = f"Thread MainThread:\n{frames}\nThread helper:\n  idle\n"
+    rank = Rank(0, 1)
+    rank.span("hang", 2, 9, attributes={"train.hang.phase": "forward", "train.hang.stack": stack})
+
+    report(write_journals(tmp_path, [rank]))
+
+    out = capsys.readouterr().out
+    assert out.startswith("Rank 0 got stuck in forward.")
+    assert ("frame 39" in out, "frame 3\n" in out, "idle" in out) == (True, False, False)
