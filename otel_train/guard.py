@@ -1,6 +1,7 @@
 """The one place where our own faults stop, so that they never reach the user's program."""
 
 import logging
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ logger = logging.getLogger(schema.SCOPE)
 
 MAX_WARNINGS = 200
 """Causes can come from users' data, so their number needs a bound."""
+
+UNBALANCED = "unbalanced"
 
 faults: deque[BaseException] = deque(maxlen=MAX_WARNINGS)
 """The first fault of each cause, kept so that tests can fail on them."""
@@ -32,7 +35,11 @@ def forget_warnings() -> None:
 
 def contain(where: str, error: Exception) -> None:
     """Report a fault of ours. For hot paths, where a bare `try` is free and `contained` is not."""
-    cause = (where, type(error))
+    # By the line that raised, as one bug can be reached from several places.
+    lines = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    cause = (type(error), *lines[-1:])
+    # A fault can leave spans open, which is then no mistake of the user's.
+    _warned.add(UNBALANCED)
     if cause not in _warned:
         logger.debug("otel_train: the fault in %s", where, exc_info=error)
         # The frames of a traceback could keep the user's tensors alive.

@@ -7,8 +7,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from otel_train import dynamo, runs, schema
-from otel_train.guard import contain, contained, warn_once
-from otel_train.record.records import Failure, Iteration, Record
+from otel_train.guard import UNBALANCED, contain, contained, warn_once
+from otel_train.record.records import Failure, Iteration, Record, now_ns
 
 if TYPE_CHECKING:
     from otel_train.record.structure import Structure
@@ -18,6 +18,8 @@ P = TypeVar("P", bound="Phase")
 
 MAX_DEPTH = 100
 
+_BACKWARD, _OPTIMIZER_STEP = schema.BACKWARD, schema.OPTIMIZER_STEP
+
 
 class Phase:
     """A span that is placed by hand. Use it in `with`, as a decorator, or by `start` and `stop`.
@@ -26,21 +28,36 @@ class Phase:
     called on another object of the same name than `start` was.
     """
 
-    __slots__ = ("_attributes", "name")
+    __slots__ = ("_attributes", "_bare", "name")
 
     def __init__(self, name: str, attributes: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self._attributes = attributes
+        self._bare = not attributes and type(self) is Phase
 
     def __enter__(self: P) -> P:
         structure = runs.threads.structure or runs.attach()
-        if structure is not None:
-            try:
-                if structure.recorder.observer is not None:
-                    structure.recorder.observer.before(self.name)
-                self._open(structure)
-            except Exception as error:
-                contain(self.name, error)
+        if structure is None:
+            return self
+        try:
+            recorder, iteration, name = structure.recorder, structure.iteration, self.name
+            stack = recorder.stack
+            if recorder.observer is not None:
+                recorder.observer.before(name)
+            elif self._bare and stack and stack[-1] is iteration and not recorder.on_device:
+                # `open_phase` written out for the commonest case: its calls cost more than it does.
+                record = Record()
+                record.name, record.parent, record.id = name, iteration, next(recorder.ids)
+                if name is _BACKWARD:
+                    iteration.backwards += 1
+                elif name is _OPTIMIZER_STEP:
+                    iteration.stepped = record
+                stack.append(record)
+                record.start_ns = now_ns()
+                return self
+            self._open(structure)
+        except Exception as error:
+            contain(self.name, error)
         return self
 
     def __exit__(
@@ -50,11 +67,24 @@ class Phase:
         traceback: TracebackType | None,
     ) -> None:
         structure = runs.threads.structure
-        if structure is not None:
-            try:
-                self._close(structure, error)
-            except Exception as fault:
-                contain(self.name, fault)
+        if structure is None:
+            return
+        try:
+            recorder = structure.recorder
+            stack = recorder.stack
+            if error is None and len(stack) > 1 and recorder.observer is None:
+                record = stack[-1]
+                if record.name is self.name and self._bare and not recorder.on_device:
+                    # Likewise for `Recorder.close`.
+                    recorder.moved_ns = record.end_ns = now_ns()
+                    recorder.publish(stack.pop())
+                    return
+                if record is structure.iteration and self.name is record.name:
+                    structure.close_iteration(record)
+                    return
+            self._close(structure, error)
+        except Exception as fault:
+            contain(self.name, fault)
 
     def start(self: P) -> P:
         """Open the span, for code whose start and end are in different callbacks."""
@@ -100,7 +130,7 @@ class Phase:
         elif self.name is schema.ITERATION and structure.cut:
             structure.cut -= 1
         else:
-            warn_once("unbalanced", f"{self.name!r} was stopped, but was not open")
+            warn_once(UNBALANCED, f"{self.name!r} was stopped, but was not open")
 
     def _innermost(self, structure: "Structure") -> Record | None:
         for record in reversed(structure.recorder.stack):
@@ -114,7 +144,7 @@ class Phase:
         if forgotten is None and len(stack) >= MAX_DEPTH:
             forgotten = stack[-1]
         if forgotten is not None:
-            warn_once("unbalanced", f"{forgotten.name!r} was never stopped, so it ends here")
+            warn_once(UNBALANCED, f"{forgotten.name!r} was never stopped, so it ends here")
             structure.close(forgotten)
 
 

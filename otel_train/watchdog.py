@@ -13,6 +13,7 @@ from otel_train.guard import logger
 from otel_train.record.records import Record, now_ns
 from otel_train.record.structure import Structure
 
+PERIOD_S = 1.0
 LEAST_S = 60.0
 PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
@@ -41,7 +42,9 @@ class Watchdog:
         self._moved_ns = self._since_ns = 0
         self._longest_s = 0.0
         self._was_slow = True
-        self._thread = Background("watchdog", self._check, min(1.0, (hang_timeout_s or 8) / 8))
+        self._thread = Background(
+            "watchdog", self._check, min(PERIOD_S, (hang_timeout_s or LEAST_S) / 8)
+        )
 
     def close(self) -> None:
         self._thread.stop(Deadline(stores.TIMEOUT_S))

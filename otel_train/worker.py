@@ -120,6 +120,8 @@ class Worker:
             except Exception as error:
                 self._tape.dropped += not record.void
                 contain("the worker", error)
+            if not plain or record.place is not None:
+                record.release()
             if count % 8 == 0 or record.attributes:
                 if encoder.size >= FRAME_BYTES:
                     self._write(encoder)

@@ -14,6 +14,7 @@ from otel_train.export.journal import Unreadable
 __all__ = ["Unreadable", "journal_frames", "journals", "read"]
 
 _MAX_LINE_CHARACTERS = 256 << 20
+_REQUEST_START = '{"resourceSpans"'
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
@@ -82,6 +83,14 @@ def _from_json(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceReque
             notes.append(f"{file.name} could not be read: {error.strerror}.")
 
 
+def _salvage(line: str) -> Iterator[ExportTraceServiceRequest]:
+    """A Collector that was killed in mid-line goes on writing in the same line."""
+    pieces = line.split(_REQUEST_START)[1:]
+    for piece in pieces if line.rfind(_REQUEST_START) > 0 else ():
+        with contextlib.suppress(ValueError):
+            yield otlp_json.loads(_REQUEST_START + piece)
+
+
 def _from_lines(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
     bad, first_problem, number = 0, "", 0
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -93,10 +102,7 @@ def _from_lines(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequ
             except ValueError as error:
                 bad += 1
                 first_problem = first_problem or f"line {number}: {error}"
-                # A Collector that was killed in mid-line goes on writing in the same line.
-                if (restart := line.rfind('{"resourceSpans"')) > 0:
-                    with contextlib.suppress(ValueError):
-                        yield otlp_json.loads(line[restart:])
+                yield from _salvage(line)
     if bad:
         notes.append(
             f"{path.name}: left out {bad:,} of {number:,} lines as not OTLP JSON in UTF-8, one "

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,9 @@ from otel_train.metrics.summary import Merged, Names, Summary, merge
 from otel_train.metrics.totals import Totals
 from otel_train.settings import Settings
 from otel_train.shapes import RankWindow
+
+_BRIEF_S = 0.05
+"""A diagnosis takes a millisecond, so of windows briefer than this only one a second gets one."""
 
 
 class Ledger:
@@ -37,6 +42,8 @@ class Ledger:
         self._datasets = Names()
         self._mix = DataMix(settings.data_stats_every, self._datasets)
         self._diagnosis: LiveDiagnosis | None = None
+        self._verdict: dict[str, Any] = {}
+        self._diagnosed_at = -math.inf
         self._timers: dict[int, Any] = {}
         self._latest: dict[str, Any] = {}
         self._summaries_due = False
@@ -89,6 +96,10 @@ class Ledger:
         windows = [RankWindow(rank=each.rank, **each.window) for each in summaries if each.window]
         if not windows:
             return {}
+        now = time.monotonic()
+        if windows[0].wall_s < _BRIEF_S and now - self._diagnosed_at < 1:
+            return self._verdict
+        self._diagnosed_at = now
         if self._diagnosis is None:
             self._diagnosis = LiveDiagnosis(self._resource.attributes[schema.WORLD_SIZE])
         verdict = self._diagnosis.update(windows)
@@ -104,6 +115,7 @@ class Ledger:
                 self._totals.gauges.pop(name, None)
             else:
                 self._totals.gauges[name] = value
-        return rows.known(
+        self._verdict = rows.known(
             {"profiler/slowest_rank": verdict.slowest_rank, "profiler/goodput": verdict.goodput}
         )
+        return self._verdict

@@ -66,6 +66,6 @@ class Totals:
                 "total_time": time.monotonic() - self._start,
                 "timers": {name: each for name, each in timers.items() if each},
             }
-            if self.temperature.count:
-                result["gpu_temperature"] = self.temperature.statistics()
+            if temperature := self.temperature.statistics():
+                result["gpu_temperature"] = temperature
             return result

@@ -65,13 +65,13 @@ class Recorder:
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
         self.timeline: cuda.Timeline | None = None
-        self._ids = tape.ids
+        self.ids = tape.ids
         self._context_of = context_of
         self._bridge: Bridge | None = None
         self._timing: cuda.Timeline | None = None
         self._nvtx = nvtx
         self._ranges: dict[int, int] = {}
-        self._on_device = nvtx
+        self.on_device = nvtx
         self._awaited: list[Mark] = []
 
     def open(self, record: R, attributes: Mapping[str, Any] | None = None) -> R:
@@ -82,11 +82,11 @@ class Recorder:
             record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
         else:
             self._bridge = Bridge(self._context)
-        record.id = next(self._ids)
+        record.id = next(self.ids)
         if attributes:
             self.describe(record, attributes)
         stack.append(record)
-        if self._on_device:
+        if self.on_device:
             self._start_on_device(record)
         record.start_ns = now_ns()
         return record
@@ -99,7 +99,7 @@ class Recorder:
     def pause(self, record: Record) -> None:
         """End `record` now, but keep it back. Records above it stay open."""
         self.moved_ns = record.end_ns = now_ns()
-        if self._on_device:
+        if self.on_device:
             self._end_on_device(record)
         stack = self.stack
         if stack[-1] is record:
@@ -109,6 +109,14 @@ class Recorder:
         if not stack and self._bridge is not None:
             self._bridge.close()
 
+    def disconnect(self) -> Tape:
+        """Pass nothing on any more, and return the tape that we were writing to."""
+        tape, self.tape = self.tape, Tape()
+        self.publish = self.tape.put
+        if self._bridge is not None:
+            self._bridge.close()
+        return tape
+
     def resume(self, record: Record) -> None:
         """Open a paused record again, as if it had never ended."""
         self.stack.append(record)
@@ -117,7 +125,7 @@ class Recorder:
 
     def adopt(self, record: R, parent: Record | None, start: Record | None = None) -> R:
         """Give `record` its id and place without opening it. It starts with `start`, or now."""
-        record.id = next(self._ids)
+        record.id = next(self.ids)
         record.parent = parent
         record.start_ns = start.start_ns if start else now_ns()
         record.start_mark = start.start_mark if start else None
@@ -146,7 +154,7 @@ class Recorder:
         if self.timeline is None and (index := cuda.device_in_use()) is not None:
             self.timeline = cuda.Timeline(index)
         if timed and self.timeline is not None:
-            self._timing, self._on_device = self.timeline, True
+            self._timing, self.on_device = self.timeline, True
         return self.timeline
 
     def poll_device(self) -> bool:

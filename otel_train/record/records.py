@@ -86,6 +86,10 @@ class Record:
     collectives: "list[Record] | None" = None
     collective_ns: int = 0
 
+    def release(self) -> None:
+        """Drop the references that form cycles. Garbage would bring on collections in training."""
+        self.place = None
+
     def set(self, key: str, value: Any) -> None:
         if self.attributes is None:
             self.attributes = {}
@@ -150,6 +154,9 @@ class Iteration(Record):
     """The hooks' notes."""
     tally: Any = None
     """The meter's notes."""
+
+    def release(self) -> None:
+        self.place = self.stepped = None
 
 
 class Note(Record):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from otel_train import schema
-from otel_train.guard import warn_once
+from otel_train.guard import UNBALANCED, warn_once
 from otel_train.record import values
-from otel_train.record.recorder import Recorder, Tape
+from otel_train.record.recorder import Recorder
 from otel_train.record.records import (
     Failure,
     Iteration,
@@ -267,15 +267,14 @@ class Structure:
             if inner.auto and isinstance(inner, _FRAMES) and not holds_iterations:
                 continue
             if not inner.auto and failure is None:
-                warn_once("unbalanced", f"{inner.name!r} was still open when {record.name!r} ended")
+                warn_once(UNBALANCED, f"{inner.name!r} was still open when {record.name!r} ended")
             self._close_one(inner, failure)
         self._close_one(record, failure)
 
     def interrupt(self, failure: Failure) -> None:
         """End all that is open, and record no more. Any thread may call this."""
         recorder = self.recorder
-        tape, recorder.tape = recorder.tape, Tape()
-        recorder.publish = recorder.tape.put
+        tape = recorder.disconnect()
         end_ns = now_ns()
         if self.abandoned is not None and failure.exception_type:
             self._blame_abandoned(self.abandoned, failure)

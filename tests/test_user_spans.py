@@ -1,0 +1,117 @@
+"""The user's own OpenTelemetry spans."""
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+
+import otel_train as ot
+from otel_train.testing import capture
+from tests import jobs
+from tests.models import evaluate, loader, setup, update
+from tests.receiver import Receiver
+
+
+@pytest.fixture
+def tracer():
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(ot.span_processor())
+    return provider.get_tracer("mine")
+
+
+def test_they_nest_under_the_open_phase(tracer):
+    with capture() as captured:
+        with ot.training_loop(), ot.iteration():
+            with (
+                ot.forward(),
+                tracer.start_as_current_span("attention", attributes={"x": float("inf")}),
+            ):
+                tracer.start_span("softmax").end()
+            tracer.start_span("logging").end()
+        assert not trace.get_current_span().get_span_context().is_valid
+    iteration = ("iteration", [("forward", [("attention", ["softmax"])]), "logging"])
+    assert captured.tree() == [("training_loop", [iteration])]
+    assert len({span["trace_id"] for span in captured.spans}) == 1
+    [attention] = captured.named("attention")
+    assert attention["attributes"] == {"x": "inf", "train.rank": 0}
+    assert attention["resource"]["train.run.id"] == captured.spans[0]["resource"]["train.run.id"]
+
+
+def test_they_hang_under_what_is_exported(tracer):
+    with capture(detail="iterations") as captured, ot.iteration(), ot.forward():
+        tracer.start_span("attention").end()
+    assert captured.tree() == [("training_loop", [("iteration", ["attention"])])]
+
+
+def test_they_keep_their_parent_while_the_hooks_are_in_doubt(tracer):
+    """A window can end at a fetch that only later turns out to be validation, or the last."""
+
+    def traced(batches):
+        collate = batches.collate_fn
+        batches.collate_fn = lambda samples: tracer.start_span("read").end() or collate(samples)
+        return batches
+
+    @ot.instrument
+    def train():
+        model, optimizer = setup()
+        for _ in range(3):
+            for batch in traced(loader(2)):
+                update(model, optimizer, batch)
+            evaluate(model, traced(loader(2)))
+
+    with capture(steps_per_trace=2) as captured:
+        train()
+    assert [captured.parent(span)["name"] for span in captured.named("read")] == [
+        "dataloading"
+    ] * 12
+    for span in captured.spans:
+        assert span["parent_id"] is None or captured.parent(span)["trace_id"] == span["trace_id"]
+
+
+def test_large_spans_arrive_beside_small_ones_over_grpc(tracer):
+    with Receiver("grpc") as receiver:
+        ot.init(endpoint=receiver.url)
+        with ot.training_loop():
+            for _ in ot.iterations(range(512)):
+                tracer.start_span("large", attributes={"text": "x" * (16 << 10)}).end()
+            with pytest.raises(ValueError, match="yyy"), tracer.start_as_current_span("huge"):
+                raise ValueError("y" * (5 << 20))
+        assert ot.flush(60)
+        ot.shutdown()
+    received = receiver.received()
+    assert len(received.named("large")) == len(received.named("dataloading")) == 512
+    assert (
+        "characters cut]"
+        in received.named("huge")[0]["events"][0]["attributes"]["exception.message"]
+    )
+
+
+@pytest.mark.parametrize("order", ["provider first", "tracing first"])
+def test_the_global_provider_stays_the_applications(order):
+    done = jobs.script(
+        """
+        import sys
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+        memory, provider = InMemorySpanExporter(), TracerProvider()
+        provider.add_span_processor(SimpleSpanProcessor(memory))
+        if sys.argv[1] == "provider first":
+            trace.set_tracer_provider(provider)
+        import otel_train as ot
+        ot.init()
+        ot.init()
+        if sys.argv[1] == "tracing first":
+            trace.set_tracer_provider(provider)
+        assert trace.get_tracer_provider() is provider
+        with ot.iteration():
+            trace.get_tracer("mine").start_span("mine").end()
+        [span] = memory.get_finished_spans()
+        print(f"{span.parent.span_id:016x}")
+        """,
+        order,
+    )
+    captured = jobs.recorded()
+    assert (done.stdout.strip(), done.stderr) == (captured.named("iteration")[0]["span_id"], "")
+    assert captured.tree() == [("training_loop", ["iteration"])]
