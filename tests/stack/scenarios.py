@@ -57,6 +57,14 @@ def endless(folder):
             return
 
 
+def stuck(folder):
+    """Stops for ever in the middle of a step, and of a trace."""
+    with ot.training_loop():
+        for step in ot.iterations(range(STEPS + 1)):
+            with ot.forward():
+                time.sleep(3600 if step == STEPS else 0)
+
+
 def tiny(folder):
     with ot.training_loop():
         for _ in ot.iterations(range(TINY_STEPS)):

@@ -83,24 +83,41 @@ def test_a_loss_that_is_not_finite_can_be_searched_and_fetched(stack, run, step,
     assert [is_it(loss) for loss in losses] == [True, True]
 
 
+def steps_in_jaeger(stack, run, rank):
+    spans = jaeger_spans(search(stack, run.name, rank, {"train.run.id": run.run_id}))
+    return {span.step for span in spans if (span.name, span.rank) == ("iteration", rank)}
+
+
 def test_a_run_is_visible_while_it_lasts_and_after_it_is_killed(stack, start_run):
     run = start_run(scenarios.endless, endpoint=stack.url("OTLP_HTTP_PORT"))
 
-    def steps_seen(at_least):
-        spans = jaeger_spans(search(stack, run.name, 0, {"train.run.id": run.run_id}))
-        steps = {(span.rank, span.step) for span in spans if span.name == "iteration"}
-        assert len(steps) >= at_least
+    def more_steps_than(count):
+        steps = steps_in_jaeger(stack, run, 1)
+        assert len(steps) > count
         return steps
 
-    early = eventually(lambda: steps_seen(1))
-    later = eventually(lambda: steps_seen(len(early) + 100))
+    early = eventually(lambda: more_steps_than(0))
+    later = eventually(lambda: more_steps_than(len(early) + 50))
     assert run.running()
     run.kill()
 
-    assert steps_seen(1) >= later
-    # What the rank had written but not yet sent is not lost either.
+    assert steps_in_jaeger(stack, run, 1) >= later
+    # What the ranks had written but not yet sent is not lost either.
     cli("push", run.runs, "--endpoint", stack.url("OTLP_HTTP_PORT"))
     eventually(lambda: whole_in_jaeger(stack, run))
+
+
+def test_no_finished_step_is_held_back_by_a_job_that_is_stuck(stack, start_run):
+    run = start_run(scenarios.stuck, endpoint=stack.url("OTLP_HTTP_PORT"))
+
+    def all_finished_steps_show():
+        for rank in (0, 1):
+            assert steps_in_jaeger(stack, run, rank) == set(range(scenarios.STEPS))
+
+    eventually(all_finished_steps_show)
+    assert run.running()
+    run.kill()
+    all_finished_steps_show()
 
 
 @pytest.mark.timeout(900)
