@@ -5,6 +5,8 @@ Run as `python -m benchmarks.diagnosis`; it fails if a target is missed.
 """
 
 import argparse
+import contextlib
+import io
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -67,9 +69,10 @@ def main() -> int:
     faulty, found, onset_errors = Counter(), Counter(), []
     healthy = blamed = 0
     seeds = range(options.first_seed, options.first_seed + options.jobs)
-    for seed in track(seeds, "Diagnosing", console=Console(stderr=True), transient=True):
+    for seed in track(seeds, "Diagnosing", console=Console(file=sys.stderr), transient=True):
         planted = case(seed)
-        stragglers = report_of(ranks_of(planted.job))["stragglers"]
+        with contextlib.redirect_stderr(io.StringIO()):
+            stragglers = report_of(ranks_of(planted.job))["stragglers"]
         if planted.fault is None:
             healthy += 1
             blamed += bool(stragglers)

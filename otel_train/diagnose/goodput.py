@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import robust
-from otel_train.diagnose.timings import OWN_PHASES, PHASES, Flags, Floats, Ints, Timings
+from otel_train.diagnose.timings import PHASES, Flags, Floats, Ints, Timings
 
 USEFUL = "useful"
 STARTUP = "startup"
@@ -66,10 +66,10 @@ def step_losses(timings: Timings) -> tuple[Floats, Floats]:
     Both are a typical rank's, in the stage of the slowest one. So one rank's slow loader is
     straggling, and communication that even the slowest rank sits through is useful.
     """
-    loading, straggling = _losses(timings, timings.total(OWN_PHASES))
-    # Waits without a span make all ranks' work look equal, but not in the trusted phases.
-    _, hidden = _losses(timings, timings.total(timings.trusted_phases()))
-    return loading, np.maximum(straggling, hidden)
+    # A wait without a span makes all ranks' work look equal, in the phases that include it.
+    views = (*timings.doubtful_phases(), timings.trusted_phases())
+    loading, straggling = zip(*(_losses(timings, timings.total(v)) for v in views), strict=True)
+    return loading[0], np.max(straggling, axis=0)
 
 
 def _losses(timings: Timings, work: Floats) -> tuple[Floats, Floats]:

@@ -70,18 +70,24 @@ class Suspect:
 def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[Suspect]:
     """Return the slow rows, worst first, comparing each only with the rest of its group."""
     trusted = timings.trusted_phases()
-    trusted_work, all_work = timings.total(trusted), timings.total(OWN_PHASES)
+    trusted_work = timings.total(trusted)
     found: dict[int, Suspect] = {}
     for group in groups:
         for episode in _episodes(trusted_work[group], step_s, timings.steps_per_column):
             row = int(group[episode.row])
             found[row] = Suspect(row=row, episode=episode, group=group, phases=trusted)
-        for episode in _episodes(all_work[group], step_s, timings.steps_per_column):
-            row = int(group[episode.row])
-            if row in found and episode.cost_s < 2 * found[row].episode.cost_s:
-                continue
-            if not _may_be_waiting(trusted_work, all_work, episode, group, len(groups) > 1):
-                found[row] = Suspect(row=row, episode=episode, group=group, phases=OWN_PHASES)
+    for phases in timings.doubtful_phases():
+        work = timings.total(phases)
+        for group in groups:
+            slow = _episodes(work[group], step_s, timings.steps_per_column)
+            if 2 * len(slow) > len(group):
+                continue  # Most ranks together are waiting, not slow.
+            for episode in slow:
+                row = int(group[episode.row])
+                if row in found and episode.cost_s < 2 * found[row].episode.cost_s:
+                    continue
+                if not _may_be_waiting(trusted_work, work, episode, group, len(groups) > 1):
+                    found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
     worst = sorted(found.values(), key=lambda suspect: -suspect.episode.cost_s)
     return [suspect for suspect in worst if not _dwarfed(suspect.episode, worst[0].episode)]
 

@@ -77,6 +77,14 @@ class Timings:
         phases = (schema.DATALOADING, schema.FORWARD, schema.OPTIMIZER_STEP)
         return (*phases, schema.BACKWARD) if self.recorded(schema.WAIT_PHASES) else phases
 
+    def doubtful_phases(self) -> list[tuple[str, ...]]:
+        """Return the wider sets of phases that may be all work, depending on where waits hide."""
+        if self.recorded(schema.WAIT_PHASES):
+            return [OWN_PHASES]
+        # Of two ranks, a wait in `other` for a slow backward looks just like the reverse.
+        unmarked = (BETWEEN, schema.OTHER) if len(self.ranks.numbers) > 2 else (BETWEEN,)
+        return [OWN_PHASES, (*self.trusted_phases(), *unmarked)]
+
     def select(self, columns: Flags | slice) -> "Timings":
         """Return the same ranks' timings in some columns only."""
         return Timings(

@@ -29,15 +29,20 @@ def report(
         comparison = compare(run, summary.table, base, phase_table(base.launches))
         summary.notes.extend(f"In the baseline: {note}" for note in base.notes)
 
+    # The page comes first, so that it is written even if the output is piped into `head`.
+    if html is not None:
+        _write(html, page.render(run, summary, comparison))
     if as_json:
         print(json.dumps(document(summary, comparison), indent=2, allow_nan=False))
     else:
         terminal.show(summary, comparison)
     if html is not None:
-        text = page.render(run, summary, comparison)
-        try:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(text, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise Unreadable(f"Cannot write the page to {html}: {error.strerror}.") from error
         print(f"Wrote {html}", file=sys.stderr)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise Unreadable(f"Cannot write the page to {path}: {error.strerror}.") from error

@@ -35,7 +35,7 @@ const unpack = (text, Type) =>
 function layout(height, more) {
   return {
     height,
-    margin: { l: 76, r: 150, t: 10, b: 40, autoexpand: false },
+    margin: { l: 76, r: 180, t: 10, b: 40, autoexpand: false },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1f2933" },
     legend: { x: 1.01, y: 1, yanchor: "top", traceorder: "normal" },
     ...more,
@@ -82,7 +82,7 @@ function drawPhases(steps) {
       hoverinfo: "text",
       marker: { color: COLOURS[name] },
     }))
-    .filter((trace) => trace.y.some((ms) => ms > steps.stepMs / 500));
+    .filter((trace) => trace.y.some((ms) => ms > steps.stepMs / 50));
   const totals = steps.columns.map((column) => column.phases.reduce((sum, ms) => sum + ms));
   totals.sort((a, b) => b - a);
   // One long stall would flatten every other step.
@@ -225,7 +225,7 @@ function openStep(steps, index, page = 0) {
     barmode: "overlay",
     hovermode: "closest",
     showlegend: true,
-    margin: { l: 76, r: 150, t: 26, b: 10, autoexpand: false },
+    margin: { l: 76, r: 180, t: 26, b: 10, autoexpand: false },
     xaxis: { side: "top", ticksuffix: " ms", rangemode: "tozero" },
     yaxis: {
       ...ticks(rows.map((row) => `rank ${ranks[row]}`), rows.length),
@@ -266,7 +266,7 @@ function drawGoodput(parts) {
     marker: { color: parts.map((part) => (part.cause === "useful" ? "#2e7d32" : "#c0654e")) },
   };
   const more = {
-    margin: { l: 160, r: 150, t: 6, b: 6 },
+    margin: { l: 160, r: 180, t: 6, b: 6 },
     xaxis: { visible: false, fixedrange: true },
     yaxis: { autorange: "reversed", fixedrange: true, ticksuffix: " " },
   };

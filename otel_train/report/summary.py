@@ -47,12 +47,13 @@ def summarize(run: Run) -> Summary:
     doubts = diagnoses[-1].doubts if diagnoses else [_no_steps(launches)]
     if missing:
         doubts = [f"No steps were recorded for {wording.ranks(missing)}.", *doubts]
-    stalls = [stall for diagnosis in diagnoses for stall in diagnosis.stalls]
     hangs = [
         hang
         for launch in reversed(launches)
         for hang in find_hangs(launch.alarms, launch.progress, launch.world_size)
     ]
+    hung_steps = {culprit.step for hang in hangs for culprit in hang.culprits}
+    stalls = [s for diagnosis in diagnoses for s in diagnosis.stalls if s.step not in hung_steps]
     return Summary(
         run_id=run.id,
         run_name=run.name,

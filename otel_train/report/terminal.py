@@ -6,11 +6,20 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from otel_train import schema
+from otel_train.diagnose.timings import BETWEEN
 from otel_train.report import tables, verdict
 from otel_train.report.baseline import Comparison
 from otel_train.report.summary import Summary
 
 MOST_ROWS = 16
+_SHORT_HEADERS = {
+    schema.DATALOADING: "data",
+    schema.OPTIMIZER_STEP: "optim",
+    BETWEEN: "between",
+    schema.GRADIENT_SYNC: "sync",
+    schema.COLLECTIVE: "coll",
+}
 _STYLES = {
     verdict.HANG: "bold red",
     verdict.FAILURE: "bold red",
@@ -66,11 +75,15 @@ def printable(text: str) -> str:
 
 def _print_grid(console: Console, grid: tables.Grid) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    widths = [max(map(len, column)) for column in zip(grid.headers, *grid.rows, strict=True)]
+    narrow = sum(widths) + 2 * len(widths) > console.width
     for column, header in enumerate(grid.headers):
-        if console.is_terminal and console.width < 110:
-            header = header.replace("_", "\n")
+        label = column < grid.labels
         table.add_column(
-            header, justify="left" if column < grid.labels else "right", overflow="fold"
+            _SHORT_HEADERS.get(header, header) if narrow else header,
+            justify="left" if label else "right",
+            overflow="fold",
+            no_wrap=header != "host",
         )
     for row, cells in enumerate(grid.rows):
         table.add_row(

@@ -1,5 +1,6 @@
 """The verdict in plain words: the same statements open the terminal, HTML and JSON reports."""
 
+import re
 from dataclasses import dataclass
 
 from otel_train.diagnose import wording
@@ -17,6 +18,9 @@ HEALTHY = "healthy"
 MOST_OF_A_KIND = 5
 MOST_NOTES = 12
 STACK_LINES = 12
+LONGEST_MESSAGE = 500
+
+_LOST_PEER = re.compile(r"gloo[/\\]transport|NCCL|DistBackendError|DistNetworkError")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -83,18 +87,20 @@ def _hangs(summary: Summary) -> list[Statement]:
 
 
 def _failures(failures: list[Failure]) -> list[Statement]:
-    alike: dict[tuple[int | None, str], list[int]] = {}
+    """Put a rank's own error before those of the ranks that merely lost touch with it."""
+    alike: dict[tuple[bool, int | None, str], list[Failure]] = {}
     for failure in failures:
-        alike.setdefault((failure.step, failure.message[:500]), []).append(failure.rank)
-    return [
-        Statement(
-            status=FAILURE,
-            headline=f"{wording.sentence(wording.ranks(ranks))} failed"
-            + ("." if step is None else f" at step {step}."),
-            evidence=message,
-        )
-        for (step, message), ranks in list(alike.items())[:MOST_OF_A_KIND]
-    ]
+        lost_peer = _LOST_PEER.search(failure.message) is not None
+        key = (lost_peer, failure.step, "" if lost_peer else failure.message)
+        alike.setdefault(key, []).append(failure)
+    said = []
+    for (lost_peer, step, _), group in sorted(alike.items(), key=lambda item: item[0][0]):
+        ranks = wording.sentence(wording.ranks(failure.rank for failure in group))
+        what = "failed in a collective" if lost_peer else "failed"
+        headline = f"{ranks} {what}." if step is None else f"{ranks} {what} at step {step}."
+        message = group[0].message[:LONGEST_MESSAGE]
+        said.append(Statement(status=FAILURE, headline=headline, evidence=message))
+    return said[:MOST_OF_A_KIND]
 
 
 def _stragglers(summary: Summary) -> list[Statement]:

@@ -266,6 +266,27 @@ def test_ranks_whose_waits_have_no_span_are_not_blamed(ranks, hiding_place):
     assert (named(diagnosis), kinds(diagnosis)) == ([(1, "dataloading")], [])
 
 
+@pytest.mark.parametrize(
+    ("ranks", "phase"), [(2, "between_iterations"), (3, "between_iterations"), (3, "other")]
+)
+def test_a_delay_outside_the_phases_is_found_although_backward_hides_the_waits(ranks, phase):
+    job = Job.healthy(ranks)
+    job.work["other"][1] += 0.1
+    timings = with_waits_in("backward", job)
+    timings.seconds["other"][1] -= 0.1
+    timings.seconds[phase][1] += 0.1
+
+    assert named(diagnose(timings)) == [(1, phase)]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_ranks_that_wait_outside_the_phases_for_a_slow_backward_are_not_blamed(ranks):
+    job = Job.healthy(ranks)
+    job.work["backward"][1] += 0.1
+
+    assert set(named(diagnose(with_waits_in("other", job)))) <= {(1, "backward")}
+
+
 def test_without_recorded_waits_finding_nobody_is_no_all_clear():
     job = Job.healthy()
     job.work["backward"][1] += 0.1

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from rich.text import Text
 
 from otel_train.export import otlp_json
 from otel_train.export.stored import Unreadable
@@ -172,6 +173,7 @@ def test_a_page_that_cannot_be_written_is_an_error_that_says_so(tmp_path):
 
 def test_names_from_spans_stay_text_in_the_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "200")
 
     report(write_journals(tmp_path, slow_loader(**{"host.name": "[/b][red]:fire:\x1b[2J\n"})))
@@ -269,3 +271,15 @@ def test_the_terminal_shows_where_the_training_thread_is_stuck(tmp_path, capsys)
     out = capsys.readouterr().out
     assert out.startswith("Rank 0 got stuck in forward.")
     assert ("frame 39" in out, "frame 3\n" in out, "idle" in out) == (True, False, False)
+
+
+def test_a_narrow_terminal_gets_short_headers_and_whole_numbers(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+
+    report(write_journals(tmp_path, slow_loader(**{"host.name": "a-long-name." * 3})))
+
+    lines = [line.split() for line in Text.from_ansi(capsys.readouterr().out).plain.splitlines()]
+    assert ["data", "forward", "backward", "optim", "other", "sync"] in [w[3:] for w in lines]
+    assert ["60", "38.3", "30.0", "55.0", "8.0", "2.0", "4.0"] in [words[2:] for words in lines]

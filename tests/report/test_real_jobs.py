@@ -254,3 +254,39 @@ def test_the_rank_that_never_joined_is_named():
     assert [(hang["rank"], hang["phase"]) for hang in report["hangs"]] == [
         (1, "init_process_group")
     ]
+
+
+def resumed_at(rank, first_step):
+    traced(loop, run_id="resumed", first_step=first_step)(batches=6)
+
+
+def test_a_resumed_run_loses_its_downtime_and_its_repeated_steps():
+    jobs.run(resumed_at, 2, 0)
+    time.sleep(1.5)
+    jobs.run(resumed_at, 2, 3)
+
+    report = reported()
+
+    lost = report["goodput"]["lost_seconds"]
+    assert (report["launches"], report["iterations"]) == (2, 12)
+    assert lost["repeated_steps"] >= 3 * USUAL_S
+    # The system gives a process's start to within a second.
+    assert lost["downtime"] >= 0.5
+
+
+def crashing(rank):
+    def pause(phase, index=None):
+        if (rank, phase, index) == (1, "dataloading", 3):
+            raise ValueError("a bad sample")
+
+    traced(loop)(pause)
+
+
+def test_the_rank_that_crashed_comes_before_the_rank_that_it_took_down():
+    with jobs.Job(crashing, 2) as job:
+        assert job.wait() == [1, 1]
+
+    assert reported()["verdict"][:2] == [
+        "Rank 1 failed at step 3.",
+        "Rank 0 failed in a collective at step 3.",
+    ]
