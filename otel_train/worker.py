@@ -177,9 +177,12 @@ def _waits(record: Record, now: int) -> bool:
 
 def _use_device_times(record: Record) -> None:
     start, end = record.start_mark, record.end_mark
-    if start is not None and end is not None and start.time_ns and end.time_ns:
+    if end is not None and end.time_ns:
         record.host_ns = record.end_ns - record.start_ns
-        record.start_ns, record.end_ns = start.time_ns, max(start.time_ns, end.time_ns)
+        # A span that began before the GPU was in use has no mark at its start.
+        if start is not None and start.time_ns:
+            record.start_ns = start.time_ns
+        record.end_ns = max(record.start_ns, end.time_ns)
 
 
 def _size(path: object) -> int | None:

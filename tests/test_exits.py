@@ -38,7 +38,7 @@ def interrupted(captured):
 def test_open_spans_are_kept_and_the_status_is_unchanged(style, ending, status, failed, receiver):
     opening = {
         "with": "with ot.training_loop(), ot.iteration(), ot.backward():",
-        "start": "if ot.training_loop().start() and ot.iteration().start() and ot.backward().start():",
+        "start": f"if [ot.span(name).start() for name in {OPEN}]:",
     }[style]
     done = jobs.script(f"""
         import os, signal, sys, time

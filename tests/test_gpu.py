@@ -124,11 +124,11 @@ def test_attributes_and_sensors_are_those_of_the_device_in_use(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     gpu = FakeGpu(device=index, throttle_bits=0x20)
     gpu.current = 0
-    with gpu.installed(), capture(dir="runs", run_id="r", flops_per_token=1e9) as captured:
-        with ot.training_loop():
-            step(gpu)
-            eventually(lambda: runs.session.metrics.sensors.reading)
-            step(gpu)
+    settings = {"dir": "runs", "run_id": "r", "flops_per_token": 1e9}
+    with gpu.installed(), capture(**settings) as captured, ot.training_loop():
+        step(gpu)
+        eventually(lambda: runs.session.metrics.sensors.reading)
+        with ot.iteration():
             ot.log(tokens=100)
     span, row = captured.named("iteration")[1], captured.rows[0]
     assert {key: value for key, value in span["resource"].items() if key.startswith("gpu.")} == {

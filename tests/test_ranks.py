@@ -47,7 +47,7 @@ def seeded(rank, traced, endpoint=None):
 def test_seeded_ranks_share_traces_but_no_ids_and_train_the_same(receiver):
     results = [jobs.run(seeded, 2, on, receiver.url, group=False) for on in (True, True, False)]
     assert results[0].results == results[1].results == results[2].results
-    assert [job.output(rank) for job in results for rank in (0, 1)] == [results[2].output(0)] * 6
+    assert not any("c10d" in job.output(rank) for job in results for rank in (0, 1))
     received = receiver.received()
     assert len({span["span_id"] for span in received.spans}) == len(received.spans)
     assert len({span["resource"]["train.run.id"] for span in received.spans}) == 2

@@ -72,7 +72,9 @@ def test_metrics_arrive_with_few_series_and_no_step_label(receiver):
     points = {}
     for metric in group.scope_metrics[0].metrics:
         for point in getattr(metric, metric.WhichOneof("data")).data_points:
-            points[metric.name, *attributes.as_dict(point.attributes).values()] = point
+            labels = attributes.as_dict(point.attributes).values()
+            key = (metric.name, *labels)
+            points[key] = point
     assert points["train.step",].as_double == 10
     assert points["train.tokens",].as_double == 30
     assert points["train.loss", "train"].as_double == 9

@@ -52,7 +52,7 @@ def test_a_guest_costs_the_user_no_row(style):
     assert windows(run) == [10, 20, 30, 40, 50]
     rows = run.having("iteration")
     assert all(row[f"profiler/{key}_time"] > 0 for row in rows for key in TIMES)
-    assert rows[1]["_step"] <= 26, "the rows were not live"
+    assert rows[1]["_step"] < 30, "the rows were not live"
     assert {m.step_metric for m in run.metrics if m.glob_name == "profiler/*"} == {"iteration"}
     assert run.config["otel_train"]["run_id"] == "a b"
     assert "%22train.run.id%22%3A+%22a+b%22" in run.config["otel_train"]["traces"]

@@ -191,8 +191,7 @@ class Recorder:
         record.start_mark = self._mark()
 
     def _end_on_device(self, record: Record) -> None:
-        if record.start_mark is not None:
-            record.end_mark = self._mark()
+        record.end_mark = self._mark()
         if record.id in self._ranges:
             cuda.driver().nvtx.range_end(self._ranges.pop(record.id))
         # The autograd engine's threads also end records, and must not ask about events.
