@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from otel_train import dynamo, guard, settings
@@ -21,6 +21,8 @@ defaults: dict[str, Any] = {}
 """Settings beneath the user's arguments and above the environment, for `testing`."""
 overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
+watcher: "Callable[[Structure | None], None] | None" = None
+"""Told of each new run's structure, and of None just before a run ends."""
 
 
 class _Threads(threading.local):
@@ -62,6 +64,8 @@ def start(arguments: Mapping[str, Any]) -> None:
             session, _arguments = Session(loaded), given
             threads.structure = session.new_structure()
             _prepare_exit()
+            if watcher is not None:
+                watcher(threads.structure)
 
 
 def attach() -> "Structure | None":
@@ -77,6 +81,8 @@ def attach() -> "Structure | None":
 def stop(timeout_s: float | None = None) -> None:
     """End the current run, if there is one."""
     global session, off, threads, _arguments
+    if watcher is not None and session is not None:
+        watcher(None)
     with _lock:
         ending, session, off, threads, _arguments = session, None, False, _Threads(), {}
     if ending is not None:
@@ -124,10 +130,10 @@ def _at_exit() -> None:
 
 
 def _forget_in_child() -> None:
-    global session, threads, _lock, _arguments
+    global session, threads, watcher, _lock, _arguments
     if session is not None:
         session.abandon()
         # Its finalizers would close connections that the parent is using.
         _inherited.append(session)
-    session, threads, _lock = None, _Threads(), threading.RLock()
+    session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()
     _arguments = {name: value for name, value in _arguments.items() if name != "exporters"}

@@ -34,6 +34,8 @@ class Ledger:
         publish: Callable[[Row], None],
     ) -> None:
         self.wandb_run: dict[str, Any] | None = None
+        self.trainer_logs: dict[str, Any] = {}
+        """What a framework's trainer has last logged itself."""
         self._settings = settings
         self._resource = resource
         self._totals = totals
@@ -86,7 +88,8 @@ class Ledger:
     def write_summaries(self) -> None:
         if self._summaries_due and self._timers:
             self._summaries_due = False
-            self._files.write_summaries(self._timers, self._latest, self.wandb_run)
+            latest = self.trainer_logs | self._latest
+            self._files.write_summaries(self._timers, latest, self.wandb_run)
 
     def _window_values(self, merged: Merged) -> dict[str, Any]:
         peak = peak_tflops(self._resource.attributes.get(schema.GPU_NAME, ""))

@@ -39,6 +39,8 @@ class Batch:
     losses: list[float] | None = None
     tokens: float | None = None
     lengths: list[float] | None = None
+    extremes: list[float] = field(default_factory=list)
+    """The shortest and the longest sample, from a caller that does not have all the lengths."""
     samples: float | None = None
     assistant_tokens: float | None = None
     assistant_lengths: list[float] | None = None
@@ -86,6 +88,8 @@ class Reader:
                 batch.tokens, batch.lengths = _count(name, value)
             elif name == "assistant_tokens":
                 batch.assistant_tokens, batch.assistant_lengths = _count(name, value)
+            elif name in ("min_tokens", "max_tokens"):
+                batch.extremes += _count(name, _listed(value))[1] or ()
             elif name == "samples":
                 batch.samples, _ = _count(name, value)
             elif name == "dataset":
@@ -176,7 +180,8 @@ def _add_per_sample(
     if total is None or not (samples := len(each) if each else samples):
         return
     mean = total / samples
-    stats.put(group, total, samples, min(each or [mean]), max(each or [mean]))
+    known = each or (group is LENGTH and batch.extremes) or [mean]
+    stats.put(group, total, samples, min(known), max(known))
     _add_by_dataset(stats, group, batch, mean, each, samples)
 
 
