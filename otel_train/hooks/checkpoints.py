@@ -1,4 +1,4 @@
-"""Hooks for checkpoints: torch.save and load, safetensors, and torch.distributed.checkpoint."""
+"""Hooks for checkpoints: torch.save and load, safetensors, Accelerate, and sharded ones."""
 
 import functools
 import io
@@ -15,7 +15,8 @@ from otel_train import schema
 from otel_train.guard import contained
 from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, safely, threads, timed
-from otel_train.record.records import Failure, Record, now_ns
+from otel_train.hooks.writes import Write
+from otel_train.record.records import Failure, Record
 
 _SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 
@@ -26,6 +27,7 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.serialization, "_open_file_like", _file_opener)
     patches.when_imported("safetensors.torch", _install_safetensors)
     patches.when_imported("torch.distributed.checkpoint", _install_distributed)
+    patches.when_imported("accelerate.accelerator", _install_accelerate)
 
 
 def _begin(finder: Finder, name: str, target: Any, mode: str = "sync") -> Record | None:
@@ -99,6 +101,19 @@ def _install_distributed(patches: Patches, module: Any) -> None:
         patches.wrap(owner, "async_save", _async_save, aliases=True)
 
 
+def _install_accelerate(patches: Patches, module: Any) -> None:
+    """Its state is several files, and one checkpoint."""
+
+    def begin(name: str, keyword: str) -> Callable[..., Record | None]:
+        def folder(finder: Finder, _: Any, /, *args: Any, **kwargs: Any) -> Record | None:
+            return _begin(finder, name, args[0] if args else kwargs.get(keyword))
+
+        return folder
+
+    patches.wrap(module.Accelerator, "save_state", lambda f: timed(f, begin(_SAVE, "output_dir")))
+    patches.wrap(module.Accelerator, "load_state", lambda f: timed(f, begin(_LOAD, "input_dir")))
+
+
 def _folder(kwargs: dict[str, Any]) -> Any:
     storage = kwargs.get("storage_writer") or kwargs.get("storage_reader")
     return kwargs.get("checkpoint_id") or getattr(storage, "path", None)
@@ -120,16 +135,11 @@ def _follow_write(finder: Finder, future: "Future[Any]") -> None:
     if save is None:
         return
     save.set(schema.CHECKPOINT_MODE, "async")
-    write = finder.recorder.adopt(Record(), save)
-    write.name, write.attributes = schema.CHECKPOINT_WRITE, dict(save.attributes or {})
-    write.start_ns = save.start_ns
-    tape = finder.recorder.tape
+    write = Write(finder.recorder, save)
 
     @contained("a torch hook")
     def done(future: "Future[Any]") -> None:
-        write.end_ns = now_ns()
         cancelled = Failure(message="cancelled", interrupted=True)
-        write.failure = cancelled if future.cancelled() else Failure.of(future.exception())
-        tape.put(write)
+        write.end(cancelled if future.cancelled() else Failure.of(future.exception()))
 
     future.add_done_callback(done)

@@ -4,13 +4,21 @@ import os
 import threading
 
 from otel_train.guard import contained
-from otel_train.hooks import checkpoints, distributed, training
-from otel_train.hooks.finder import Finder
-from otel_train.hooks.patching import Patches, threads
+from otel_train.hooks import (
+    checkpoints,
+    compiled,
+    distributed,
+    loaders,
+    optimizers,
+    pipelines,
+    training,
+)
+from otel_train.hooks.finder import Finder, warn_of_no_iterations
+from otel_train.hooks.patching import Patches, in_backward, threads
 from otel_train.hooks.pauses import Collections
 from otel_train.record.structure import Structure
 
-_MODULES = (training, checkpoints, distributed)
+_MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines)
 
 _lock = threading.Lock()
 _patches = Patches()
@@ -35,7 +43,8 @@ class Lease:
         threads.finder = threads.outside_modules = self.finder
         self._collections = Collections(self.finder)
 
-    def release(self) -> None:
+    def release(self, *, advise: bool = True) -> None:
+        """With `advise`, warn if a loop has run in which the hooks found no iterations."""
         global _leases
         finder, self.finder = self.finder, None
         if finder is None:
@@ -48,8 +57,9 @@ class Lease:
             if _leases == 0:
                 _patches.close()
         finder.settle()
-        if finder.structure.loops > self._loops and not finder.structure.failed:
-            finder.finish()
+        looped = finder.structure.loops > self._loops and not finder.structure.failed
+        if advise and looped and not finder.trained:
+            warn_of_no_iterations()
 
 
 def _install() -> None:
@@ -63,6 +73,7 @@ def _forget_in_child() -> None:
     global _lock
     _lock = threading.Lock()
     threads.finder = threads.outside_modules = None
+    in_backward.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
+import torch
 import wrapt
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
-from torch.compiler import disable, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from otel_train.guard import contain, contained
 from otel_train.hooks.finder import Finder
@@ -32,6 +34,8 @@ class _Threads(threading.local):
 
 
 threads = _Threads()
+in_backward: list[Finder] = []
+"""The finders of the threads that are waiting for the autograd engine."""
 
 
 def uncompiled(function: F) -> F:
@@ -40,14 +44,28 @@ def uncompiled(function: F) -> F:
     return function
 
 
-@disable  # type: ignore[untyped-decorator]
+@uncompiled
 def safely(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call code of ours from a patch: hidden from Dynamo, and with its faults contained."""
+    # What `torch.compiler.disable` does, at a fraction of the cost.
+    dynamo = set_eval_frame(None)
     try:
         return function(*args, **kwargs)
     except Exception as error:
         contain("a torch hook", error)
         return None
+    finally:
+        if dynamo is not None:
+            set_eval_frame(dynamo)
+
+
+@uncompiled
+def current_finder() -> Finder | None:
+    """This thread's finder, or that of the thread whose backward pass it runs, as on a GPU."""
+    if threads.finder is not None:
+        return threads.finder
+    finders = in_backward[:]
+    return finders[0] if len(finders) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
 def timed(original: F, begin: Begin, end: End = Finder.end) -> F:
@@ -56,9 +74,10 @@ def timed(original: F, begin: Begin, end: End = Finder.end) -> F:
     @functools.wraps(original)
     @uncompiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (finder := threads.finder) is None:
+        if is_dynamo_compiling():
             return original(*args, **kwargs)
-        record = safely(begin, finder, *args, **kwargs)
+        finder = threads.finder or current_finder()
+        record = finder and safely(begin, finder, *args, **kwargs)
         if record is None:
             return original(*args, **kwargs)
         try:

@@ -1,4 +1,4 @@
-"""Hooks for the phases of every iteration: fetch, forward, backward and optimizer."""
+"""Hooks for the forward and backward passes."""
 
 import functools
 from collections.abc import Callable
@@ -6,31 +6,17 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from otel_train import schema
 from otel_train.guard import contained
 from otel_train.hooks.finder import Finder
-from otel_train.hooks.patching import Patches, safely, threads, timed, uncompiled
+from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
 from otel_train.record.records import Record
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(_BaseDataLoaderIter, "__next__", lambda f: timed(f, _fetch, Finder.end_fetch))
     patches.wrap(torch.nn.Module, "__call__", _outermost_call)
     patches.wrap(torch.autograd, "backward", _backward)
-    patches.wrap(torch.optim.Optimizer, "__init__", lambda f: timed(f, _optimizer_init))
-    patches.wrap(torch.amp.GradScaler, "step", lambda f: timed(f, _scaler_step))
-    patches.callback(register_optimizer_step_pre_hook(_before_step).remove)
-    patches.callback(register_optimizer_step_post_hook(_after_step).remove)
-
-
-def _fetch(finder: Finder, iterator: Any) -> Record | None:
-    return finder.begin_fetch(iterator, first=getattr(iterator, "_num_yielded", None) == 0)
 
 
 def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,16 +47,29 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def with_sync(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (finder := threads.finder) is None or not finder.will_sync:
+        if is_dynamo_compiling() or (finder := threads.finder) is None or finder in in_backward:
             return original(*args, **kwargs)
-        sync = safely(_GradientSync, finder, args[0] if args else kwargs.get("tensors"))
+        roots = args[0] if args else kwargs.get("tensors")
+        sync = safely(_GradientSync, finder, roots) if finder.will_sync else None
+        in_backward.append(finder)
         try:
             return original(*args, **kwargs)
         finally:
+            in_backward.remove(finder)
             if sync is not None:
                 safely(sync.end)
 
-    return timed(with_sync, lambda finder, *args, **kwargs: finder.begin_backward())
+    return timed(with_sync, _begin_backward, _end_backward)
+
+
+def _begin_backward(finder: Finder, /, *args: Any, **kwargs: Any) -> Record | None:
+    return finder.begin_backward()
+
+
+def _end_backward(finder: Finder, backward: Record, error: BaseException | None) -> None:
+    finder.end(backward, error)
+    # If a module's call holds this backward pass, the calls that follow in it are a new forward.
+    threads.outside_modules = threads.finder
 
 
 class _GradientSync:
@@ -101,48 +100,3 @@ class _GradientSync:
             handle.remove()
         if self._record is not None:
             self._finder.end(self._record, None)
-
-
-def _optimizer_init(finder: Finder, /, *args: Any, **kwargs: Any) -> Record | None:
-    return None if finder.inside() else finder.begin(schema.OPTIMIZER_INIT)
-
-
-def _scaler_step(
-    finder: Finder, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-) -> Record | None:
-    # An update ends the iteration even when the scaler skips it for infinite gradients.
-    record = finder.begin_step(optimizer)
-    if record is not None:
-        record.set(schema.SKIPPED, True)
-    return record
-
-
-@uncompiled
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling() and (finder := threads.finder) is not None:
-        safely(_begin_step, finder, optimizer)
-
-
-@uncompiled
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling() and (finder := threads.finder) is not None:
-        safely(_end_step, finder)
-
-
-def _begin_step(finder: Finder, optimizer: Any) -> None:
-    # One optimizer can wrap another, or call its base class's step.
-    if finder.step is not None:
-        finder.optimizer_depth += 1
-        return
-    finder.step = finder.begin_step(optimizer)
-    outer = finder.recorder.innermost(schema.OPTIMIZER_STEP)
-    if outer is not None and outer.auto and outer.attributes:
-        outer.attributes.pop(schema.SKIPPED, None)
-
-
-def _end_step(finder: Finder) -> None:
-    if finder.optimizer_depth:
-        finder.optimizer_depth -= 1
-    elif (step := finder.step) is not None:
-        finder.step = None
-        finder.end(step, None)

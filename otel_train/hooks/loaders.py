@@ -1,0 +1,64 @@
+"""Hooks for the fetch of a batch: torch's DataLoader, and the loaders that are built on it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from otel_train.hooks.finder import Finder
+from otel_train.hooks.patching import Patches, timed
+from otel_train.record.records import Record
+
+_started: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def install(patches: Patches) -> None:
+    time_fetches(patches, _BaseDataLoaderIter, "_num_yielded")
+    patches.when_imported("accelerate.data_loader", _install_accelerate)
+    patches.when_imported("torchdata.nodes.loader", _install_nodes)
+
+
+def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
+    """Make each `next` of these iterators a fetch. Their `counter` is 0 at the start of a pass."""
+
+    def begin(finder: Finder, iterator: Any) -> Record | None:
+        # A stateful loader resumes in mid-pass, and persistent workers use one iterator for all.
+        first = iterator not in _started or getattr(iterator, counter, None) == 0
+        if first:
+            _started.add(iterator)
+        return finder.begin_fetch(iterator, first=first)
+
+    patches.wrap(iterator_class, "__next__", lambda f: timed(f, begin, Finder.end_fetch))
+
+
+def _install_nodes(patches: Patches, module: Any) -> None:
+    time_fetches(patches, module.LoaderIterator, "_num_yielded")
+
+
+def _install_accelerate(patches: Patches, module: Any) -> None:
+    # They read one batch ahead, move it to the device, and may receive it from rank 0.
+    for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
+        patches.wrap(getattr(module, name), "__iter__", _timed_generator)
+
+
+def _begin_next(finder: Finder, batches: Iterator[Any], *, first: bool) -> Record | None:
+    return finder.begin_fetch(batches, first=first)
+
+
+_next = timed(lambda batches, first: next(batches), _begin_next, Finder.end_fetch)
+
+
+def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    @functools.wraps(original)
+    def iterate(loader: Any) -> Iterator[Any]:
+        batches, first = original(loader), True
+        while True:
+            try:
+                yield _next(batches, first=first)
+            except StopIteration:
+                return
+            first = False
+
+    return iterate

@@ -1,0 +1,160 @@
+"""Tracing for the trainer of NVIDIA's Cosmos models (`ImaginaireTrainer`)."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from otel_train import api, runs, schema
+from otel_train.guard import contained
+from otel_train.hooks.writes import Write
+from otel_train.integrations.base import ConfiguredCallback
+from otel_train.integrations.counts import count_samples, log_batch, loss_in
+from otel_train.record.records import Record
+
+_MAX_WRITES = 8
+
+
+class TelemetryCallback(ConfiguredCallback):
+    """Add it to `config.trainer.callbacks`. Keywords are settings (docs/settings.md)."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._fetch: Record | None = None
+        self._writes: dict[int, Write] = {}
+
+    @classmethod
+    def _framework_classes(cls) -> list[type]:
+        # Each Cosmos repository has the trainer in a package of its own.
+        names = [name for name in list(sys.modules) if name.endswith("utils.callback")]
+        modules = [sys.modules[name] for name in names]
+        return list({m.Callback: None for m in modules if hasattr(m, "CallBackGroup")})
+
+    def on_optimizer_init_start(self) -> None:
+        self._running().switch(api.optimizer_init())
+
+    def on_optimizer_init_end(self) -> None:
+        self._running().switch(None)
+
+    def on_load_checkpoint_start(self, model: Any = None) -> None:
+        self._running().switch(api.checkpoint_load())
+
+    def on_load_checkpoint_end(
+        self, model: Any = None, iteration: int = 0, checkpoint_path: Any = None
+    ) -> None:
+        self._running().describe_checkpoint(checkpoint_path)
+        self._running().switch(None)
+
+    def on_train_start(self, model: Any = None, iteration: int = 0) -> None:
+        self._running().set_step(iteration)
+
+    def on_before_dataloading(self, iteration: int = 0) -> None:
+        self._fetch = None
+        self._running().switch(api.dataloading())
+
+    def on_after_dataloading(self, iteration: int = 0) -> None:
+        # It also follows the fetch that ends an epoch, or training. Those get no span.
+        self._fetch = self._running().hold_phase()
+
+    def on_training_step_batch_start(self, *_: Any, **__: Any) -> None:
+        self._use_fetch()
+
+    def on_before_forward(self, iteration: int = 0) -> None:
+        self._use_fetch()
+        self._running().switch(api.forward())
+
+    def on_after_forward(self, iteration: int = 0) -> None:
+        self._running().switch(None)
+
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        self._running().switch(api.backward())
+
+    def on_after_backward(self, *_: Any, **__: Any) -> None:
+        self._running().switch(None)
+
+    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._running().switch(api.optimizer_step())
+
+    def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
+        self._running().switch(None)
+
+    def on_training_step_batch_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        _log(data_batch, output_batch, loss)
+
+    def on_training_step_end(self, *_: Any, **__: Any) -> None:
+        # One of the checkpointers never says that its save has ended.
+        self._running().switch(None)
+        self._running().end_update()
+
+    def on_validation_start(self, *_: Any, **__: Any) -> None:
+        self._running().begin_validation()
+
+    def on_validation_step_start(self, *_: Any, **__: Any) -> None:
+        self._running().begin_validation_batch()
+        self._running().switch(api.forward())
+
+    def on_validation_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        self._running().switch(None)
+        _log(data_batch, output_batch, loss)
+        self._running().end_validation_batch()
+
+    def on_validation_end(self, model: Any = None, iteration: int = 0) -> None:
+        self._running().end_validation()
+
+    def on_save_checkpoint_start(self, model: Any = None, iteration: int = 0) -> None:
+        # With no `type`, the checkpointer is the plain one, which writes in a thread.
+        threaded = self._configured("checkpoint", "type", "unknown") is None
+        later = threaded or self._configured("checkpoint", "dcp_async_mode_enabled")
+        interval = self._configured("checkpoint", "save_iter")
+        attributes = {} if interval is None else {schema.CHECKPOINT_INTERVAL: interval}
+        self._running().switch(api.checkpoint_save(mode="async" if later else "sync", **attributes))
+        if later:
+            self._expect_write(iteration)
+
+    def on_save_checkpoint_end(self, model: Any = None, iteration: int = 0) -> None:
+        self._running().switch(None)
+
+    @contained("a callback")
+    def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
+        """This can come from the writer's thread, or as late as the next save."""
+        if (write := self._writes.pop(iteration, None)) is not None:
+            write.end(duration_s=elapsed_time or None)
+
+    def on_train_end(self, model: Any = None, iteration: int = 0) -> None:
+        self._stop()
+
+    def on_app_end(self) -> None:
+        self._stop()
+
+    @contained("a callback")
+    def _use_fetch(self) -> None:
+        fetch, self._fetch = self._fetch, None
+        if fetch is not None and (structure := runs.threads.structure) is not None:
+            structure.recorder.publish(fetch)
+
+    @contained("a callback")
+    def _expect_write(self, iteration: int) -> None:
+        structure = runs.threads.structure
+        if structure and (save := structure.recorder.innermost(schema.CHECKPOINT_SAVE)):
+            # Ranks that write nothing hear of no success.
+            for stale in list(self._writes)[:-_MAX_WRITES]:
+                self._writes.pop(stale, None)
+            self._writes[iteration] = Write(structure.recorder, save)
+
+
+@contained("a callback")
+def _log(batch: Any, output: Any, loss: Any) -> None:
+    """A model may give the mean, least and greatest number of tokens in its samples."""
+    output = output if isinstance(output, Mapping) else {}
+    samples = count_samples(batch) or 1
+    known: dict[str, Any] = {}
+    for ours, theirs in (("tokens", "real"), ("assistant_tokens", "assistant")):
+        if (mean := output.get(f"avg_num_{theirs}_tokens")) is not None:
+            known |= {ours: mean * samples, "samples": samples}
+    for extreme in ("min", "max"):
+        if (length := output.get(f"{extreme}_num_real_tokens")) is not None:
+            known[f"{extreme}_tokens"] = length
+    log_batch(batch, loss_in(loss), **known)

@@ -1,0 +1,123 @@
+"""Tracing for Lightning's `Trainer`."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from otel_train import api
+from otel_train.guard import contained
+from otel_train.integrations.base import Callback
+from otel_train.integrations.counts import log_batch, loss_in
+from otel_train.integrations.loop import Loop
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class TelemetryCallback(Callback):
+    """Pass it in `Trainer(callbacks=[...])`. Keywords are settings (docs/settings.md).
+
+    It traces `fit` and `validate`, from `lightning` or from `pytorch_lightning`.
+    """
+
+    _updates = 0
+
+    @classmethod
+    def _framework_classes(cls) -> list[type]:
+        if loaded := [sys.modules[name].Callback for name in PACKAGES if name in sys.modules]:
+            return loaded
+        for name in PACKAGES:
+            if importlib.util.find_spec(name.partition(".")[0]):
+                return [importlib.import_module(name).Callback]
+        raise ImportError("this callback needs `pip install lightning`")
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop()
+        if stage not in ("fit", "validate"):
+            return
+        self._loop = loop = Loop(self._settings, trains=stage == "fit")
+        loop.time(
+            trainer, "save_checkpoint", lambda filepath, *_, **__: api.checkpoint_save(filepath)
+        )
+        with contained("a callback"):
+            from otel_train.hooks.loaders import time_fetches
+
+            # One fetch for a batch of several loaders, and for iterables that are no DataLoader.
+            for name in PACKAGES:
+                if fetchers := sys.modules.get(f"{name}.loops.fetchers"):
+                    time_fetches(loop.patches, fetchers._PrefetchDataFetcher, "fetched")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop(exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._updates = trainer.global_step
+        if self._loop is not None:
+            self._loop.set_step(self._updates)
+            # After a resume in mid-epoch, there is no on_train_epoch_start.
+            self._loop.set_epoch(trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop is not None:
+            self._loop.set_epoch(trainer.current_epoch)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop is not None:
+            self._loop.cut_iteration()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._loop is not None:
+            self._loop.begin_update()
+
+    @contained("a callback")
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._loop is None:
+            return
+        # The trainer has divided the loss by the number of batches in an update.
+        loss, shares = loss_in(outputs), trainer.accumulate_grad_batches
+        log_batch(batch, loss if loss is None or shares == 1 else loss * shares)
+        if trainer.global_step != self._updates:
+            self._updates = trainer.global_step
+            self._loop.end_update(self._updates)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop is not None:
+            self._loop.begin_validation()
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._loop is not None:
+            self._loop.begin_validation_batch()
+
+    @contained("a callback")
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._loop is not None:
+            log_batch(batch, loss_in(outputs))
+            self._loop.end_validation_batch()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop is not None:
+            self._loop.end_validation()
+
+
+def attach_to_every_trainer(module: Any) -> None:
+    """For `otel-train run`, once the module of the trainer's callback connector is imported."""
+    connector = module._CallbackConnector
+    original: Callable[[Any], None] = connector._attach_model_callbacks
+
+    @functools.wraps(original)
+    def attach(self: Any) -> None:
+        original(self)
+        with contained("a callback"):
+            callbacks = self.trainer.callbacks
+            if not any(isinstance(each, TelemetryCallback) for each in callbacks):
+                callbacks.insert(0, TelemetryCallback())
+
+    connector._attach_model_callbacks = attach
