@@ -62,7 +62,10 @@ def peak_mb() -> float:
 
 
 def measure(tasks: list[str], path: Path, repeats: int) -> list[dict[str, float]]:
-    """Return each task's quickest run, taking turns so that all see the same machine."""
+    """Return each task's means, taking turns so that all see the same machine.
+
+    The quickest run would favour the shorter task, which more often falls in a quiet moment.
+    """
     runs = {task: [] for task in tasks}
     for task in tasks * repeats:
         command = [sys.executable, "-m", "benchmarks.report", "--measure", task, str(path)]
@@ -70,7 +73,10 @@ def measure(tasks: list[str], path: Path, repeats: int) -> list[dict[str, float]
         if done.returncode:
             raise SystemExit(done.stderr)
         runs[task].append(json.loads(done.stdout))
-    return [min(runs[task], key=lambda run: run["seconds"]) for task in tasks]
+    return [
+        {key: statistics.mean(run[key] for run in runs[task]) for key in ("seconds", "peak_mb")}
+        for task in tasks
+    ]
 
 
 def slow_job(ranks: int, steps: int) -> Job:
@@ -92,7 +98,7 @@ def live_ms(job: Job) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spans", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:

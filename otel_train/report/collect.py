@@ -6,10 +6,11 @@ their name, ids and times, and iterations only the few attributes that the diagn
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
@@ -165,15 +166,17 @@ def _append(target: RankSpans, scope_spans: ScopeSpans, names: Names) -> None:
                 target.waits_s[index] = _number(_lookup([span.attributes], schema.WAIT)[0])
 
 
-def _places(codes: bytes, name: str) -> Iterator[int]:
-    code, at = CODES[name], -1
-    while (at := codes.find(code, at + 1)) >= 0:
-        yield at
+def _places(codes: bytes, name: str) -> list[int]:
+    if CODES[name] not in codes:
+        return []
+    places: list[int] = np.flatnonzero(np.frombuffer(codes, np.uint8) == CODES[name]).tolist()
+    return places
 
 
 def _packed(ids: Sequence[bytes]) -> bytes:
-    if set(map(len, ids)) == {_ID_BYTES}:
-        return b"".join(ids)
+    packed = b"".join(ids)
+    if len(packed) == _ID_BYTES * len(ids):
+        return packed
     return b"".join([id_ if len(id_) == _ID_BYTES else bytes(_ID_BYTES) for id_ in ids])
 
 
@@ -181,26 +184,26 @@ def _lookup(attribute_lists: Iterable[Sequence[KeyValue]], key: str) -> list[Any
     """Return each list's value for the key, trying first where the previous list had it."""
     values, place = [], 0
     for attributes in attribute_lists:
-        if place < len(attributes) and (attribute := attributes[place]).key == key:
-            values.append(attribute.value)
-            continue
-        for at, attribute in enumerate(attributes[:]):
-            if attribute.key == key:
+        try:
+            if (attribute := attributes[place]).key == key:
                 values.append(attribute.value)
-                place = at
-                break
-        else:
-            values.append(_NOTHING)
+                continue
+        except IndexError:
+            pass
+        keys = [attribute.key for attribute in attributes[:]]
+        place = keys.index(key) if key in keys else place
+        values.append(attributes[place].value if key in keys else _NOTHING)
     return values
 
 
 def _add_iterations(target: RankSpans, spans: dict[int, Span], encoded: bytes) -> None:
     attributes = {index: span.attributes for index, span in spans.items()}
 
-    def values(key: str, sign: str = "") -> Iterable[tuple[int, AnyValue]]:
-        if (sign or key).encode() not in encoded:
-            return ()
-        return zip(list(attributes), _lookup(attributes.values(), key), strict=True)
+    def lookup(key: str, sign: str = "") -> list[AnyValue]:
+        return _lookup(attributes.values(), key) if (sign or key).encode() in encoded else []
+
+    def values(key: str, sign: str = "") -> list[tuple[int, AnyValue]]:
+        return list(zip(attributes, lookup(key, sign), strict=False))
 
     for index, value in values(schema.INTERRUPTED):
         if value.bool_value:
@@ -215,7 +218,7 @@ def _add_iterations(target: RankSpans, spans: dict[int, Span], encoded: bytes) -
 
     target.iterations.fromlist(list(attributes))
     for key, column in target.readings.items():
-        numbers = [v.int_value or v.double_value or _number(v) for _, v in values(key)]
+        numbers = [v.int_value or v.double_value or _number(v) for v in lookup(key)]
         column.fromlist(numbers or [math.nan] * len(attributes))
     for index, value in values(schema.GPU_THROTTLED):
         for reason in filter(None, value.string_value.split(",")):

@@ -1,5 +1,6 @@
 """Turn one rank's tree of spans into a row of phase times for each training iteration."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,11 @@ class RankSteps:
     """Phases whose iteration is not in the input."""
 
 
+@functools.cache
+def _wanted(names: tuple[str, ...]) -> Flags:
+    return np.isin(np.arange(MOST_NAMES), [CODES[name] for name in names])
+
+
 class _Tree:
     """The spans as arrays. Each has one more entry, so that the index `_ROOT` is valid."""
 
@@ -72,9 +78,7 @@ class _Tree:
         self.durations_s = np.append(ends - starts, 0) * self.kept / 1e9
 
     def named(self, *names: str) -> Flags:
-        wanted = np.zeros(MOST_NAMES, dtype=bool)
-        wanted[[CODES[name] for name in names]] = True
-        chosen: Flags = wanted[self.codes] & self.kept
+        chosen: Flags = _wanted(names).take(self.codes) & self.kept
         return chosen
 
     def nearest(self, marked: Flags) -> Ints:
