@@ -11,6 +11,7 @@ from otel_train.diagnose.timings import PHASES, Flags, Floats, Ints, Timings
 
 USEFUL = "useful"
 STARTUP = "startup"
+COMPILE = "compile"
 DATALOADING = "dataloading"
 STRAGGLERS = "stragglers"
 VALIDATION = "validation"
@@ -20,6 +21,7 @@ REPEATED_STEPS = "repeated_steps"
 OTHER = "other"
 CAUSES = (
     STARTUP,
+    COMPILE,
     DATALOADING,
     STRAGGLERS,
     VALIDATION,
@@ -39,9 +41,11 @@ class Timeline:
     loop_start_s: float
     end_s: float
     paused_before_loop_s: dict[str, float]
-    """By cause: checkpoints and validation before the first step."""
+    """By cause: checkpoints, validation and compilation before the first step."""
     checkpoints_s: float
     validation_s: float
+    compile_s: float
+    """Not part of the two above, nor of `iteration_s`."""
     unrecorded_s: float
     """Time spent on steps that are not in the input."""
     steps: Ints
@@ -134,9 +138,11 @@ def _loop_parts(launch: Timeline, resumed_at: int | None) -> dict[str, float]:
         VALIDATION: launch.validation_s,
         CHECKPOINTS: launch.checkpoints_s,
     }
-    loop_s = max(0.0, launch.end_s - launch.loop_start_s - float(warming.sum()))
+    # These happen once, so steps that are not in the input get no share of them.
+    once = {STARTUP: float(warming.sum()), COMPILE: launch.compile_s}
+    loop_s = max(0.0, launch.end_s - launch.loop_start_s - sum(once.values()))
     parts[OTHER] = max(0.0, loop_s - launch.unrecorded_s - sum(parts.values()))
     # Steps that are not in the input are taken to have gone like the rest.
     recorded_s = sum(parts.values())
     scale = loop_s / recorded_s if recorded_s else 0.0
-    return {STARTUP: float(warming.sum())} | {cause: parts[cause] * scale for cause in parts}
+    return once | {cause: parts[cause] * scale for cause in parts}

@@ -14,14 +14,19 @@ from otel_train.report.summary import summarize
 
 
 def report(
-    path: Path, *, as_json: bool = False, html: Path | None = None, baseline: Path | None = None
+    path: Path,
+    *,
+    as_json: bool = False,
+    html: Path | None = None,
+    baseline: Path | None = None,
+    run_id: str | None = None,
 ) -> None:
     """Print the diagnosis of the run at `path`; with `html`, also write it there as a page.
 
-    `baseline` is an earlier run to compare with. Raises Unreadable if either path holds no run,
-    or if the page cannot be written.
+    `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
+    Raises Unreadable if either path holds no run, or if the page cannot be written.
     """
-    run = read_run(path)
+    run = read_run(path, run_id)
     summary = summarize(run)
     comparison = None
     if baseline is not None:

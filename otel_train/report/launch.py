@@ -151,6 +151,7 @@ def _timeline(
     spans, witness = ranks[row]
     at = columns[row] if columns else np.zeros(0, dtype=int)
     iteration_s = sum((witness.seconds[phase] for phase in ITERATION_PHASES), np.zeros(len(at)))
+    iteration_s = np.maximum(iteration_s - witness.compile_s, 0.0)
     loading_s, straggling_s = goodput.step_losses(timings)
 
     process_start_s = spans.setting(schema.PROCESS_START, 0) / 1e9
@@ -164,8 +165,10 @@ def _timeline(
         pace_s = loop_s / max(1, int(witness.steps.max() - witness.steps[0]) + 1)
         missing_s = min(steps_missing_at_start * pace_s, first_step_s - process_start_s)
 
+    stops = witness.pauses | {schema.COMPILE: witness.compilations}
+
     def paused(names: tuple[str, ...], before: bool) -> float:
-        pauses = (witness.pauses[name] for name in names)
+        pauses = (stops[name] for name in names)
         return sum(float(took[(at_s < first_step_s) == before].sum()) for at_s, took in pauses)
 
     checkpoints = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
@@ -177,9 +180,11 @@ def _timeline(
         paused_before_loop_s={
             goodput.CHECKPOINTS: paused(checkpoints, True),
             goodput.VALIDATION: paused(validation, True),
+            goodput.COMPILE: paused((schema.COMPILE,), True),
         },
         checkpoints_s=paused(checkpoints, False),
         validation_s=paused(validation, False),
+        compile_s=paused((schema.COMPILE,), False),
         unrecorded_s=witness.unrecorded_s + missing_s,
         steps=witness.steps,
         warm_up=warm_up[at],

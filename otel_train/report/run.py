@@ -29,13 +29,15 @@ class Run:
     notes: list[str]
 
 
-def read_run(path: Path) -> Run:
-    """Return the run, or raise `stored.Unreadable`. Progress goes to stderr."""
+def read_run(path: Path, run_id: str | None = None) -> Run:
+    """Return that run or else the newest, or raise `stored.Unreadable`. Progress goes to stderr."""
+    if run_id is not None and (path / run_id).is_dir():
+        path, run_id = path / run_id, None
     notes: list[str] = []
     try:
-        return run_of(stored.read(path, notes), notes, source=str(path))
+        return run_of(stored.read(path, notes), notes, str(path), run_id)
     except stored.Unreadable as error:
-        if path.is_file() or (path.exists() and stored.journals(path)):
+        if run_id is not None or path.is_file() or (path.exists() and stored.journals(path)):
             raise
         raise stored.Unreadable(
             f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "
@@ -43,16 +45,26 @@ def read_run(path: Path) -> Run:
         ) from error
 
 
-def run_of(requests: Iterable[ExportTraceServiceRequest], notes: list[str], source: str) -> Run:
+def run_of(
+    requests: Iterable[ExportTraceServiceRequest],
+    notes: list[str],
+    source: str,
+    run_id: str | None = None,
+) -> Run:
     collected = _collect(requests)
     if not collected.runs:
         raise stored.Unreadable(
             f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
             f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
         )
-    run_id = max(collected.runs, key=lambda run_id: _last_end(collected.runs[run_id].values()))
-    if len(collected.runs) > 1:
-        notes.append(f"The input holds {len(collected.runs)} runs; this is the newest, {run_id}.")
+    newest_first = sorted(collected.runs, key=lambda id_: -_last_end(collected.runs[id_].values()))
+    if run_id is None:
+        run_id = newest_first[0]
+        if len(newest_first) > 1:
+            notes.append(f"The input holds {len(newest_first)} runs; this is the newest, {run_id}.")
+    elif run_id not in collected.runs:
+        newest = ", ".join(map(repr, newest_first[:5]))
+        raise stored.Unreadable(f"{source} holds no run {run_id!r}. The newest are: {newest}.")
     if collected.foreign:
         notes.append(f"Left out {wording.count(collected.foreign, 'span')} of other programs.")
 

@@ -40,7 +40,9 @@ class RankSteps:
     temperature_c: Floats
     throttled: dict[str, Flags]
     pauses: dict[str, tuple[Floats, Floats]]
-    """The starts and lengths of each of `PAUSES`."""
+    """The starts and lengths of each of `PAUSES`, without compilation."""
+    compilations: tuple[Floats, Floats]
+    """Starts and lengths, wherever they happened."""
     unrecorded_s: float
     """Time across the jumps in the steps."""
     first_s: float
@@ -115,10 +117,11 @@ def rank_steps(spans: RankSpans) -> RankSteps | None:
     row_of[indices] = np.arange(len(indices))
     rows = np.where(tree.kept, row_of[owners], _ROOT)
 
-    def per_iteration(name: str) -> Floats:
-        chosen = tree.named(name) & (rows != _ROOT)
+    def per_iteration(wanted: Flags) -> Floats:
+        chosen = wanted & (rows != _ROOT)
         return np.bincount(rows[chosen], tree.durations_s[chosen], len(indices)).astype(float)
 
+    compiling = tree.named(schema.COMPILE) & (tree.codes[tree.parents] != CODES[schema.COMPILE])
     pauses[spans.continued] = False
     loose_waits = tree.named(*schema.WAIT_PHASES) & (owners == _ROOT)
     gaps = _gaps(tree, indices, (pauses & (enclosing == _ROOT)) | loose_waits)
@@ -130,12 +133,13 @@ def rank_steps(spans: RankSpans) -> RankSteps | None:
         starts_s=tree.starts_ns[indices] / 1e9,
         seconds=_phase_seconds(tree, spans, rows, len(indices))
         | {BETWEEN: np.where(jumps == 1, gaps, 0.0)},
-        gc_s=per_iteration(schema.GC),
-        compile_s=per_iteration(schema.COMPILE),
+        gc_s=per_iteration(tree.named(schema.GC)),
+        compile_s=per_iteration(compiling),
         tokens=readings[schema.TOKENS],
         temperature_c=readings[schema.GPU_TEMPERATURE],
         throttled={reason: np.isin(indices, at) for reason, at in spans.throttled.items()},
-        pauses=_pauses(tree, pauses),
+        pauses=_pauses(tree, pauses, compiling),
+        compilations=(tree.starts_ns[compiling] / 1e9, tree.durations_s[compiling]),
         unrecorded_s=float(gaps[jumps > 1].sum()),
         first_s=float(tree.starts_ns[tree.kept].min() / 1e9),
         last_s=float((tree.starts_ns / 1e9 + tree.durations_s)[timed].max(initial=0.0)),
@@ -192,10 +196,10 @@ def _gaps(tree: _Tree, indices: Ints, excused: Flags) -> Floats:
     return np.where(gaps > 1e-9, gaps, 0.0)
 
 
-def _pauses(tree: _Tree, pauses: Flags) -> dict[str, tuple[Floats, Floats]]:
+def _pauses(tree: _Tree, pauses: Flags, compiling: Flags) -> dict[str, tuple[Floats, Floats]]:
     outer = tree.nearest(tree.named(*PAUSES))[tree.parents]
     pauses = pauses & (tree.codes[outer] != tree.codes)
-    lengths = tree.less_children(pauses, outer)
+    lengths = tree.less_children(pauses | compiling, outer)
     chosen = {name: pauses & (tree.codes == CODES[name]) for name in PAUSES}
     return {name: (tree.starts_ns[at] / 1e9, lengths[at]) for name, at in chosen.items()}
 

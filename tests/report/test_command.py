@@ -139,6 +139,18 @@ def test_a_collectors_file_has_other_runs_and_programs_left_out(tmp_path, as_jso
     ]
 
 
+def test_an_older_run_can_be_picked_by_its_id(tmp_path, as_json):
+    older, newest = slow_loader(), slow_loader(start=500.0, **{"train.run.id": "newest"})
+    lines = write_lines(tmp_path / "all.json", [*older, *newest])
+    write_journals(tmp_path / "runs" / "run1", older)
+    write_journals(tmp_path / "runs" / "newest", newest)
+
+    assert as_json(lines, run_id="run1")["run_id"] == "run1"
+    assert as_json(tmp_path / "runs", run_id="run1")["run_id"] == "run1"
+    with pytest.raises(Unreadable, match=r"no run 'typo'\. The newest are: 'newest', 'run1'"):
+        report(lines, run_id="typo")
+
+
 def test_a_straggler_of_an_earlier_launch_is_still_named(tmp_path, as_json):
     resumed = Job.healthy(2, 30)
     resumed.first_step = 60

@@ -74,6 +74,23 @@ def test_a_slow_first_step_is_start_up():
     assert parts([rank]) == {"useful": 7.5, "dataloading": 2.5, "startup": 32}
 
 
+def test_compilation_is_taken_out_of_whatever_holds_it():
+    rank = Rank(0, 1, **{"train.skip_first_steps": 1})
+    rank.span("compile", 10, 30, rank.span("validation_loop", 9, 31))
+    now = rank.iteration(0, 32, STEP | {"forward": 60.25})
+    rank.span("compile", 33, 92.5, rank.spans[-3].span_id)
+    now = steps(rank, range(1, 10), now)
+    rank.span("compile", now, now + 5, rank.span("validation_loop", now, now + 7))
+
+    assert parts([rank]) == {
+        "useful": 7.5,
+        "dataloading": 2.5,
+        "startup": 9 + 1 + 0.5,
+        "compile": 20 + 59.5 + 5,
+        "validation": 2 + 2,
+    }
+
+
 def test_traces_that_were_not_kept_are_not_lost_time():
     rank = Rank(0, 1, **{"train.trace_every": 5})
     for first in (0, 50, 100):
