@@ -19,7 +19,7 @@ def repair(stack):
 
 
 def report(run, path):
-    return json.loads(cli("report", path, "--json"))
+    return json.loads(cli("report", path, "--json", "--run", run.run_id))
 
 
 def test_killing_the_collector_in_mid_run_loses_no_span(stack, start_run, tmp_path):
@@ -45,7 +45,7 @@ def test_killing_the_collector_in_mid_run_loses_no_span(stack, start_run, tmp_pa
     run.finish()
 
     eventually(lambda: whole_in_jaeger(stack, run))
-    # The files hold the other tests' runs as well; `report` takes the newest.
+    # The files hold the other tests' runs as well.
     stack.copy_span_files(tmp_path / "files")
     assert stored_spans(tmp_path / "files") >= stored_spans(run.runs)
     from_files, from_journals = report(run, tmp_path / "files"), report(run, run.runs)
