@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-gpu check bench bench-gpu soak
+.PHONY: setup demo test test-gpu test-oldest check bench bench-gpu bench-peers soak
 
 setup: $(READY)
 
@@ -28,5 +28,30 @@ check: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+bench: $(READY)
+	for name in spans model limits exchange diagnosis report; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu
+
+# The peers pin other versions of our dependencies, and one of them needs Python 3.13.
+bench-peers: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python 3.13 .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers --compile-bytecode --editable . --group peers
+	.venv-peers/bin/python -m benchmarks.peers
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak
+
+# The tests on the oldest Python and the oldest packages that pyproject.toml allows.
+test-oldest: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python 3.10 .venv-oldest
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/pins
+	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --editable . --group test \
+		--constraints .venv-oldest/pins
+	.venv-oldest/bin/pytest -n 3 --dist worksteal
 
 -include collector/stack.mk

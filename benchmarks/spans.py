@@ -13,19 +13,21 @@ WARM_UP = 200
 ROUNDS = 7
 PHASES = ("dataloading", "forward", "backward", "optimizer_step")
 
+Figures = tuple[float, float]
 
-def measure(steps: Callable[[int], None], flush: Callable[[], object]) -> tuple[float, float]:
+
+def measure(steps: Callable[[int], None], flush: Callable[[], object], count: int) -> Figures:
     """Microseconds of CPU a step: of the process until all is delivered, and of this thread."""
     steps(WARM_UP)
     flush()
     process, thread = time.process_time(), time.thread_time()
-    steps(STEPS)
+    steps(count)
     thread = time.thread_time() - thread
     flush()
-    return (time.process_time() - process) / STEPS * 1e6, thread / STEPS * 1e6
+    return (time.process_time() - process) / count * 1e6, thread / count * 1e6
 
 
-def ours(url: str) -> tuple[float, float]:
+def ours(url: str, total: int) -> Figures:
     import otel_train as ot
 
     def steps(count: int) -> None:
@@ -43,19 +45,19 @@ def ours(url: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         ot.init(endpoint=url, dir=folder)
         with ot.training_loop():
-            result = measure(steps, lambda: ot.flush(60))
+            result = measure(steps, lambda: ot.flush(60), total)
         ot.shutdown()
     return result
 
 
-def sdk(url: str) -> tuple[float, float]:
+def sdk(url: str, total: int) -> Figures:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     provider = TracerProvider()
     # The default queue would drop most of the spans, and so save the work of encoding them.
-    processor = BatchSpanProcessor(OTLPSpanExporter(f"{url}/v1/traces"), max_queue_size=5 * STEPS)
+    processor = BatchSpanProcessor(OTLPSpanExporter(f"{url}/v1/traces"), max_queue_size=5 * total)
     provider.add_span_processor(processor)
     tracer = provider.get_tracer("by hand")
 
@@ -67,20 +69,17 @@ def sdk(url: str) -> tuple[float, float]:
                     with tracer.start_as_current_span(phase, attributes=attributes):
                         pass
 
-    return measure(steps, lambda: provider.force_flush(60_000))
+    return measure(steps, lambda: provider.force_flush(60_000), total)
 
 
 def main() -> None:
-    results: dict[Callable[[str], tuple[float, float]], list[tuple[float, float]]] = {
-        ours: [],
-        sdk: [],
-    }
+    results: dict[Callable[[str, int], Figures], list[Figures]] = {ours: [], sdk: []}
     steps = STEPS + WARM_UP
     expected = {ours: 5 * steps + steps // 20, sdk: 5 * steps}
     with sink() as receiver:
         for _ in range(ROUNDS):
             for contender, figures in results.items():
-                figures.append(in_new_process(contender, receiver.url))
+                figures.append(in_new_process(contender, receiver.url, STEPS))
                 if (count := receiver.take_count()) != expected[contender]:
                     raise SystemExit(f"{contender.__name__} delivered {count} spans")
     print(f"A step of five empty spans, all delivered; {ROUNDS} interleaved rounds")

@@ -38,7 +38,8 @@ class Background:
 
     def __init__(self, name: str, work: Callable[[], None], period_s: float | None = None) -> None:
         self._work = work
-        self._period_s = period_s
+        self.period_s = period_s
+        """`work` may change it. Each needless wake-up takes the GIL from the training thread."""
         self._woken = threading.Event()
         self._stopping = False
         self._begun = self._finished = 0
@@ -62,7 +63,7 @@ class Background:
 
     def _run(self) -> None:
         while True:
-            self._woken.wait(self._period_s)
+            self._woken.wait(self.period_s)
             self._woken.clear()
             if self._stopping:
                 return

@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--json", action="store_true", help="print JSON")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write a page")
     report.add_argument("--baseline", type=_path, metavar="OTHER", help="compare with another run")
+    report.add_argument("--run", metavar="ID", help="the run to take, if PATH holds several")
     report.set_defaults(command=_report)
 
     push = commands.add_parser("push", help="send a run's journals to a collector")
@@ -71,7 +72,13 @@ def _path(text: str) -> Path:
 def _report(options: argparse.Namespace) -> None:
     from otel_train.report.command import report
 
-    report(options.path, as_json=options.json, html=options.html, baseline=options.baseline)
+    report(
+        options.path,
+        as_json=options.json,
+        html=options.html,
+        baseline=options.baseline,
+        run_id=options.run,
+    )
 
 
 def _push(options: argparse.Namespace) -> int:

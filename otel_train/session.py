@@ -39,6 +39,7 @@ WORKER_S = 30.0
 SIGTERM_S = 2.0
 DEVICE_S = 1.0
 _UNSETTLED_RECORDS = 1000
+_IDLE_NS = 400_000_000
 
 _ordinals = itertools.count()
 
@@ -61,7 +62,7 @@ class Session:
         self.resource = Resource(settings, first_in_process=ordinal == 0)
         self._membership = Membership(settings, ordinal, self._on_settled)
         self._outlet = Outlet(settings)
-        self.metrics = metrics = Metrics(settings, self.resource, self._events, self._health)
+        self.metrics = metrics = Metrics(settings, self.resource, self._events, self.health)
         self.worker = Worker(
             self._tape, metrics.meter, self._outlet, self.resource, metrics.totals, self._on_tick
         )
@@ -180,7 +181,7 @@ class Session:
         if not self.used and not self.worker.has_foreign:
             return False
         self._settle()
-        if not Deadline(store.TIMEOUT_S + 1).wait_for(lambda: self._membership.identity):
+        if not Deadline(store.PATIENCE_S).wait_for(lambda: self._membership.identity):
             self._membership.settle_alone()
         if (mine := self._mine()) is not None:
             Deadline(DEVICE_S).wait_for(mine.recorder.poll_device)
@@ -252,10 +253,13 @@ class Session:
 
     # From the background threads
 
-    def _on_tick(self, idle: bool) -> None:
+    def _on_tick(self) -> None:
         waiting = len(self._tape.records)
         if waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
             self._settle()
+        idle = not waiting and all(
+            now_ns() - s.recorder.moved_ns > _IDLE_NS for s in self._structures
+        )
         if idle and self.world_size > 1 and self.settings.wandb and self.worker.encoder:
             self._peek()
         self.metrics.exchange.wake()
@@ -273,7 +277,7 @@ class Session:
         if updated or iteration is None or self._rank() == 0:
             self.metrics.meter.peek(iteration if updated else None)
 
-    def _health(self) -> dict[str, float]:
+    def health(self) -> dict[str, float]:
         return {
             schema.METRIC_RUNNING: any(s.window for s in self._structures),
             schema.METRIC_HUNG: self._watchdog.hung,
@@ -293,7 +297,7 @@ class Session:
             return
         self._tape.put(hang)
         self._settle()
-        Deadline(store.TIMEOUT_S).wait_for(lambda: self._membership.identity)
+        Deadline(store.PATIENCE_S).wait_for(lambda: self._membership.identity)
         self.worker.flush(Deadline(WORKER_S))
         if self.metrics.sender is not None:
             self.metrics.sender.wake()

@@ -46,10 +46,10 @@ class Sigterm:
 
     def _wait(self) -> None:
         if os.read(self._reading, 1) != _CLOSE:
-            # First, so that a second signal ends the process at once.
-            faulthandler.unregister(signal.SIGTERM)
             with contained("saving the spans on SIGTERM"):
                 self._save()
+            # Only now: under Slurm a rank gets the signal twice, from Slurm and from torchrun.
+            faulthandler.unregister(signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _unregister(self) -> None:

@@ -47,7 +47,7 @@ class Watchdog:
         )
 
     def close(self) -> None:
-        self._thread.stop(Deadline(stores.TIMEOUT_S))
+        self._thread.stop(Deadline(stores.PATIENCE_S))
         self._excuses.close()
 
     def _check(self) -> None:

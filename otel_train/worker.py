@@ -22,8 +22,7 @@ from otel_train.record.records import Iteration, Record, Window, now_ns
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-PERIOD_S = 0.5
-FRAME_NS = 900_000_000
+PERIOD_S = 1.0
 FRAME_BYTES = 512 << 10
 MAX_FOREIGN = 20_000
 
@@ -44,9 +43,9 @@ class Worker:
         outlet: Outlet,
         resource: Resource,
         totals: Totals,
-        on_tick: Callable[[bool], None],
+        on_tick: Callable[[], None],
     ) -> None:
-        """`on_tick` runs after each pass over the tape, and learns whether it was empty."""
+        """`on_tick` runs after each pass over the tape."""
         self.encoder: Encoder | None = None
         """Set once the ids are settled. Until then the records stay on the tape."""
         self._tape = tape
@@ -58,7 +57,6 @@ class Worker:
         self._foreign: deque[ReadableSpan] = deque()
         self._requests: deque[Callable[[], None]] = deque()
         self._last_roots: list[Record] = []
-        self._framed_ns = now_ns()
         self._thread = Background("worker", self._work, PERIOD_S)
 
     @property
@@ -85,7 +83,6 @@ class Worker:
 
     def _work(self) -> None:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
-        idle = not self._tape.records
         if (encoder := self.encoder) is not None:
             self._read(encoder, patient=not requests)
             self._meter.fold()
@@ -93,9 +90,8 @@ class Worker:
             for request in requests:
                 with contained("the worker"):
                     request()
-            if now_ns() - self._framed_ns >= FRAME_NS:
-                self._write(encoder)
-        self._on_tick(idle)
+            self._write(encoder)
+        self._on_tick()
 
     def _read(self, encoder: Encoder, *, patient: bool) -> None:
         records, meter = self._tape.records, self._meter
@@ -150,8 +146,8 @@ class Worker:
             self._write(encoder)
 
     def _write(self, encoder: Encoder) -> None:
-        self._framed_ns = now_ns()
-        self._outlet.put(encoder.take(self._resource.current()), self._tape.dropped)
+        if encoder.size or self._tape.dropped:
+            self._outlet.put(encoder.take(self._resource.current()), self._tape.dropped)
 
     def _measure_checkpoint(self, record: Record, attributes: dict[str, object]) -> None:
         unwritten = attributes.get(schema.CHECKPOINT_MODE) == "async"

@@ -112,4 +112,7 @@ def _rank(function, rank, args, variables, scratch, timeout_s):
 
         dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
     result = function(rank, *args)
+    if Path("wandb").exists():
+        # This process leaves without atexit, where wandb waits for its files to be written.
+        sys.modules["wandb"].teardown()
     (scratch / f"{rank}.pickle").write_bytes(pickle.dumps(result))

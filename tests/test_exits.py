@@ -91,6 +91,16 @@ def test_sigterm_during_backward(handler, status):
     assert Path("handled").exists() == bool(handler)
 
 
+def test_a_second_sigterm_does_not_cut_the_saving_short():
+    with jobs.Job(slow_backward, 1, None) as job:
+        eventually(Path("ready").exists)
+        while job.processes[0].is_alive():
+            job.processes[0].terminate()
+            time.sleep(0.002)
+        assert job.wait() == [-signal.SIGTERM]
+    assert interrupted(jobs.recorded()) == OPEN
+
+
 def keeps_its_handler(rank):
     ot.init()
     received = []

@@ -1,5 +1,6 @@
 """The pieces of the aggregates: merging, timers, the mailbox and the wait for ranks."""
 
+import base64
 import json
 import math
 import statistics
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import otel_train as ot
 from otel_train.cluster import mailbox
 from otel_train.metrics import charts, gather, logged, rows
-from otel_train.metrics.summary import Names, Summary, merge
+from otel_train.metrics.summary import Names, Stats, Summary, merge
 from otel_train.metrics.timers import Timer
 from otel_train.testing import capture
 
@@ -32,11 +33,13 @@ entries = st.fixed_dictionaries(
 
 
 def summarize(rank, logs, add):
-    summary = Summary(rank=rank, replica=rank, position=(0, 1, 0))
+    shared, keys = Stats(), b""
     for batch in logged.Reader().batches(logs):
-        add(summary.shared, batch)
-        logged.add_numbers(summary.shared, batch)
-        summary.keys += batch.hashed_keys()
+        add(shared, batch)
+        logged.add_numbers(shared, batch)
+        keys += batch.hashed_keys()
+    summary = Summary(rank=rank, replica=rank, position=(0, 1, 0), shared=shared.pack())
+    summary.keys = base64.b64encode(keys).decode()
     return Summary.loads(summary.dumps())
 
 
@@ -53,6 +56,14 @@ def test_merging_any_split_equals_summarising_the_whole(dealt):
     values = rows.validation_values(split, Names())
     keys = {key for _, entry in dealt for key in entry.get("keys", ())}
     assert values.get("val/num_unique_url_key", 0) == len(keys)
+
+
+def test_pipeline_stages_of_a_replica_each_add_what_only_they_have():
+    logs = [{"tokens": 8}, {"tokens": 8}, {"tokens": 8, "loss": 2.0}, {"loss": 2.0}]
+    stages = [summarize(rank, [entry], logged.add_training) for rank, entry in enumerate(logs)]
+    for stage in stages:
+        stage.replica = 0
+    assert merge(stages).shared == {"tokens": [8, 1, 8, 8], "loss": [2, 1, 2, 2]}
 
 
 @given(st.lists(st.lists(st.floats(1e-6, 1e4), max_size=30), min_size=1).filter(any))

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-TIMEOUT_S = 3.0
+TIMEOUT_S = 30.0
+"""Long, as a store is slow while a thousand ranks connect. Only our own threads wait for it."""
+PATIENCE_S = 3.0
+"""How long a flush or the exit waits for a thread of ours that is inside the store."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,6 +66,7 @@ class Outlet:
     def flush(self, deadline: Deadline) -> bool:
         done = [self._writer.flush(deadline)]
         done += [taker.flush(deadline) for taker in (self._exporters, self._shipper) if taker]
+        self._writer.wake()
         return all(done)
 
     def close(self, deadline: Deadline) -> None:

@@ -12,8 +12,6 @@ from otel_train.export.receipts import Receipts
 from otel_train.export.writer import BUFFER_BYTES, Writer
 from otel_train.guard import warn_once
 
-_POLL_S = 0.25
-
 
 class Shipper:
     def __init__(self, endpoint: Endpoint, writer: Writer) -> None:
@@ -35,7 +33,7 @@ class Shipper:
         self._backoff = Backoff()
         self._retry_at = self._forbidden_until = 0.0
         self._closed = False
-        self._thread = Background("shipper", self._ship, _POLL_S)
+        self._thread = Background("shipper", self._ship)
 
     @property
     def backlog(self) -> int:
@@ -66,6 +64,13 @@ class Shipper:
         self._thread.stop(Deadline(0))
 
     def _ship(self) -> None:
+        try:
+            self._send_all()
+        finally:
+            wait_s = max(0.05, self._retry_at - time.monotonic())
+            self._thread.period_s = wait_s if self._delivery else None
+
+    def _send_all(self) -> None:
         while not self._closed and time.monotonic() >= self._retry_at:
             if self._delivery is None:
                 if (frame := self._next_frame()) is None:
@@ -88,8 +93,8 @@ class Shipper:
             self.refused += delivery.refused + delivery.rejected
             warn_once("refused", f"{self.endpoint} refuses spans ({delivery.reason})")
         if self.receipts is not None and not delivery.refused:
+            # The writer saves them with its next frame, or when it is flushed.
             self.receipts.add(delivery.frame)
-            self._writer.wake()
         self._done = delivery.frame.end
 
     def _next_frame(self) -> Frame | None:

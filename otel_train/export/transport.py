@@ -82,25 +82,23 @@ class _Http:
         certificate: Any = endpoint.client_certificate
         if certificate and endpoint.client_key:
             certificate = (certificate, endpoint.client_key)
-        # Once, as going through the environment for proxies costs more than a request does.
+        # Once, as preparing a request and looking up proxies cost more than sending it does.
         self._options = session.merge_environment_settings(
             endpoint.url, {}, False, endpoint.certificate or True, certificate
         )
         session.trust_env = False
+        self._request = session.prepare_request(requests.Request("POST", endpoint.url))
 
     def send(self, payload: bytes) -> Outcome:
         endpoint = self._endpoint
         if self._json:
             payload = self._as_json(payload)
+        self._request.prepare_body(gzip.compress(payload, 1) if endpoint.gzip else payload, None)
         try:
-            response = self._session.post(
-                endpoint.url,
-                data=gzip.compress(payload, 1) if endpoint.gzip else payload,
-                timeout=endpoint.timeout_s,
-                # A redirect could turn the request into a GET, or hand our headers to a stranger.
-                allow_redirects=False,
-                **self._options,
-            )
+            # The adapter follows no redirect, which could hand our headers to a stranger.
+            adapter = self._session.get_adapter(endpoint.url)
+            response = adapter.send(self._request, timeout=endpoint.timeout_s, **self._options)
+            body = response.content
         except requests.exceptions.SSLError:
             return Outcome(Verdict.RETRY, "TLS failed")
         except requests.Timeout:
@@ -109,7 +107,7 @@ class _Http:
             return Outcome(Verdict.RETRY, "no connection")
         status = response.status_code
         if 200 <= status < 300:
-            return Outcome(Verdict.ACCEPTED, rejected=self._rejected(response.content))
+            return Outcome(Verdict.ACCEPTED, rejected=self._rejected(body))
         if status in _HTTP_RETRY:
             return Outcome(Verdict.RETRY, f"HTTP {status}", _retry_after_s(response))
         return Outcome(Verdict.TOO_LARGE if status == 413 else Verdict.REFUSED, f"HTTP {status}")

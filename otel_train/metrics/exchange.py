@@ -33,11 +33,11 @@ class Exchange:
         self._gather: Gather | None = None
         self._sender: Sender | None = None
         self._receiver: Receiver | None = None
-        self._idle_poll_s = self._polled_at = 0.0
-        self._hurried = self._leaving = self._connected = False
+        self._idle_poll_s = 0.0
+        self._leaving = self._connected = False
         self._lock = threading.Lock()
         """Guards the gather and the ledger."""
-        self._thread = Background("exchange", self._work, _PERIOD_S)
+        self._thread = Background("exchange", self._work)
 
     def join(self, agree: Callable[[], tuple[Identity, Any]]) -> None:
         """Call `agree` in our thread, for our identity and a connection (None if we are alone)."""
@@ -72,26 +72,22 @@ class Exchange:
         """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
         self.flush(deadline)
         self._leaving = True
-        self._thread.run(Deadline(stores.TIMEOUT_S))
+        self._thread.run(Deadline(stores.PATIENCE_S))
         with self._lock:
             self._ledger.write_summaries()
 
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
         # A thread that is still inside the store when Python exits aborts the process.
-        self._thread.stop(Deadline(stores.TIMEOUT_S))
+        self._thread.stop(Deadline(stores.PATIENCE_S))
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
         patience = Deadline(_STRANGER_WAIT_S)
-        self._hurried = True
-        try:
-            while self._thread.run(deadline) and not done():
-                if not deadline.left_s or (not patience.left_s and self._only_strangers()):
-                    return False
-                time.sleep(_HURRY_S)
-            return done()
-        finally:
-            self._hurried = False
+        while self._thread.run(deadline) and not done():
+            if not deadline.left_s or (not patience.left_s and self._only_strangers()):
+                return False
+            time.sleep(_HURRY_S)
+        return done()
 
     def _behind(self) -> bool:
         if (sender := self._sender) is not None:
@@ -116,11 +112,17 @@ class Exchange:
         if (gather := self._gather) is not None:
             with self._lock:
                 self._merge(gather, arrived, lines)
+        self._thread.period_s = self._period_s()
+
+    def _period_s(self) -> float | None:
+        if self._receiver is not None:
+            return _PERIOD_S if self._behind() or self._receiver.in_mid_line else self._idle_poll_s
+        return _PERIOD_S if self._behind() else None
 
     def _connect(self, identity: Identity, store: Any) -> None:
         if identity.rank == 0:
             self._gather = Gather(identity.world_size)
-            self._idle_poll_s = identity.world_size / _SLOTS_PER_S
+            self._idle_poll_s = max(2 * _PERIOD_S, identity.world_size / _SLOTS_PER_S)
         self._connected = True
         if store is None or identity.world_size == 1:
             return
@@ -140,8 +142,7 @@ class Exchange:
                 for summary in own:
                     sender.put(summary.dumps())
                 sender.send()
-            elif (receiver := self._receiver) is not None and (leaving or self._poll_due()):
-                self._polled_at = time.monotonic()
+            elif (receiver := self._receiver) is not None:
                 lines += receiver.receive()
                 if leaving:
                     receiver.close()
@@ -150,10 +151,6 @@ class Exchange:
         if leaving:
             self._sender = self._receiver = None
         return lines
-
-    def _poll_due(self) -> bool:
-        busy = self._receiver is not None and self._receiver.in_mid_line
-        return self._hurried or busy or time.monotonic() - self._polled_at >= self._idle_poll_s
 
     def _merge(self, gather: Gather, own: list[Summary], lines: list[bytes]) -> None:
         for summary in own:

@@ -1,5 +1,6 @@
 """Follows one rank's records, and hands on a summary for each window and validation loop."""
 
+import base64
 import copy
 import math
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from otel_train.cluster.resource import Resource
 from otel_train.guard import warn_once
 from otel_train.metrics import logged, tally
 from otel_train.metrics.gpu import Sensors
-from otel_train.metrics.summary import Position, Summary
+from otel_train.metrics.summary import Position, Stats, Summary
 from otel_train.metrics.totals import Totals
-from otel_train.metrics.window import ITERATION, RANKS, Window
+from otel_train.metrics.window import ITERATION, Window
 from otel_train.record import records
 from otel_train.record.records import Break, Iteration, Note, Record, Validation
 from otel_train.settings import Settings
@@ -25,7 +26,7 @@ GPU = "gpu"
 
 class _ValidationTally:
     def __init__(self) -> None:
-        self.summary = Summary()
+        self.own, self.shared = Stats(), Stats()
         self.keys = bytearray()
         self.batches = 0
 
@@ -189,15 +190,14 @@ class Meter:
         self, validation: Validation, batches: list[logged.Batch], iteration: Iteration | None
     ) -> None:
         counts = validation.tally = validation.tally or _ValidationTally()
-        summary = counts.summary
         if iteration is not None:
-            summary.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
-            summary.shared.add(BATCHES, 1)
+            counts.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
+            counts.shared.add(BATCHES, 1)
         for batch in batches:
             logged.add_numbers(self._window.shared, batch)
             if len(counts.keys) < 8 * MAX_KEYS:
                 counts.keys += batch.hashed_keys()
-            if not logged.add_validation(summary.shared, batch):
+            if not logged.add_validation(counts.shared, batch):
                 rank = self._resource.attributes[schema.RANK]
                 number = iteration.batch if iteration else counts.batches
                 warn_once(
@@ -209,10 +209,13 @@ class Meter:
 
     def _end_validation(self, validation: Validation) -> None:
         counts, validation.tally = validation.tally or _ValidationTally(), None
-        summary = counts.summary
-        summary.keys, summary.iteration = bytes(counts.keys), validation.step
-        summary.own.add(RANKS, 1)
-        if (loss := summary.shared.mean(logged.LOSS)) is not None:
+        summary = Summary(
+            iteration=validation.step,
+            own=counts.own.pack(),
+            shared=counts.shared.pack(),
+            keys=base64.b64encode(counts.keys).decode(),
+        )
+        if (loss := counts.shared.mean(logged.LOSS)) is not None:
             validation.set(schema.LOSS, loss)
             self._totals.losses[schema.VALIDATION] = loss
         _, step, ordinal = self._position
@@ -238,9 +241,7 @@ class Meter:
         self._send(summary, end, 0)
 
     def _describe(self, window: Window) -> Summary:
-        summary, reading, layout = window.summary(), self._sensors.reading, self._resource.layout
-        summary.rank, summary.replica = self._resource.attributes[schema.RANK], layout.replica
-        summary.iteration = summary.iteration or self._step
+        reading, layout = self._sensors.reading, self._resource.layout
         values: dict[str, float | None] = {"memory_peak": window.memory_peak}
         if reading is not None and window.iterations:
             percent = None if reading.utilization is None else 100 * reading.utilization
@@ -248,7 +249,10 @@ class Meter:
             values["utilization"] = percent
         for name, value in values.items():
             if value is not None:
-                summary.own.add(f"{GPU}/{name}", value)
+                window.own.add(f"{GPU}/{name}", value)
+        summary = window.summary()
+        summary.rank, summary.replica = self._resource.attributes[schema.RANK], layout.replica
+        summary.iteration = summary.iteration or self._step
         if summary.window is not None:
             summary.window |= {
                 "host": self._resource.attributes[schema.HOST_NAME],

@@ -1,5 +1,6 @@
 """From the merged summaries of all ranks to the keys of docs/metrics.md."""
 
+import base64
 import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -151,7 +152,9 @@ def _distinct(merged: Merged) -> int | None:
     if total > MAX_KEYS:
         warn_once("distinct", f"over {MAX_KEYS:,} validation keys are not compared for repeats")
         return None
-    keys = numpy.frombuffer(bytearray().join(merged.keys), dtype=numpy.uint64)
+    keys = numpy.frombuffer(
+        bytearray().join(map(base64.b64decode, merged.keys)), dtype=numpy.uint64
+    )
     keys.sort()
     return 1 + int(numpy.count_nonzero(keys[1:] != keys[:-1]))
 

@@ -3,8 +3,10 @@
 import base64
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+import numpy
 
 MAX_NAMES = 1000
 OTHER = "other"
@@ -35,6 +37,13 @@ class Stats(dict[str, list[float]]):
     def merge(self, other: dict[str, list[float]]) -> None:
         for name, stat in other.items():
             self.put(name, *stat)
+
+    def pack(self) -> str:
+        """One string. As lists, a thousand ranks' numbers would bring on a garbage collection."""
+        if not self:
+            return ""
+        numbers = numpy.array(list(self.values()), "<f8").tobytes()
+        return f"{base64.b64encode(numbers).decode()} {json.dumps(list(self))}"
 
     def total(self, name: str) -> float | None:
         return self[name][0] if name in self else None
@@ -78,12 +87,12 @@ class Summary:
     position: Position = (0, 0, 0)
     iteration: int = 0
     """Updates done so far."""
-    own: Stats = field(default_factory=Stats)
-    """What each rank counts for itself: times, and its GPU."""
-    shared: Stats = field(default_factory=Stats)
-    """What the ranks of one replica have in common: all about the batches."""
-    keys: bytes = b""
-    """Eight bytes for each validation sample's key."""
+    own: str = ""
+    """Packed `Stats` of what each rank counts for itself: times, and its GPU."""
+    shared: str = ""
+    """The same for what the ranks of one replica have in common: all about the batches."""
+    keys: str = ""
+    """In base64, eight bytes for each validation sample's key."""
     window: dict[str, Any] | None = None
     """The fields of a `RankWindow`."""
     timers: dict[str, Any] | None = None
@@ -94,17 +103,13 @@ class Summary:
     """Rank 0's own remainder at shutdown, for which no other rank is expected."""
 
     def dumps(self) -> bytes:
-        fields = {name: getattr(self, name) for name in self.__slots__}
-        fields["keys"] = base64.b64encode(self.keys).decode()
-        return json.dumps({k: v for k, v in fields.items() if v}, separators=(",", ":")).encode()
+        fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
     def loads(cls, line: bytes) -> "Summary":
-        fields = json.loads(line)
+        fields = json.loads(line.decode())
         fields["position"] = tuple(fields["position"])
-        fields["keys"] = base64.b64decode(fields.get("keys", ""))
-        for name in ("own", "shared"):
-            fields[name] = Stats(fields.get(name, ()))
         return cls(**fields)
 
 
@@ -114,24 +119,50 @@ class Merged:
 
     own: Stats
     shared: Stats
-    keys: list[bytes]
+    keys: list[str]
     iteration: int
 
 
 def merge(summaries: Iterable[Summary]) -> Merged:
     """Add up the ranks. Of each shared name, a replica counts its first rank that has it."""
-    merged = Merged(own=Stats(), shared=Stats(), keys=[], iteration=0)
-    counted: dict[int, set[str]] = {}
-    keyed: set[int] = set()
-    for summary in sorted(summaries, key=lambda summary: summary.rank):
-        merged.iteration = max(merged.iteration, summary.iteration)
-        merged.own.merge(summary.own)
-        names = counted.setdefault(summary.replica, set())
-        for name, stat in summary.shared.items():
-            if name not in names:
-                merged.shared.put(name, *stat)
-        names.update(summary.shared)
-        if summary.keys and summary.replica not in keyed:
-            keyed.add(summary.replica)
-            merged.keys.append(summary.keys)
-    return merged
+    ordered = sorted(summaries, key=lambda summary: summary.rank)
+    shared: list[str] = []
+    counted: dict[int, str] = {}
+    keys: dict[int, str] = {}
+    for summary in ordered:
+        replica = summary.replica
+        if replica not in counted:
+            shared.append(counted.setdefault(replica, summary.shared))
+        elif _names(summary.shared) not in ("", _names(counted[replica])):
+            known, offered = _add_up([counted[replica]]), _add_up([summary.shared])
+            shared.append(Stats({k: v for k, v in offered.items() if k not in known}).pack())
+            counted[replica] = Stats(offered | known).pack()
+        if summary.keys:
+            keys.setdefault(replica, summary.keys)
+    return Merged(
+        own=_add_up(summary.own for summary in ordered),
+        shared=_add_up(shared),
+        keys=list(keys.values()),
+        iteration=max(summary.iteration for summary in ordered),
+    )
+
+
+def _names(packed: str) -> str:
+    return packed.partition(" ")[2]
+
+
+def _add_up(packed: Iterable[str]) -> Stats:
+    """Ranks mostly have the same names, and those that do are added as one array."""
+    groups: dict[str, list[bytes]] = {}
+    for each in filter(None, packed):
+        numbers, _, names = each.partition(" ")
+        groups.setdefault(names, []).append(base64.b64decode(numbers))
+    stats = Stats()
+    for names, rows in groups.items():
+        table = numpy.frombuffer(b"".join(rows), "<f8").reshape(len(rows), -1, 4)
+        with numpy.errstate(all="ignore"):
+            sums = table[:, :, :2].sum(axis=0).T
+        columns = numpy.array([*sums, table[:, :, 2].min(axis=0), table[:, :, 3].max(axis=0)])
+        for name, stat in zip(json.loads(names), columns.T.tolist(), strict=True):
+            stats.put(name, *(int(n) if n.is_integer() and abs(n) < 2**53 else n for n in stat))
+    return stats

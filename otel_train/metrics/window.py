@@ -109,7 +109,6 @@ class Window:
 
     def summary(self) -> Summary:
         """Call `fold` first."""
-        summary = Summary(own=self.own, shared=self.shared, iteration=self.next_step)
         if self.iterations:
             self.own.add(RANKS, 1)
         if self._counted:
@@ -117,8 +116,8 @@ class Window:
         for name, seconds in self._timed_s.items():
             if seconds:
                 self.own.add(f"{TIMED}/{name}", seconds)
-        summary.window = self._rank_window()
-        return summary
+        own, shared = self.own.pack(), self.shared.pack()
+        return Summary(own=own, shared=shared, iteration=self.next_step, window=self._rank_window())
 
     def _rank_window(self) -> dict[str, Any] | None:
         if self.first_step is None or self.start_ns is None:
@@ -129,7 +128,7 @@ class Window:
             "last_step": self.next_step - 1,
             "iterations": self.own.weight(ITERATION),
             "wall_s": (self.end_ns - self.start_ns) / 1e9,
-            "seconds": self._seconds,
+            "seconds": {phase: round(seconds, 9) for phase, seconds in self._seconds.items()},
             "median_s": dict.fromkeys(PHASES, 0.0)
             | {p: statistics.median([own.get(p, 0) for own in self._recent]) / 1e9 for p in phases},
             "gc_s": self._gc_ns / 1e9,
