@@ -20,11 +20,16 @@ def install(patches: Patches) -> None:
 
 
 def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    torchs_own = original is torch.nn.Module._wrapped_call_impl
+
     # Global module hooks would be the public way, but they break compiled graphs.
     @functools.wraps(original)
     @uncompiled
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (finder := threads.outside_modules) is None:
+            # Doing the work of torch's own wrapper saves a frame for each of hundreds of modules.
+            if torchs_own and module._compiled_call_impl is None:
+                return module._call_impl(*args, **kwargs)
             return original(module, *args, **kwargs)
         record = safely(finder.begin_forward, module)
         threads.outside_modules = None

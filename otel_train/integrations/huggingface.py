@@ -49,7 +49,9 @@ class TelemetryCallback(Callback):
         self, args: Any = None, state: Any = None, control: Any = None, **_: Any
     ) -> None:
         if state is not None and state.epoch is not None:
-            self._running().set_epoch(state.epoch)
+            # With a dataset of unknown length, the trainer's own count lags behind.
+            loop = self._running()
+            loop.set_epoch(int(state.epoch) if loop.epoch is None else loop.epoch + 1)
 
     def on_step_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **_: Any

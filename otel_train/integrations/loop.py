@@ -29,6 +29,7 @@ class Loop:
         """Replacements that last as long as the loop."""
         self.phase: Phase | None = None
         """What `switch` has open."""
+        self.epoch: int | None = None
         self._validation: Phase | None = None
         self._batch: Phase | None = None
         self._span = api.training_loop() if trains else None
@@ -107,11 +108,12 @@ class Loop:
         api.set_step(updates)
 
     @contained("a callback")
-    def set_epoch(self, epoch: float) -> None:
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
         if (finder := _finder()) is not None:
             finder.boundaries.counts_epochs = False
             structure = finder.structure
-            structure.epoch = int(epoch)
+            structure.epoch = epoch
             if structure.iteration is not None and not structure.iteration.decided:
                 structure.iteration.epoch = structure.epoch
 

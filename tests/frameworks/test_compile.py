@@ -83,6 +83,28 @@ def test_twenty_steps(way, warmed_up):
     assert inside(captured) == [STEP if warmed_up else first, *[STEP] * 19]
 
 
+@pytest.mark.parametrize("warmed_up", [False, True])
+def test_a_submodule_with_hooks_of_its_own_is_compiled_once_under_ours(warmed_up):
+    """Dynamo follows such a module's `__call__`, so code from before our hooks does not fit."""
+    layers, optimizer = setup()
+    layers[0].register_forward_hook(lambda module, args, output: output * 2)
+    model = WAYS["module"](layers)
+    if warmed_up:
+        model(next(iter(loader(1))))
+    counters.clear()
+
+    @ot.instrument
+    def epoch():
+        for batch in loader(10):
+            update(model, optimizer, batch)
+
+    with capture() as captured:
+        epoch()
+        epoch()
+    assert compiled_so_far() == (1, 1, 0)
+    assert in_updates(captured) == [20] * 4
+
+
 def test_a_recompilation_shows_at_its_step_also_after_a_reset():
     layers, optimizer = setup()
 

@@ -60,6 +60,21 @@ def test_inside_the_decorator_and_resumed_in_mid_epoch():
     assert in_updates(captured) == [2, 2, 2, 1]
 
 
+def test_a_dataset_of_unknown_length():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(language.samples(48))
+
+    options = {"max_steps": 4, "eval_strategy": "no", "save_strategy": "no"}
+    trainer = trainers.huggingface_trainer("traced", [TelemetryCallback()], **options)
+    trainer.train_dataset = Stream()
+    with capture() as captured:
+        trainer.train()
+    assert updates(captured) == [0, 1, 2, 3]
+    assert updates(captured, "epoch") == [0, 0, 1, 1]
+    assert in_updates(captured) == [12, 12, 12, 4]
+
+
 def test_evaluation_alone_and_a_trainer_without_the_callback():
     trainer = trainers.huggingface_trainer("traced")
     callback = TelemetryCallback()

@@ -186,3 +186,12 @@ def test_a_model_that_is_no_module_gets_advice_once(warned):
     assert in_updates(trace(loop)) == [3, 0, 3, 3]
     [warning] = warned()
     assert "ot.forward()" in warning
+
+
+def test_a_model_that_fx_traces_while_the_hooks_are_in_place():
+    def loop(model, optimizer):
+        traced = torch.fx.symbolic_trace(model)
+        for batch in loader(2):
+            update(traced, optimizer, batch)
+
+    assert same_weights_and_spans(loop) == [STEP] * 2

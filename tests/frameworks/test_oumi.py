@@ -145,7 +145,7 @@ def test_the_gpus_temperature_alone():
     with FakeGpu(temperature=71).installed(), capture() as captured:
         trainer.callbacks[0].on_step_begin()
         # The sensors are read by a thread of their own.
-        assert Deadline(30).wait_for(lambda: runs.session.metrics.totals.temperature.count)
+        assert Deadline(30).wait_for(lambda: runs.session.metrics.totals.temperature.statistics())
         trainer.train()
     keys = {f"telemetry_rank000_gpu_temperature_{name}" for name in STATISTICS}
     assert trainer.logged[-1].keys() == keys | {"global_step"}
