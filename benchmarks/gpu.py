@@ -68,9 +68,8 @@ def syncs(loop: Any) -> None:
             (ot.instrument(loop) if traced else loop)(traced)
         counts.append(sum("synchroniz" in str(each.message) for each in caught))
     torch.cuda.set_sync_debug_mode("default")
-    print(
-        f"  device syncs: {counts[1]}, untraced {counts[0]} {verdict(counts[1] <= counts[0], 'none')}"
-    )
+    met = verdict(counts[1] <= counts[0], "none of ours")
+    print(f"  device syncs: {counts[1]}, untraced {counts[0]} {met}")
 
 
 def phase_times(loop: Any) -> None:

@@ -1,5 +1,6 @@
 """The step of five empty spans, beside other tracers for training. Run by `make bench-peers`."""
 
+import logging
 import os
 import socket
 import subprocess
@@ -46,6 +47,9 @@ def one_logger(url: str, total: int) -> Figures:
     from nv_one_logger.otel.exporter.otel_exporter import OTelExporter
     from nv_one_logger.recorder.default_recorder import DefaultRecorder
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    # The SDK would log a traceback for each span, over an attribute that is too large an integer.
+    logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
 
     def steps(count: int) -> None:
         for _ in range(count):

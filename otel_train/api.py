@@ -39,7 +39,7 @@ def init(**settings: Any) -> None:
 def flush(timeout_s: float = 5.0) -> bool:
     """Wait until all ended spans are in the journal and delivered, and say whether they are.
 
-    It returns at once when the collector refuses the connection, and never later than `timeout_s`.
+    It waits `timeout_s` at most for the collector, and not at all if that refuses the connection.
     """
     with contained("flush"):
         return runs.session is None or runs.session.flush(timeout_s)
@@ -158,11 +158,11 @@ def log(
     """Record values of the current batch, on its iteration and in the metrics (docs/metrics.md).
 
     Takes numbers, numpy values and tensors. It keeps no autograd graph alive, never waits for the
-    device, and warns once of a value that it cannot use.
+    device, and warns once of a value that it cannot use. Outside a run it does nothing.
     """
     if dynamo.compiling():
         return
-    structure = runs.threads.structure or runs.attach()
+    structure = runs.threads.structure or (runs.attach() if runs.session else None)
     if structure is not None:
         known = (loss, tokens, samples, dataset, keys, assistant_tokens)
         for name, value in zip(_LOGGED, known, strict=True):

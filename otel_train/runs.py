@@ -70,7 +70,9 @@ def start(arguments: Mapping[str, Any]) -> None:
 
 def attach() -> "Structure | None":
     """Give this thread its structure, starting a run if there is none. None if switched off."""
-    if session is None and not off:
+    if off:
+        return None
+    if session is None:
         start(_arguments)
     with _lock:
         if session is not None and threads.structure is None:
@@ -124,9 +126,12 @@ def _prepare_exit() -> None:
 
 
 def _at_exit() -> None:
+    global off
     if session is not None:
         session.exiting = True
     stop()
+    # A phase in a later exit handler must not start a run that nothing would end.
+    off = True
 
 
 def _forget_in_child() -> None:

@@ -33,6 +33,7 @@ from otel_train.worker import Worker
 
 # The longest waits, in seconds. docs/guarantees.md states what they add up to.
 LOOP_END_S = 1.5
+GLANCE_S = 0.1
 EXIT_S = 2.5
 PEERS_S = 10.0
 WORKER_S = 30.0
@@ -111,10 +112,9 @@ class Session:
     def loop_ended(self, recorder: Recorder, failed: bool) -> None:
         """A forked child may leave through os._exit next, so this is the time to flush."""
         self._failed = failed
-        patience_s = 0 if self._gave_up and (self._outlet.backlog or self.world_size > 1) else None
         with contained("the end of the loop"):
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
-            self._gave_up = not self.flush(LOOP_END_S if patience_s is None else patience_s)
+            self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S)
 
     # Flushing
 
@@ -123,7 +123,7 @@ class Session:
         if not self._catch_up():
             return True
         deadline = Deadline(timeout_s)
-        merged = self.metrics.exchange.flush(Deadline(0.1 if self._failed else timeout_s / 2))
+        merged = self.metrics.exchange.flush(Deadline(GLANCE_S if self._failed else timeout_s / 2))
         if self.metrics.mirror is not None and self._mine() is not None:
             self.metrics.mirror.flush()
         framed = self.worker.flush(Deadline(WORKER_S))
@@ -144,14 +144,16 @@ class Session:
         self._tape.put(Break())
         self._catch_up()
         self._membership.address = None
-        self.metrics.exchange.leave(Deadline(0.1 if sys.exc_info()[1] else PEERS_S))
+        self.metrics.exchange.leave(Deadline(GLANCE_S if sys.exc_info()[1] else PEERS_S))
 
     def close(self, timeout_s: float | None) -> None:
         self._watchdog.close()
         self._close_open_spans()
         if self._catch_up():
             self.worker.catch_up(Deadline(WORKER_S), self.metrics.meter.close)
-        self.metrics.exchange.close(Deadline(0.1 if self._failed else PEERS_S))
+        if (address := self._membership.address) is not None and address.outlives_group:
+            self.metrics.exchange.say_goodbye()
+        self.metrics.exchange.close(Deadline(GLANCE_S if self._failed else PEERS_S))
         if self.metrics.mirror is not None:
             self.metrics.mirror.close(exiting=self.exiting)
         self.worker.flush(Deadline(WORKER_S))
@@ -212,7 +214,7 @@ class Session:
             if not Deadline(SIGTERM_S / 4).wait_for(lambda: self._membership.identity):
                 self._membership.settle_alone()
             self.worker.flush(deadline)
-            self.metrics.exchange.flush(Deadline(0.1))
+            self.metrics.exchange.flush(Deadline(GLANCE_S))
             self._outlet.flush(deadline)
             self.metrics.files.flush(deadline)
 
@@ -222,7 +224,7 @@ class Session:
             observer.end_validation()
         self._catch_up()
         self.worker.catch_up(Deadline(WORKER_S), self._peek)
-        return self.metrics.exchange.conclude(Deadline(0.1 if self._failed else PEERS_S / 2))
+        return self.metrics.exchange.conclude(Deadline(GLANCE_S if self._failed else PEERS_S / 2))
 
     # Identity
 

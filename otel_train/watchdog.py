@@ -42,9 +42,8 @@ class Watchdog:
         self._moved_ns = self._since_ns = 0
         self._longest_s = 0.0
         self._was_slow = True
-        self._thread = Background(
-            "watchdog", self._check, min(PERIOD_S, (hang_timeout_s or LEAST_S) / 8)
-        )
+        self._period_s = min(PERIOD_S, (hang_timeout_s or LEAST_S) / 8)
+        self._thread = Background("watchdog", self._check, self._period_s)
 
     def close(self) -> None:
         self._thread.stop(Deadline(stores.PATIENCE_S))
@@ -63,10 +62,12 @@ class Watchdog:
             self._moved_ns = self._since_ns = moved_ns
             self.hung = False
             self._excuses.reset()
-        timeout_s, group_s = self._timeouts_s()
         self._was_slow = slow = self._is_slow(structure, stack)
         stalled_s = (now_ns() - self._since_ns) / 1e9
-        if self.hung or stalled_s < timeout_s / 4:
+        if self.hung or stalled_s < self._period_s:
+            return
+        timeout_s, group_s = self._timeouts_s()
+        if stalled_s < timeout_s / 4:
             return
         joining = _joining(structure)
         if not joining and all(record.auto and record is structure.window for record in stack):

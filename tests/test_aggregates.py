@@ -165,6 +165,20 @@ def test_four_replicas_and_their_files():
     assert "<td>&lt;&#233;&gt;/x</td><td>14.29%</td>" in table
 
 
+def rank_0_is_short(rank):
+    ot.init(log_every=2)
+    with ot.training_loop():
+        for step in ot.iterations(range(1 + 4 * rank)):
+            time.sleep(1.5 * (step == 3))
+            ot.log(loss=step)
+
+
+def test_rank_0_waits_for_a_rank_with_more_batches():
+    jobs.run(rank_0_is_short, 2)
+    rows = [(row["iteration"], row["profiler/loss"]) for row in jobs.recorded().rows]
+    assert rows == [(2, 1 / 3), (4, 2.5), (5, 4)]
+
+
 def test_rows_are_events_and_log_lines(caplog):
     caplog.set_level("INFO", "otel_train")
     ot.init(log_every=10)

@@ -462,7 +462,7 @@ def test_a_bug_of_ours_warns_and_training_goes_on(broken, monkeypatch, warned):
 
 def test_capture_raises_a_contained_fault(monkeypatch):
     monkeypatch.setattr("otel_train.record.structure.Structure.log", lambda *args: 1 / 0)
-    with pytest.raises(AssertionError, match="contained"), capture():
+    with pytest.raises(AssertionError, match="contained"), capture(), ot.iteration():
         ot.log(loss=1)
     guard.faults.clear()
 
@@ -479,6 +479,11 @@ def test_switched_off(monkeypatch, tmp_path):
 
     assert loop() == before
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_log_alone_starts_no_run():
+    ot.log(loss=1)
+    assert ot.runs.session is None
 
 
 def test_importing_starts_and_loads_nothing():

@@ -209,3 +209,8 @@ def test_a_silent_rank_delays_a_window_by_a_bounded_time(monkeypatch):
     for rank in (0, 1, 2):
         room.add(Summary(rank=rank, position=(0, 100, 0)))
     assert ready() == [[0], [0, 1, 2]]
+    room.add(Summary(rank=0, position=(0, 100, 1)))
+    for rank in (1, 2):
+        assert room.waiting
+        room.add(Summary(rank=rank, position=gather.LEFT))
+    assert (ready(), room.waiting) == ([[0]], False)

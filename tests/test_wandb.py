@@ -71,7 +71,7 @@ def test_a_silent_user_is_told_once_and_gets_every_row_at_exit():
             ot.flush()
     """)
     assert done.returncode == 0
-    assert done.stderr.count("wandb=True") == 1, done.stderr
+    assert done.stderr.count("wandb=True") == done.stderr.count("otel_train:") == 1, done.stderr
     assert windows(offline_runs()[0]) == list(range(2, 16))
 
 

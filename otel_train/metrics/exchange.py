@@ -1,6 +1,5 @@
 """Brings every rank's summaries to rank 0's ledger, in the background and with no collective."""
 
-import json
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from otel_train.background import Background, Backlog, Deadline
 from otel_train.cluster import store as stores
 from otel_train.cluster.mailbox import Receiver, Sender
 from otel_train.guard import contained, logger
-from otel_train.metrics.gather import Gather
+from otel_train.metrics.gather import ARRIVED, LEFT, Gather
 from otel_train.metrics.ledger import Ledger
 from otel_train.metrics.rows import Row
 from otel_train.metrics.summary import Summary
@@ -34,7 +33,8 @@ class Exchange:
         self._sender: Sender | None = None
         self._receiver: Receiver | None = None
         self._idle_poll_s = 0.0
-        self._leaving = self._connected = False
+        self._rank: int | None = None
+        self._leaving = False
         self._lock = threading.Lock()
         """Guards the gather and the ledger."""
         self._thread = Background("exchange", self._work)
@@ -76,6 +76,11 @@ class Exchange:
         with self._lock:
             self._ledger.write_summaries()
 
+    def say_goodbye(self) -> None:
+        """Spare rank 0 the wait for us. Only where the store is sure to be still there."""
+        if self._rank:
+            self.put(Summary(rank=self._rank, position=LEFT))
+
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
         # A thread that is still inside the store when Python exits aborts the process.
@@ -104,7 +109,7 @@ class Exchange:
         if (agree := self._joining) is not None:
             self._joining = None
             self._connect(*agree())
-        if not self._connected:
+        if self._rank is None:
             return
         leaving = self._leaving
         arrived = list(self._summaries.drain())
@@ -123,7 +128,7 @@ class Exchange:
         if identity.rank == 0:
             self._gather = Gather(identity.world_size)
             self._idle_poll_s = max(2 * _PERIOD_S, identity.world_size / _SLOTS_PER_S)
-        self._connected = True
+        self._rank = identity.rank
         if store is None or identity.world_size == 1:
             return
         try:
@@ -131,7 +136,7 @@ class Exchange:
                 self._receiver = Receiver(store, identity.launch_id, identity.world_size)
             else:
                 self._sender = Sender(store, identity.launch_id, identity.rank)
-                self._sender.put(json.dumps(identity.rank).encode())
+                self._sender.put(Summary(rank=identity.rank, position=ARRIVED).dumps())
         except RuntimeError:
             self._lose_store()
 
@@ -157,10 +162,7 @@ class Exchange:
             self._take(gather, summary)
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):
-                if line.isdigit():
-                    gather.greet(int(line))
-                else:
-                    self._take(gather, Summary.loads(line))
+                self._take(gather, Summary.loads(line))
             if count % 16 == 0:
                 # Hands the GIL back to the training thread.
                 time.sleep(0)

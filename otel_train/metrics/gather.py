@@ -10,6 +10,8 @@ from otel_train.metrics.summary import Position, Summary
 WINDOW_WAIT_S = 10.0
 VALIDATION_WAIT_S = 300.0
 """Longer, as ranks with uneven data finish validation far apart."""
+ARRIVED, LEFT = (0, -1, 0), (sys.maxsize, 0, 0)
+"""The positions of a rank's first and last summaries, which are empty."""
 _MAX_OPEN = 1000
 _NOWHERE = (-1, 0, 0)
 
@@ -25,20 +27,19 @@ class Gather:
         self._reached: list[Position] = [_NOWHERE] * world_size
         self._open: dict[Position, _Open] = {}
         self._closed: Position = _NOWHERE
+        self._loop_end: Position = _NOWHERE
         self._peeks: dict[int, Summary] = {}
 
     @property
     def waiting(self) -> bool:
-        """Whether something of rank 0's is not yet in a row."""
-        return any(0 in each.summaries for each in list(self._open.values()))
+        """Whether something of rank 0's is not yet in a row, or others are still in its loop."""
+        unmerged = any(0 in each.summaries for each in list(self._open.values()))
+        return unmerged or min(self._reached) < self._loop_end
 
     @property
     def waiting_only_for_strangers(self) -> bool:
         """Whether the ranks that hold up a row have never been heard from."""
         return all(each == _NOWHERE or each >= self._reached[0] for each in self._reached)
-
-    def greet(self, rank: int) -> None:
-        self._reached[rank] = max(self._reached[rank], (0, -1, 0))
 
     def add(self, summary: Summary) -> None:
         position = summary.position
@@ -46,9 +47,14 @@ class Gather:
             self._peeks[summary.rank] = summary
             return
         self._peeks.pop(summary.rank, None)
+        if position in (ARRIVED, LEFT):
+            self._reached[summary.rank] = position
+            return
         # After its last summary a rank has nothing more to say about this loop.
         ended = summary.timers is not None
         self._reached[summary.rank] = (position[0], sys.maxsize, 0) if ended else position
+        if ended and summary.rank == 0:
+            self._loop_end = self._reached[0]
         if position > self._closed or (summary.rank == 0 and position not in self._open):
             wait_s = 0 if summary.alone else VALIDATION_WAIT_S if position[2] else WINDOW_WAIT_S
             each = self._open.setdefault(position, _Open(time.monotonic() + wait_s))

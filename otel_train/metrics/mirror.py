@@ -45,7 +45,8 @@ class Mirror:
         self._run: Any = None
         self._own_run: Any = None
         self._may_start = drives
-        self._configured = self._broken = False
+        self._configured = self._over = False
+        """Over: the run has finished or failed, and gets no more rows."""
         self._defined: set[str] = set()
         self._rider: tuple[int, int, set[str]] | None = None
         """The step that our uncommitted row is on, its iteration and its keys."""
@@ -73,7 +74,7 @@ class Mirror:
         """What is still queued in a run of the user's is written when that run finishes."""
         self._before_finish, self._may_start = None, False
         self.flush()
-        if self._own_run is not None and self._own_run is self._run:
+        if self._own_run is not None and self._own_run is self._run and not self._over:
             self._safely(self._own_run.finish)
         elif exiting:
             self._finishing(self._run)
@@ -87,7 +88,7 @@ class Mirror:
                 self._own_run = wandb.init(name=self._run_name)
         if (run := _live_run()) is not self._run:
             self._follow(run)
-        if run is None or self._broken:
+        if run is None or self._over:
             self._rows.clear()
             return
         if not self._configured and (config := self._config()) is not None:
@@ -100,7 +101,7 @@ class Mirror:
 
     def _follow(self, run: Any) -> None:
         self._run, self._rider = run, None
-        self._configured = self._broken = False
+        self._configured = self._over = False
         self._defined.clear()
         if run is None:
             return
@@ -116,14 +117,14 @@ class Mirror:
         self._finishing(self._run)
 
     def _finishing(self, run: Any) -> None:
-        if run is not None and run is self._run and os.getpid() == self._pid:
+        if run is not None and run is self._run and not self._over and os.getpid() == self._pid:
             self._safely(lambda: self._finish(run))
-            self._run = None
+            self._over = True
 
     def _finish(self, run: Any) -> None:
         if self._before_finish is not None:
             self._rows.extend(self._before_finish())
-        if not self._broken and not getattr(run, "_is_finished", False):
+        if not self._over and not getattr(run, "_is_finished", False):
             self._pump()
             self._commit(run)
 
@@ -181,7 +182,7 @@ class Mirror:
         try:
             call()
         except Exception as error:
-            self._broken = True
+            self._over = True
             # Not the error's text, which can hold the API key.
             warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")
 
