@@ -21,12 +21,13 @@ class Loop:
     def __init__(self, settings: Mapping[str, Any], *, trains: bool = True) -> None:
         """Without `trains` there is no `training_loop` span: the trainer only validates."""
         runs.start(settings)
-        from otel_train.hooks.patching import Patches
-
         self._hooks = ExitStack()
         self._hooks.enter_context(hooked())
-        self.patches = Patches()
-        """Replacements that last as long as the loop."""
+        with contained("a callback"):
+            from otel_train.hooks.patching import Patches
+
+            self.patches = self._hooks.enter_context(Patches())
+            """Replacements that last as long as the loop."""
         self.phase: Phase | None = None
         """What `switch` has open."""
         self.epoch: int | None = None
@@ -38,7 +39,7 @@ class Loop:
 
     @contained("a callback")
     def stop(self, error: BaseException | None = None) -> None:
-        with self._hooks, self.patches:
+        with self._hooks:
             self.end_validation(error)
             if self._span is not None:
                 self._span.stop(error)

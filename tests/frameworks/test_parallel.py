@@ -1,5 +1,6 @@
 """FSDP2, tensor parallelism and pipelines, on two ranks over gloo. Rank 1 is planted slow."""
 
+import threading
 import time
 
 import pytest
@@ -109,8 +110,6 @@ def in_the_engines_thread(rank):
         return x * 1
 
     def wait(gradient):
-        import threading
-
         assert threading.current_thread() is not threading.main_thread()
         time.sleep(DELAY_S * rank)
         dist.barrier()
@@ -162,9 +161,11 @@ def layout(captured):
 
 
 def waited_in(captured: Spans):
-    """The spans in which rank 0 waited for the slow rank, in the last step."""
+    """The spans in which rank 0 waited until the slow rank had slept, in the last step."""
+    asleep_ns = captured.named("forward", rank=1, step=STEPS - 1)[0]["start_ns"]
     waits = captured.named("collective", rank=0, step=STEPS - 1)
-    return {captured.parent(wait)["name"] for wait in waits if wait["duration_s"] > DELAY_S / 10}
+    late = [wait for wait in waits if wait["end_ns"] > asleep_ns + DELAY_S / 2 * 1e9]
+    return {captured.parent(wait)["name"] for wait in late}
 
 
 def test_all_parallel_loops(ran):

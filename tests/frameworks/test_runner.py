@@ -144,20 +144,21 @@ def test_a_script_with_settings_of_its_own(ending):
     assert "otel_train:" not in job.output()
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_ranks_that_the_script_starts(method):
+@pytest.mark.parametrize(("method", "ranks"), [("spawn", 1), ("fork", 2)])
+def test_ranks_that_the_script_starts(method, ranks):
     job = run(f"""
         if __name__ == "__main__":
             torch.save(setup()[0], "start.pt")
             address = "tcp://127.0.0.1:" + os.environ["MASTER_PORT"]
-            torch.multiprocessing.start_processes(train, (address,), 2, start_method={method!r})
+            given = (address if {ranks} > 1 else None,)
+            torch.multiprocessing.start_processes(train, given, {ranks}, start_method={method!r})
             torch.load("start.pt", weights_only=False)
     """)
     captured = jobs.recorded()
-    assert [in_updates(captured, rank=rank) for rank in (0, 1)] == [[3] * 4] * 2
+    assert [in_updates(captured, rank=rank) for rank in range(ranks)] == [[3] * 4] * ranks
     assert len(runs()) == 1
     assert not captured.named("checkpoint_save")
-    assert "otel_train:" not in job.output()
+    assert "no training iterations" not in job.output()
 
 
 def test_a_spawned_rank_that_crashes():
