@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from otel_train import dynamo, runs, schema
 from otel_train.batches import Iterations
 from otel_train.guard import contain, contained
-from otel_train.phase import Checkpoint, OneIteration, Phase, Span, TrainingLoop, ValidationLoop
+from otel_train.phase import (
+    OFF,
+    Checkpoint,
+    OneIteration,
+    Phase,
+    Span,
+    TrainingLoop,
+    ValidationLoop,
+)
 from otel_train.record.values import shortened
 
 if TYPE_CHECKING:
@@ -72,6 +80,8 @@ def iteration(step: int | None = None, **attributes: Any) -> Phase:
     """One optimizer update with all its micro-batches, or one batch of validation."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
+    if runs.off:
+        return OFF
     if step is None and not attributes:
         return _ITERATION
     return OneIteration(None if step is None else _whole("step", step, 0), attributes)
@@ -86,6 +96,8 @@ def dataloading(**attributes: Any) -> Phase:
     """The wait for one batch."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
+    if runs.off:
+        return OFF
     return Phase(schema.DATALOADING, attributes) if attributes else _DATALOADING
 
 
@@ -93,6 +105,8 @@ def forward(**attributes: Any) -> Phase:
     """One micro-batch's forward pass, with its loss."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
+    if runs.off:
+        return OFF
     return Phase(schema.FORWARD, attributes) if attributes else _FORWARD
 
 
@@ -100,6 +114,8 @@ def backward(**attributes: Any) -> Phase:
     """One micro-batch's backward pass."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
+    if runs.off:
+        return OFF
     return Phase(schema.BACKWARD, attributes) if attributes else _BACKWARD
 
 
@@ -107,6 +123,8 @@ def optimizer_step(**attributes: Any) -> Phase:
     """The update of the weights."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
+    if runs.off:
+        return OFF
     return Phase(schema.OPTIMIZER_STEP, attributes) if attributes else _OPTIMIZER_STEP
 
 

@@ -11,6 +11,11 @@ from otel_train.guard import contained
 T = TypeVar("T")
 
 
+def give_way() -> None:
+    """Hand the GIL to the training thread. After `sleep(0)` we would have it back too soon."""
+    time.sleep(0.0001)
+
+
 class Deadline:
     """One time limit that several waits share."""
 

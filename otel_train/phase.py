@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -229,6 +230,17 @@ class OneIteration(Phase):
         # An iteration outside an open validation loop is not this one's predecessor.
         if structure.iteration is not None:
             super()._mend(structure)
+
+
+class _Off(Phase):
+    """The phases of each step while tracing is off. Entering and leaving it run no Python code."""
+
+    __slots__ = ()
+
+
+OFF = _Off("off")
+setattr(_Off, "__enter__", itertools.repeat(OFF).__next__)  # noqa: B010
+setattr(_Off, "__exit__", "".format)  # noqa: B010
 
 
 def require_plain(function: Any) -> None:

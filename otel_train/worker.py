@@ -1,14 +1,13 @@
 """The thread that reads the tape: each ended record goes to the meter, then into a request."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from otel_train import schema
-from otel_train.background import Background, Deadline
+from otel_train.background import Background, Deadline, give_way
 from otel_train.cluster.resource import Resource
 from otel_train.export import sdk
 from otel_train.export.encoder import Encoder
@@ -85,6 +84,7 @@ class Worker:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         if (encoder := self.encoder) is not None:
             self._read(encoder, patient=not requests)
+            give_way()
             self._meter.fold()
             self._read_foreign(encoder)
             for request in requests:
@@ -122,7 +122,7 @@ class Worker:
                 if encoder.size >= FRAME_BYTES:
                     self._write(encoder)
                 if patient and now_ns() - sliced_ns > _SLICE_NS and len(records) < _FAR_BEHIND:
-                    time.sleep(0)
+                    give_way()
                     sliced_ns = now_ns()
 
     def _read_foreign(self, encoder: Encoder) -> None:
@@ -137,7 +137,7 @@ class Worker:
                 contain("encoding the user's spans", error)
             if encoder.size >= FRAME_BYTES:
                 self._write(encoder)
-            time.sleep(0)
+            give_way()
 
     def _write_all(self) -> None:
         if (encoder := self.encoder) is not None:

@@ -111,6 +111,8 @@ def _rank(function, rank, args, variables, scratch, timeout_s):
         import torch.distributed as dist
 
         dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+        # Or rank 0 could be done, and its store gone, before the others have joined.
+        dist.barrier()
     result = function(rank, *args)
     if Path("wandb").exists():
         # This process leaves without atexit, where wandb waits for its files to be written.

@@ -474,6 +474,9 @@ def test_switched_off(monkeypatch, tmp_path):
     @ot.instrument
     def loop():
         train(2)
+        ot.iteration().start().stop()
+        with pytest.raises(ZeroDivisionError):
+            ot.forward()(lambda: 1 / 0)()
         ot.log(loss=1)
         return threading.active_count(), torch.nn.Module.__call__
 

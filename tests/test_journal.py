@@ -174,6 +174,9 @@ def test_json_lines_as_people_save_them():
     first, second = (otlp_json.dumps(request([name])) for name in "ab")
     Path("saved.json").write_bytes(f"\ufeff{first}  \r\n\r\n{second}".encode())
     assert read("saved.json") == (["a", "b"], [])
+    bare = '"attributes":[{"key":"loss","value":{"doubleValue":NaN}}],"name"'
+    Path("nan.json").write_text(first.replace('"name"', bare))
+    assert read("nan.json") == (["a"], [])
     Path("torn.json").write_text(f"{first[:30]}{second}\n{first}{second}\n{first[:30]}")
     assert read("torn.json")[0] == ["b", "a", "b"]
 

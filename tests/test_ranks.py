@@ -255,7 +255,9 @@ def meshes(rank):
 
     with pytest.raises(ValueError, match="'rows' is none of the usual"):
         place("rows", "tp")
-    return place("dp", "tp"), place("PP", "dp_shard"), place("replicate", "shard")
+    places = place("dp", "tp"), place("PP", "dp_shard"), place("replicate", "shard")
+    dist.barrier()
+    return places
 
 
 def test_the_layout_of_a_mesh():

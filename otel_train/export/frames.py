@@ -19,6 +19,7 @@ _CHECKSUM = struct.Struct("<4sI")
 _FIELDS = struct.Struct("<QIQI")
 _HEADER_BYTES = _CHECKSUM.size + _FIELDS.size
 _SCAN_BYTES = 1 << 16
+_SMALL_BYTES = 16 << 10
 
 # Each frame repeats the resource so that it can be read alone; these words make that cheap.
 # They are part of the format: changing one byte needs a new VERSION.
@@ -70,10 +71,13 @@ class Packer:
     """Turns frames into the bytes that are stored. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._compressor = zstandard.ZstdCompressor(level=1, dict_data=_WORDS)
+        self._quick = zstandard.ZstdCompressor(level=1, dict_data=_WORDS)
+        self._thorough = zstandard.ZstdCompressor(level=9, dict_data=_WORDS)
 
     def pack(self, frame: Frame) -> bytes:
-        body = self._compressor.compress(frame.payload)
+        # A second of ordinary training is so small that the effort costs next to nothing.
+        small = len(frame.payload) < _SMALL_BYTES
+        body = (self._thorough if small else self._quick).compress(frame.payload)
         checked = _FIELDS.pack(frame.first, frame.count, frame.dropped, len(body)) + body
         return _CHECKSUM.pack(_MAGIC, zlib.crc32(checked)) + checked
 

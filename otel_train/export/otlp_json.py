@@ -19,7 +19,8 @@ def dumps(request: ExportTraceServiceRequest) -> str:
 def loads(line: str) -> ExportTraceServiceRequest:
     """Parse one request, or raise ValueError."""
     try:
-        document = json.loads(line)
+        # Python writes a bare NaN, where protobuf wants the word in quotes.
+        document = json.loads(line, parse_constant=str)
         if "resourceSpans" not in document:
             raise ValueError("it has no resourceSpans")
         _respell_ids(document, lambda text: base64.b64encode(bytes.fromhex(text)).decode())

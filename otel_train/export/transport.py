@@ -83,7 +83,7 @@ class _Http:
         if certificate and endpoint.client_key:
             certificate = (certificate, endpoint.client_key)
         # Once, as preparing a request and looking up proxies cost more than sending it does.
-        self._options = session.merge_environment_settings(
+        self._options: Any = session.merge_environment_settings(
             endpoint.url, {}, False, endpoint.certificate or True, certificate
         )
         session.trust_env = False

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.background import Background, Backlog, Deadline
+from otel_train.background import Background, Backlog, Deadline, give_way
 from otel_train.cluster import store as stores
 from otel_train.cluster.mailbox import Receiver, Sender
 from otel_train.guard import contained, logger
@@ -163,9 +163,8 @@ class Exchange:
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):
                 self._take(gather, Summary.loads(line))
-            if count % 16 == 0:
-                # Hands the GIL back to the training thread.
-                time.sleep(0)
+            if count % 8 == 0:
+                give_way()
         for summaries in gather.ready(force=self._receiver is None):
             self._ledger.add(summaries)
 
