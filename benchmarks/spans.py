@@ -10,7 +10,7 @@ from benchmarks.sink import sink
 
 STEPS = 10_000
 WARM_UP = 200
-ROUNDS = 7
+ROUNDS = 9
 PHASES = ("dataloading", "forward", "backward", "optimizer_step")
 
 Figures = tuple[float, float]
