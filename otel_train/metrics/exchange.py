@@ -121,7 +121,8 @@ class Exchange:
 
     def _period_s(self) -> float | None:
         if self._receiver is not None:
-            return _PERIOD_S if self._behind() or self._receiver.in_mid_line else self._idle_poll_s
+            hurry = 2 if self._behind() or self._receiver.in_mid_line else 1
+            return self._idle_poll_s / hurry
         return _PERIOD_S if self._behind() else None
 
     def _connect(self, identity: Identity, store: Any) -> None:
@@ -163,7 +164,7 @@ class Exchange:
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):
                 self._take(gather, Summary.loads(line))
-            if count % 8 == 0:
+            if count % 32 == 0:
                 give_way()
         for summaries in gather.ready(force=self._receiver is None):
             self._ledger.add(summaries)

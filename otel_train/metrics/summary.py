@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import orjson
 
 MAX_NAMES = 1000
 OTHER = "other"
@@ -104,11 +105,12 @@ class Summary:
 
     def dumps(self) -> bytes:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return orjson.dumps(fields)
 
     @classmethod
     def loads(cls, line: bytes) -> "Summary":
-        fields = json.loads(line.decode())
+        # The standard parser would be a third of rank 0's work for a window.
+        fields = orjson.loads(line)
         fields["position"] = tuple(fields["position"])
         return cls(**fields)
 

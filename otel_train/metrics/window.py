@@ -122,17 +122,18 @@ class Window:
     def _rank_window(self) -> dict[str, Any] | None:
         if self.first_step is None or self.start_ns is None:
             return None
+        tokens = self.shared.total(f"{TIMED}/{logged.TOKENS}")
         phases = [phase for phase in PHASES if self._seconds[phase]]
         return {
             "first_step": self.first_step,
             "last_step": self.next_step - 1,
             "iterations": self.own.weight(ITERATION),
             "wall_s": (self.end_ns - self.start_ns) / 1e9,
-            "seconds": {phase: round(seconds, 9) for phase, seconds in self._seconds.items()},
+            "seconds": self._seconds,
             "median_s": dict.fromkeys(PHASES, 0.0)
             | {p: statistics.median([own.get(p, 0) for own in self._recent]) / 1e9 for p in phases},
             "gc_s": self._gc_ns / 1e9,
-            "tokens": self.shared.total(f"{TIMED}/{logged.TOKENS}"),
+            "tokens": None if tokens is None else float(tokens),
         }
 
 
