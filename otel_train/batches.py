@@ -42,6 +42,8 @@ class _Pass:
         self._accumulate = accumulate
         self._iteration: Iteration | None = None
         self._batches = 0
+        self._fetch: Record | None = None
+        self._body_works = False
 
     def over(self, loader: Iterable[T]) -> Iterator[T]:
         batches = None
@@ -78,6 +80,8 @@ class _Pass:
         try:
             observer = structure.recorder.observer
             iteration = self._open()
+            if iteration is not None and not self._body_works:
+                self._body_works = self._worked(iteration)
             if iteration is not None and self._batches >= self._accumulate:
                 structure.close(iteration)
                 iteration = None
@@ -105,13 +109,18 @@ class _Pass:
             self._iteration.auto = True
 
     def _fetched(self, fetch: Record | None) -> None:
-        self._batches += 1
+        self._batches, self._fetch = self._batches + 1, fetch
         try:
             self._confirm()
             if fetch is not None:
                 self._structure.close(fetch)
         except Exception as error:
             contain("iterations", error)
+
+    def _worked(self, iteration: Iteration) -> bool:
+        """Whether anything was recorded since the last fetch."""
+        moved = self._fetch is None or self._structure.recorder.moved_ns != self._fetch.end_ns
+        return moved or iteration.logs is not None
 
     def _confirm(self) -> None:
         iteration = self._iteration
@@ -143,5 +152,8 @@ class _Pass:
         # Python does not tell a generator why its loop was left. If it was an exception, that
         # reaches the enclosing span next, and the structure then marks this iteration too.
         if (iteration := self._open()) is not None:
-            self._structure.close(iteration)
+            # A `break` at the top of the body: the batch was fetched, but no update was done.
+            idle = self._body_works and self._batches == 1 and not self._worked(iteration)
+            left = Failure(message="break", interrupted=True, is_error=False) if idle else None
+            self._structure.close(iteration, left)
             self._structure.abandoned = iteration

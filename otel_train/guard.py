@@ -1,6 +1,7 @@
 """The one place where our own faults stop, so that they never reach the user's program."""
 
 import logging
+import signal
 import traceback
 from collections import deque
 from collections.abc import Iterator
@@ -33,8 +34,17 @@ def forget_warnings() -> None:
     _warned.clear()
 
 
+def pass_on_if_users(error: Exception) -> None:
+    """Raise `error` again if a signal handler raised it: that can happen in any line of ours."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+
+
 def contain(where: str, error: Exception) -> None:
     """Report a fault of ours. For hot paths, where a bare `try` is free and `contained` is not."""
+    pass_on_if_users(error)
     # By the line that raised, as one bug can be reached from several places.
     lines = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     cause = (type(error), *lines[-1:])

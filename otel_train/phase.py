@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import multiprocessing
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -153,6 +154,12 @@ class Span(Phase):
     """A span with a name of the user's, which may well be inside another of that name."""
 
     __slots__ = ()
+
+    def __enter__(self) -> "Span":
+        # A pool's worker does not train, and should leave no run of its own.
+        if runs.session is None and multiprocessing.current_process().daemon:
+            return self
+        return super().__enter__()
 
     def _open(self, structure: "Structure") -> None:
         structure.open_phase(self.name, self._attributes)

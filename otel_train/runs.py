@@ -43,6 +43,7 @@ def start(arguments: Mapping[str, Any]) -> None:
     global session, off, _arguments
     given = settings.check(arguments) | overrides
     with _lock:
+        unused = session if session is not None and not session.used else None
         if session is not None:
             changed = [name for name in given if getattr(session.settings, name) != given[name]]
             if not changed:
@@ -51,7 +52,7 @@ def start(arguments: Mapping[str, Any]) -> None:
                 names = ", ".join(changed)
                 guard.warn_once("nested", f"a run is in progress, so these are ignored: {names}")
                 return
-            if not session.used:
+            if unused is not None:
                 given = _arguments | given
             stop()
         loaded = settings.load(defaults | given)
@@ -62,6 +63,8 @@ def start(arguments: Mapping[str, Any]) -> None:
             from otel_train.session import Session
 
             session, _arguments = Session(loaded), given
+            if unused is not None:
+                session.take_over(unused)
             threads.structure = session.new_structure()
             _prepare_exit()
             if watcher is not None:

@@ -85,6 +85,12 @@ class Session:
     def used(self) -> bool:
         return bool(self._tape.records or self._membership.proposed)
 
+    def take_over(self, unused: "Session") -> None:
+        """Keep what `set_step` and `set_layout` said before the settings were known."""
+        if unused.first_step != unused.settings.first_step:
+            self.first_step = unused.first_step
+        self.resource.take_layout(unused.resource)
+
     def new_structure(self) -> Structure:
         recorder = Recorder(self._tape, self._context_of, nvtx=self.settings.nvtx)
         structure = Structure(self, recorder, self.first_step)

@@ -1,6 +1,7 @@
 """The thread that reads the tape: each ended record goes to the meter, then into a request."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -32,6 +33,7 @@ _SLICE_NS = 300_000
 """The longest that we keep the GIL while the training thread may want it."""
 _FAR_BEHIND = 20_000
 _MAX_CHECKPOINT_FILES = 2000
+_URL_SECRETS = re.compile(r"(?<=://)[^/:]*:[^/]*@|\?.*")
 
 
 class Worker:
@@ -150,6 +152,8 @@ class Worker:
             self._outlet.put(encoder.take(self._resource.current()), self._tape.dropped)
 
     def _measure_checkpoint(self, record: Record, attributes: dict[str, object]) -> None:
+        if "://" in (path := str(attributes[schema.CHECKPOINT_PATH])):
+            attributes[schema.CHECKPOINT_PATH] = _URL_SECRETS.sub("", path)
         unwritten = attributes.get(schema.CHECKPOINT_MODE) == "async"
         if unwritten and record.name is schema.CHECKPOINT_SAVE:
             return

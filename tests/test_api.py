@@ -1,6 +1,7 @@
 """Phases placed by hand."""
 
 import gc
+import signal
 import threading
 import time
 import weakref
@@ -496,3 +497,45 @@ def test_importing_starts_and_loads_nothing():
         print({"torch", "wandb", "grpc"} & sys.modules.keys(), threading.active_count())
     """)
     assert done.stdout == "set() 1\n", done.stderr
+
+
+def test_a_step_and_a_layout_set_before_the_decorators_settings_hold():
+    with capture() as captured:
+        ot.set_step(1000)
+        ot.set_layout(replica=3)
+        ot.instrument(run_name="gpt")(train)(2)
+    assert steps(captured) == [1000, 1001]
+    assert captured.spans[0]["resource"]["train.replica"] == 3
+
+
+def test_a_break_at_the_top_of_the_body_is_no_update():
+    with capture() as captured, ot.training_loop():
+        for _ in range(2):
+            for batch in ot.iterations(range(9)):
+                if batch == 2:
+                    break
+                with ot.forward():
+                    pass
+    assert steps(captured, "forward") == [0, 1, 2, 3]
+    assert captured.rows[0]["iteration"] == 4
+
+
+def test_the_secrets_of_a_checkpoints_url_are_left_out():
+    with capture() as captured, ot.checkpoint_load("https://me:pass@host/m.pt?Signature=x"):
+        pass
+    assert captured.spans[0]["attributes"]["train.checkpoint.path"] == "https://host/m.pt"
+
+
+def test_an_exception_from_a_signal_handler_passes_through_our_code(monkeypatch):
+    def preempted(number, frame):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, preempted)
+    monkeypatch.setattr(
+        "otel_train.session.Session.flush", lambda *args: signal.raise_signal(signal.SIGUSR1)
+    )
+    try:
+        with pytest.raises(TimeoutError), ot.training_loop():
+            pass
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -1,5 +1,6 @@
 """However a process ends or forks, its status is its own and its spans are kept."""
 
+import multiprocessing
 import os
 import re
 import signal
@@ -259,3 +260,37 @@ def test_nobody_talks_to_a_store_that_is_gone():
     job = jobs.run(frees_the_port, 2, group=False)
     assert "c10d" not in job.output(0) + job.output(1)
     assert jobs.recorded().rows[0]["profiler/ranks_reporting"] == 2
+
+
+def in_a_pool(number):
+    with ot.span("work"):
+        return ot.runs.session is None
+
+
+def uses_a_pool(rank):
+    with ot.training_loop(), multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.map(in_a_pool, [0])
+
+
+def test_a_pools_worker_starts_no_run():
+    assert jobs.run(uses_a_pool).results == [[True]]
+
+
+def two_groups(rank):
+    @ot.instrument
+    def train(name):
+        dist.init_process_group("gloo", f"file://{Path(name).absolute()}", rank=rank, world_size=2)
+        list(ot.iterations(range(3)))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    train("first")
+    train("second")
+    return ot.flush(60)
+
+
+def test_with_a_second_process_group_rank_0_waits_for_nobody_and_says_so():
+    job = jobs.run(two_groups, 2, group=False)
+    assert job.results == [True, True]
+    assert job.output(0).count("rank 0's alone") == 1
+    assert [row["profiler/ranks_reporting"] for row in jobs.recorded().rows] == [2, 1]

@@ -512,3 +512,17 @@ def test_a_decorated_epoch_counts_on():
     assert captured.tree() == [("training_loop", [STEP, STEP])] * 2
     assert values(captured.named("iteration"), "step") == [0, 1, 2, 3]
     assert values(captured.named("iteration"), "epoch") == [0, 0, 1, 1]
+
+
+def test_a_body_that_evaluates_and_then_logs_keeps_the_two_apart():
+    def loop(model, optimizer):
+        for batch in loader(2):
+            update(model, optimizer, batch)
+            for held_out in loader(2):
+                evaluate(model, [held_out])
+                ot.log(loss=1, accuracy=0)
+            ot.log(loss=10, accuracy=1)
+
+    rows = trace(loop).rows
+    assert [(row["val/loss"], row["val/accuracy"]) for row in rows[:2]] == [(1, 0)] * 2
+    assert (rows[2]["profiler/loss"], rows[2]["profiler/accuracy"]) == (10, 1)

@@ -115,3 +115,9 @@ def test_the_global_provider_stays_the_applications(order):
     captured = jobs.recorded()
     assert (done.stdout.strip(), done.stderr) == (captured.named("iteration")[0]["span_id"], "")
     assert captured.tree() == [("training_loop", ["iteration"])]
+
+
+def test_writes_to_the_current_span_reach_the_users_own(tracer):
+    with capture() as captured, tracer.start_as_current_span("job"), ot.training_loop():
+        trace.get_current_span().set_attribute("seen", True)
+    assert captured.named("job")[0]["attributes"]["seen"]

@@ -207,3 +207,17 @@ def test_wandb_false():
     jobs.run(left_alone)
     [run] = offline_runs()
     assert (run.rows, "otel_train" in run.config) == ([], False)
+
+
+def logs_by_epoch(rank):
+    wandb.init(resume="allow")
+    for epoch in range(2):
+        ot.instrument(log_every=1)(loop)(10)
+        wandb.log({"epoch": epoch}, step=epoch)
+    wandb.finish()
+
+
+def test_a_backlog_does_not_take_the_steps_of_a_run_that_may_be_resumed():
+    assert "only in metrics.jsonl" in jobs.run(logs_by_epoch).output()
+    assert [row["_step"] for row in offline_runs()[0].rows] == [0, 1]
+    assert len(jobs.recorded().rows) == 20

@@ -65,6 +65,9 @@ class Resource:
             }
         )
 
+    def take_layout(self, other: "Resource") -> None:
+        self._layout = other._layout
+
     def set_layout(self, replica: int | None, pipeline_stage: int, *, by_hand: bool) -> None:
         """The user's word replaces any other; a guess only fills a gap."""
         if by_hand or self._layout is None:

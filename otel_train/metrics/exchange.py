@@ -8,7 +8,7 @@ from typing import Any
 from otel_train.background import Background, Backlog, Deadline, give_way
 from otel_train.cluster import store as stores
 from otel_train.cluster.mailbox import Receiver, Sender
-from otel_train.guard import contained, logger
+from otel_train.guard import contained, logger, warn_once
 from otel_train.metrics.gather import ARRIVED, LEFT, Gather
 from otel_train.metrics.ledger import Ledger
 from otel_train.metrics.rows import Row
@@ -34,6 +34,7 @@ class Exchange:
         self._receiver: Receiver | None = None
         self._idle_poll_s = 0.0
         self._rank: int | None = None
+        self._world_size = 1
         self._leaving = False
         self._lock = threading.Lock()
         """Guards the gather and the ledger."""
@@ -60,7 +61,7 @@ class Exchange:
 
     def conclude(self, deadline: Deadline) -> list[Row]:
         """On rank 0: make rows of all that there is, and return that of the open window."""
-        gather = self._gather
+        gather = self._gather if self._receiver else None
         self._wait(lambda: not self._behind() and (not gather or gather.peek()[1]), deadline)
         with self._lock:
             peeked = gather.peek()[0] if (gather := self._gather) else []
@@ -97,7 +98,7 @@ class Exchange:
     def _behind(self) -> bool:
         if (sender := self._sender) is not None:
             return not (sender.idle or sender.reader_left)
-        return self._gather is not None and self._gather.waiting
+        return self._receiver is not None and self._gather is not None and self._gather.waiting
 
     def _only_strangers(self) -> bool:
         """A rank that has never spoken is probably not traced, and not worth a long wait."""
@@ -129,7 +130,7 @@ class Exchange:
         if identity.rank == 0:
             self._gather = Gather(identity.world_size)
             self._idle_poll_s = max(2 * _PERIOD_S, identity.world_size / _SLOTS_PER_S)
-        self._rank = identity.rank
+        self._rank, self._world_size = identity.rank, identity.world_size
         if store is None or identity.world_size == 1:
             return
         try:
@@ -161,6 +162,8 @@ class Exchange:
     def _merge(self, gather: Gather, own: list[Summary], lines: list[bytes]) -> None:
         for summary in own:
             self._take(gather, summary)
+            if summary.window and self._receiver is None and self._world_size > 1 and not lines:
+                warn_once("alone", "without the job's store, the metrics are rank 0's alone")
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):
                 self._take(gather, Summary.loads(line))

@@ -194,7 +194,7 @@ class Meter:
             counts.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
             counts.shared.add(BATCHES, 1)
         for batch in batches:
-            logged.add_numbers(self._window.shared, batch)
+            logged.add_numbers(counts.shared, batch)
             if len(counts.keys) < 8 * MAX_KEYS:
                 counts.keys += batch.hashed_keys()
             if not logged.add_validation(counts.shared, batch):

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.guard import warn_once
+from otel_train.guard import pass_on_if_users, warn_once
 from otel_train.metrics import charts
 from otel_train.metrics.rows import X_AXIS, Row
 
@@ -45,6 +45,7 @@ class Mirror:
         self._run: Any = None
         self._own_run: Any = None
         self._may_start = drives
+        self._user_logs = False
         self._configured = self._over = False
         """Over: the run has finished or failed, and gets no more rows."""
         self._defined: set[str] = set()
@@ -100,7 +101,7 @@ class Mirror:
             self._ride(run)
 
     def _follow(self, run: Any) -> None:
-        self._run, self._rider = run, None
+        self._run, self._rider, self._user_logs = run, None, False
         self._configured = self._over = False
         self._defined.clear()
         if run is None:
@@ -126,6 +127,11 @@ class Mirror:
             self._rows.extend(self._before_finish())
         if not self._over and not getattr(run, "_is_finished", False):
             self._pump()
+            resumable = run.settings.resume not in (None, False, "never")
+            if resumable and self._user_logs and len(self._rows) >= _NAG_AT:
+                # Each would take a step, and wandb would drop as many of a resumed job's rows.
+                warn_once("resume", f"{len(self._rows)} rows are only in metrics.jsonl, not wandb")
+                self._rows.clear()
             self._commit(run)
 
     def _ride(self, run: Any) -> None:
@@ -133,6 +139,7 @@ class Mirror:
         while self._rows:
             row = self._rows[0]
             if self._rider is None or self._rider[0] != step:
+                self._user_logs |= self._rider is not None
                 self._rider = (step, row.iteration, set())
             _, iteration, keys = self._rider
             if iteration != row.iteration or not keys.isdisjoint(row.values):
@@ -182,6 +189,7 @@ class Mirror:
         try:
             call()
         except Exception as error:
+            pass_on_if_users(error)
             self._over = True
             # Not the error's text, which can hold the API key.
             warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")

@@ -78,7 +78,8 @@ def validation_values(merged: Merged, datasets: Names) -> dict[str, Any]:
         values["val/unstable_count"] = shared.total(logged.UNSTABLE) or 0
     for key, name in shared.under(logged.LOSS):
         values[f"val/loss_per_dataset/{name}"] = shared.mean(key)
-    return known(values)
+    numbers = {f"val/{name}": shared.mean(key) for key, name in shared.under(logged.NUMBER)}
+    return known(numbers) | known(values)
 
 
 class DataMix:
@@ -141,7 +142,8 @@ def _bounded(stats: Stats, datasets: Names) -> Stats:
     bounded = Stats()
     for key, stat in stats.items():
         group, slash, name = key.partition("/")
-        bounded.put(f"{group}/{datasets.admit(name)}" if slash else key, *stat)
+        by_dataset = slash and group != logged.NUMBER
+        bounded.put(f"{group}/{datasets.admit(name)}" if by_dataset else key, *stat)
     return bounded
 
 

@@ -4,6 +4,17 @@ from collections.abc import Callable
 
 from opentelemetry import context, trace
 
+_WRITERS = (
+    "is_recording",
+    "set_attribute",
+    "set_attributes",
+    "add_event",
+    "add_link",
+    "record_exception",
+    "set_status",
+    "update_name",
+)
+
 
 class Bridge(trace.NonRecordingSpan):
     """The current span for as long as any phase is open, which spares a switch for each phase."""
@@ -12,6 +23,10 @@ class Bridge(trace.NonRecordingSpan):
         self._open_phase: Callable[[], trace.SpanContext | None] | None = open_phase
         self._outer = trace.get_current_span()
         super().__init__(self._outer.get_span_context())
+        # What the user writes to "the current span" is meant for their own.
+        for method in _WRITERS:
+            if hasattr(self._outer, method):
+                setattr(self, method, getattr(self._outer, method))
         self._token = context.attach(trace.set_span_in_context(self))
 
     def get_span_context(self) -> trace.SpanContext:

@@ -75,7 +75,7 @@ class Structure:
         self._run = run
         self._passes = itertools.count()
         self._searches = _DEVICE_SEARCHES
-        self._step_was_set = False
+        self._step_was_set = self._training_logs = False
         self._held: list[Record] = []
 
     # Loops
@@ -189,7 +189,7 @@ class Structure:
             outer.logs = [*(outer.logs or ()), *iteration.logs]
             outer.awaited += iteration.awaited
         elif iteration.logs:
-            self._note(iteration.logs, iteration.awaited)
+            self._note(iteration.logs, iteration.awaited, self.validation)
 
     def close_iteration(self, iteration: Iteration) -> None:
         recorder = self.recorder
@@ -293,23 +293,34 @@ class Structure:
 
     def log(self, given: Mapping[str, Any]) -> None:
         validation = self.validation
+        if validation is not None and self._follows_evaluation(validation):
+            validation = None
+        self._training_logs |= validation is None
         iteration = self.iteration or (validation.last if validation else self.last)
         holder = iteration or Note()
         entry = self.recorder.copy(holder, given, values.MAX_LOGGED_ITEMS)
         if iteration is None or len(iteration.logs or ()) >= MAX_LOGS:
-            self._note([entry], holder.awaited)
+            self._note([entry], holder.awaited, validation)
             return
         if iteration.logs is None:
             iteration.logs = []
         iteration.logs.append(entry)
         if iteration.taken:
             # The worker pops what it reads, so the entry counts once, whoever wins this race.
-            self._note(iteration.logs, iteration.awaited)
+            self._note(iteration.logs, iteration.awaited, validation)
 
-    def _note(self, logs: list[dict[str, Any]], awaited: tuple[Mark, ...]) -> None:
+    def _follows_evaluation(self, validation: Validation) -> bool:
+        """Whether a log is the training step's, in a body that evaluates first and logs last."""
+        if not validation.auto or self.iteration or not self.last or self.last.logs is not None:
+            return False
+        return self._training_logs or bool(validation.last and validation.last.logs is not None)
+
+    def _note(
+        self, logs: list[dict[str, Any]], awaited: tuple[Mark, ...], validation: Validation | None
+    ) -> None:
         note = Note()
         note.logs = logs
-        note.validation, note.awaited, note.end_ns = self.validation, awaited, now_ns()
+        note.validation, note.awaited, note.end_ns = validation, awaited, now_ns()
         self.recorder.publish(note)
 
     # The rest

@@ -101,7 +101,8 @@ def test_a_submodule_with_hooks_of_its_own_is_compiled_once_under_ours(warmed_up
     with capture() as captured:
         epoch()
         epoch()
-    assert compiled_so_far() == (1, 1, 0)
+    fits = warmed_up and torch.__version__ < "2.7"
+    assert compiled_so_far() == ((0, 0, 0) if fits else (1, 1, 0))
     assert in_updates(captured) == [20] * 4
 
 

@@ -61,6 +61,9 @@ def test_inside_the_decorator_and_resumed_in_mid_epoch():
 
 
 def test_a_dataset_of_unknown_length():
+    # The trainer of 5.20 begins an epoch after every update of this data, where 5.27 makes two.
+    pytest.importorskip("transformers", minversion="5.27")
+
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(language.samples(48))
