@@ -6,6 +6,7 @@ differently. `faulthandler` installs a C handler that Python does not see, and a
 to a file: here a pipe, which wakes our thread. That saves the spans and sends the signal again.
 """
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -23,6 +24,7 @@ class Sigterm:
     def __init__(self, save: Callable[[], None]) -> None:
         global _active
         self._save = save
+        self._libc = ctypes.PyDLL(None)
         self._reading, self._writing = os.pipe()
         # A full pipe must not stop the thread that happens to run the handler.
         os.set_blocking(self._writing, False)
@@ -46,9 +48,12 @@ class Sigterm:
 
     def _wait(self) -> None:
         if os.read(self._reading, 1) != _CLOSE:
+            # Under Slurm a rank gets the signal twice, from Slurm and from torchrun. The second
+            # must neither end the saving nor make faulthandler read the stacks of threads that are
+            # now busy, which can crash. So it gets a C function that does nothing.
+            self._libc.signal(int(signal.SIGTERM), self._libc.getpid)
             with contained("saving the spans on SIGTERM"):
                 self._save()
-            # Only now: under Slurm a rank gets the signal twice, from Slurm and from torchrun.
             faulthandler.unregister(signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)
 
