@@ -105,9 +105,7 @@ class Session:
 
     def prepare_iterations(self, recorder: Recorder) -> None:
         self._settle()
-        proposed = self._membership.proposed
-        leads = proposed is not None and proposed.rank == 0
-        if leads and self.settings.wandb and self.metrics.mirror is None:
+        if self._rank() == 0 and self.settings.wandb and self.metrics.mirror is None:
             self.between_iterations = self.metrics.start_mirror(self._before_wandb_finish).pump
             self.between_iterations()
         timeline = recorder.use_device(timed=self.settings.clock == "auto")
@@ -115,7 +113,7 @@ class Session:
             self.resource.update(timeline.describe())
             self.metrics.sensors.watch(self.resource.attributes[schema.GPU_UUID])
 
-    def loop_ended(self, recorder: Recorder, failed: bool) -> None:
+    def loop_ended(self, failed: bool) -> None:
         """A forked child may leave through os._exit next, so this is the time to flush."""
         self._failed = failed
         with contained("the end of the loop"):
@@ -188,9 +186,7 @@ class Session:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
         if not self.used and not self.worker.has_foreign:
             return False
-        self._settle()
-        if not Deadline(store.PATIENCE_S).wait_for(lambda: self._membership.identity):
-            self._membership.settle_alone()
+        self._settle_within(store.PATIENCE_S)
         if (mine := self._mine()) is not None:
             Deadline(DEVICE_S).wait_for(mine.recorder.poll_device)
         self.worker.catch_up(Deadline(WORKER_S))
@@ -216,9 +212,7 @@ class Session:
             structure.interrupt(Failure(message="SIGTERM", interrupted=True))
         deadline = Deadline(SIGTERM_S)
         if self.used:
-            self._settle()
-            if not Deadline(SIGTERM_S / 4).wait_for(lambda: self._membership.identity):
-                self._membership.settle_alone()
+            self._settle_within(SIGTERM_S / 4)
             self.worker.flush(deadline)
             self.metrics.exchange.flush(Deadline(GLANCE_S))
             self._outlet.flush(deadline)
@@ -238,6 +232,12 @@ class Session:
         if self._membership.begin() and (proposed := self._membership.proposed) is not None:
             self.world_size = proposed.world_size
             self.metrics.exchange.join(self._membership.agree)
+
+    def _settle_within(self, timeout_s: float) -> None:
+        """Have the ids by then, if need be without the other ranks."""
+        self._settle()
+        if not Deadline(timeout_s).wait_for(lambda: self._membership.identity):
+            self._membership.settle_alone()
 
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_train import schema
@@ -79,7 +78,7 @@ class Encoder:
     def take(self, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:
         request = self._request
         if self._spans:
-            request.resource_spans[0].resource.CopyFrom(encode_resource(resource))
+            attributes.fill(request.resource_spans[0].resource.attributes, resource)
         else:
             del request.resource_spans[0]
         self._start_request()
@@ -252,12 +251,6 @@ class Encoder:
             attributes.fill(span.attributes, dict(zip(pairs[::2], pairs[1::2], strict=True)))
             fragment = self._fragments[pairs] = span.SerializeToString()
         return fragment
-
-
-def encode_resource(values: Mapping[str, Any]) -> Resource:
-    resource = Resource()
-    attributes.fill(resource.attributes, values)
-    return resource
 
 
 def _gather(collective: Record, parent: Record) -> bool:

@@ -49,7 +49,7 @@ class Run(Protocol):
 
     def prepare_iterations(self, recorder: Recorder) -> None: ...
 
-    def loop_ended(self, recorder: Recorder, failed: bool) -> None: ...
+    def loop_ended(self, failed: bool) -> None: ...
 
 
 class Structure:
@@ -347,7 +347,7 @@ class Structure:
             self.window = self.last = None
             self.recorder.close(record)
             self.failed = failure is not None
-            self._run.loop_ended(self.recorder, self.failed)
+            self._run.loop_ended(self.failed)
         elif record.name in (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD):
             self.recorder.pause(record)
             _note_file_size(record)
