@@ -14,18 +14,19 @@ import psutil
 
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
-from otel_train import runs, settings
-from otel_train.background import Deadline
+from otel_train import settings
+from otel_train.cluster.identity import Identity
 from otel_train.cluster.mailbox import Sender
 from otel_train.cluster.resource import Resource
 from otel_train.cluster.store import StoreAddress
+from otel_train.metrics.aggregator import Aggregator
 from otel_train.metrics.exchange import Exchange
-from otel_train.metrics.files import Files
-from otel_train.metrics.ledger import Ledger
 from otel_train.metrics.rows import Row
-from otel_train.metrics.summary import Summary
+from otel_train.metrics.sinks.files import FileSink
+from otel_train.metrics.summary import RankSummary
 from otel_train.metrics.totals import Totals
-from otel_train.shapes import Identity
+from otel_train.runtime import current
+from otel_train.runtime.background import Deadline
 
 WINDOWS = 12
 KEYS = 1_000_000
@@ -36,8 +37,8 @@ def real_summary() -> bytes:
     lines: list[bytes] = []
     with tempfile.TemporaryDirectory() as folder:
         ot.init(endpoint="none", dir=folder)
-        ledger = runs.session.metrics.ledger
-        ledger.note_timers = lambda summary: lines.append(summary.dumps())
+        aggregator = current.session.metrics.aggregator
+        aggregator.note_timers = lambda summary: lines.append(summary.dumps())
         with ot.training_loop():
             for step in ot.iterations(range(50)):
                 with ot.forward():
@@ -52,8 +53,8 @@ def real_summary() -> bytes:
     return lines[0]
 
 
-def summary_of(line: bytes, rank: int, window: int) -> Summary:
-    summary = Summary.loads(line)
+def summary_of(line: bytes, rank: int, window: int) -> RankSummary:
+    summary = RankSummary.loads(line)
     summary.rank = summary.replica = rank
     summary.iteration = end = 50 * (window + 1)
     summary.position = (0, end, 0)
@@ -91,13 +92,13 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     identity = Identity(
         run_id="run", launch_id="launch", rank=0, local_rank=0, world_size=world_size, host="host"
     )
-    loaded, files, times = settings.load({}), Files(None), []
+    loaded, files, times = settings.load({}), FileSink(None), []
     resource = Resource(loaded, first_in_process=True)
     resource.identify(identity)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
         files.open(Path(folder))
-        exchange = Exchange(Ledger(loaded, resource, Totals(), files, rows.append))
+        exchange = Exchange(Aggregator(loaded, resource, Totals(), files, rows.append))
         exchange.join(lambda: (identity, address.connect()))
         for window in range(WINDOWS):
             start = time.process_time()

@@ -19,7 +19,7 @@ def measure(url: str) -> None:
     from torch import nn
 
     import otel_train as ot
-    from otel_train.decorator import hooked
+    from otel_train.api.decorator import hooked
 
     torch.set_num_threads(1)
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)

@@ -17,9 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from otel_train.cli.report import report
 from otel_train.diagnose.live import LiveDiagnosis
-from otel_train.export import stored
-from otel_train.report.command import report
+from otel_train.otlp import stored
 from tests.diagnose.synthetic import Job
 from tests.report.spans import ranks_of, write_journals
 

@@ -8,7 +8,7 @@ import psutil
 import otel_train as ot
 from benchmarks.measuring import verdict
 from benchmarks.sink import sink
-from otel_train import runs
+from otel_train.runtime import current
 
 STEPS = 1_000_000
 WARM_UP = 100_000
@@ -35,7 +35,7 @@ def main() -> None:
         deadline = time.monotonic() + 600
         while not ot.flush() and time.monotonic() < deadline:
             time.sleep(1)
-        dropped = runs.session.health()["otel_train.spans.dropped"]
+        dropped = current.session.health()["otel_train.spans.dropped"]
         ot.shutdown()
         made, received = 5 * STEPS + STEPS // 20, receiver.take_count()
     growth = max(memory) - memory[0]

@@ -1,28 +1,22 @@
 """Trace PyTorch training with OpenTelemetry. Importing this starts nothing."""
 
-from otel_train.api import (
+from otel_train.api.decorator import instrument
+from otel_train.api.phase import Phase
+from otel_train.api.phases import (
     backward,
     checkpoint_load,
     checkpoint_save,
     dataloading,
-    flush,
     forward,
-    init,
     iteration,
     iterations,
-    log,
     optimizer_init,
     optimizer_step,
-    set_layout,
-    set_step,
-    shutdown,
     span,
-    span_processor,
     training_loop,
     validation,
 )
-from otel_train.decorator import instrument
-from otel_train.phase import Phase
+from otel_train.api.run import flush, init, log, set_layout, set_step, shutdown, span_processor
 from otel_train.settings import SettingError
 
 __all__ = [

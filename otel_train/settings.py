@@ -6,13 +6,13 @@ import numbers
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 from urllib.parse import quote, urlsplit
 
-from otel_train.guard import warn_once
+from otel_train.runtime.guard import warn_once
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -29,7 +29,7 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
-    """Checked settings. docs/settings.md says what each one means."""
+    """Checked settings, with their defaults. `SettingKeywords` says what each one means."""
 
     run_name: str
     run_id: str | None = None
@@ -210,25 +210,51 @@ def _exporters(value: Any) -> tuple["SpanExporter", ...]:
     return exporters
 
 
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "run_name": _text,
-    "run_id": _run_id,
-    "first_step": _whole(0),
-    "endpoint": check_endpoint,
-    "dir": _folder,
-    "max_journal_mb": _positive,
-    "summary_dir": _summary_dir,
-    "data_stats_every": _whole(1),
-    "log_every": _whole(1),
-    "skip_first_steps": _whole(0),
-    "steps_per_trace": _whole(0),
-    "trace_every": _whole(1),
-    "detail": _choice("phases", "iterations", "loop"),
-    "wandb": _choice("auto", switch=True),
-    "exporters": _exporters,
-    "hang_timeout": _positive,
-    "clock": _choice("auto", "host"),
-    "nvtx": _choice(switch=True),
-    "flops_per_token": _positive,
-    "trace_url": _text,
-}
+class SettingKeywords(TypedDict, total=False):
+    """The settings as keywords, each with the function that checks it. None leaves one unset."""
+
+    run_name: Annotated[str | None, _text]
+    """The `service.name`. By default, the script's name."""
+    run_id: Annotated[str | int | None, _run_id]
+    """Give a resumed job the same id to join its launches into one run."""
+    first_step: Annotated[int | None, _whole(0)]
+    """The step of the first iteration: after a resume, the updates done so far."""
+    endpoint: Annotated[str | None, check_endpoint]
+    """The collector's address, by default localhost:4318. "none" only writes the journal."""
+    dir: Annotated[str | os.PathLike[str] | None, _folder]
+    """Journals and summaries go to `<dir>/<run id>/`. By default, `otel_runs`."""
+    max_journal_mb: Annotated[float | None, _positive]
+    """The size of one rank's journal of one launch (512). Past it, the oldest spans go."""
+    summary_dir: Annotated[str | os.PathLike[str] | None, _summary_dir]
+    """A folder or an fsspec URL for the summary files. By default, the run's folder."""
+    data_stats_every: Annotated[int | None, _whole(1)]
+    """Metrics windows between two reports of the data mix (1)."""
+    log_every: Annotated[int | None, _whole(1)]
+    """Iterations in a metrics window (50)."""
+    skip_first_steps: Annotated[int | None, _whole(0)]
+    """Warm-up steps of each launch, which are left out of times and rates (1)."""
+    steps_per_trace: Annotated[int | None, _whole(0)]
+    """Iterations in a trace (20, or fewer in a large job). 0 makes the whole loop one trace."""
+    trace_every: Annotated[int | None, _whole(1)]
+    """Keep only every n-th trace (1). Metrics and the diagnosis still see every step."""
+    detail: Annotated[
+        Literal["phases", "iterations", "loop"] | None, _choice("phases", "iterations", "loop")
+    ]
+    """The finest level that gets spans ("phases")."""
+    wandb: Annotated[bool | Literal["auto"] | None, _choice("auto", switch=True)]
+    """By default, "auto" adds to your wandb run. Use True if you log nothing yourself."""
+    exporters: Annotated["SpanExporter | Sequence[SpanExporter] | None", _exporters]
+    """OpenTelemetry SDK exporters that also get the spans."""
+    hang_timeout: Annotated[float | None, _positive]
+    """Seconds without progress before a hang is reported. By default it adapts to the job."""
+    clock: Annotated[Literal["auto", "host"] | None, _choice("auto", "host")]
+    """By default, "auto" times spans with CUDA events on a GPU. "host" never does."""
+    nvtx: Annotated[bool | None, _choice(switch=True)]
+    """Also emit an NVTX range for each span."""
+    flops_per_token: Annotated[float | None, _positive]
+    """For TFLOP/s and MFU. It is about 6 times the model's parameters."""
+    trace_url: Annotated[str | None, _text]
+    """The link to the traces in wandb's config. `{run_id}` is filled in."""
+
+
+_CHECKS = {name: hint.__metadata__[0] for name, hint in SettingKeywords.__annotations__.items()}

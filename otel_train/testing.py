@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from typing_extensions import Unpack
 
-from otel_train import guard, runs, schema, settings
-from otel_train.export import attributes, stored
+from otel_train import schema, settings
+from otel_train.journal import reader
+from otel_train.otlp import attributes
+from otel_train.runtime import current, guard
+from otel_train.settings import SettingKeywords
 
 Span = dict[str, Any]
 
@@ -76,7 +80,7 @@ class Captured(Spans):
     def load(self, directory: Path) -> "Captured":
         """Read all the runs in `directory`, which is what the `dir` setting was."""
         folders = sorted({path.parent for path in directory.glob("*/*/*.journal")})
-        frames = (frame for folder in folders for frame in stored.journal_frames(folder, []))
+        frames = (frame for folder in folders for frame in reader.journal_frames(folder, []))
         self.spans = Spans(frame.request() for frame in frames).spans
         files = sorted(directory.glob("*/metrics.jsonl"), key=lambda path: path.stat().st_mtime_ns)
         self.rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
@@ -84,7 +88,7 @@ class Captured(Spans):
 
 
 @contextmanager
-def capture(**arguments: Any) -> Iterator[Captured]:
+def capture(**arguments: Unpack[SettingKeywords]) -> Iterator[Captured]:
     """Run the block with these settings, in a temporary folder, and send nothing anywhere.
 
     A run in progress is set aside until the block ends. A fault inside otel_train, which would
@@ -94,14 +98,14 @@ def capture(**arguments: Any) -> Iterator[Captured]:
     captured, faults = Captured(), list(guard.faults)
     with tempfile.TemporaryDirectory() as temporary:
         folder = given.pop("dir", Path(temporary))
-        previous = runs.swap()
-        runs.defaults = {"wandb": False} | given
-        runs.overrides = {"dir": folder, "endpoint": given.get("endpoint", "none")}
+        previous = current.swap()
+        current.defaults = {"wandb": False} | given
+        current.overrides = {"dir": folder, "endpoint": given.get("endpoint", "none")}
         try:
             yield captured
         finally:
-            runs.stop()
-            runs.swap(previous)
+            current.stop()
+            current.swap(previous)
             captured.load(folder)
     for fault in guard.faults:
         if not any(fault is earlier for earlier in faults):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import otel_train as ot
-from otel_train import guard
+from otel_train.runtime import guard
 from tests.receiver import Receiver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

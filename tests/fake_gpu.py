@@ -11,7 +11,7 @@ from unittest import mock
 
 import pynvml
 
-from otel_train.record import cuda
+from otel_train.sensors import cuda
 
 UUIDS = [f"0000000{n}-aaaa-bbbb-cccc-dddddddddddd" for n in range(4)]
 

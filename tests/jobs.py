@@ -21,7 +21,14 @@ ROOT = Path(__file__).parents[1]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "otel_train.session", "otel_train.hooks.install", "pytest", "wandb"]
+    [
+        "torch",
+        "torch._dynamo",
+        "otel_train.runtime.session",
+        "otel_train.hooks.install",
+        "pytest",
+        "wandb",
+    ]
 )
 
 

@@ -15,8 +15,8 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train as ot
-from otel_train import guard
 from otel_train.record.records import Record
+from otel_train.runtime import current, guard
 from otel_train.testing import capture
 from tests import jobs
 from tests.models import BATCH, STEP
@@ -107,7 +107,7 @@ def test_endless_starts_keep_the_stack_bounded():
     with capture() as captured:
         for number in range(300):
             ot.span(f"span {number}").start()
-        assert len(ot.runs.threads.structure.recorder.stack) == 100
+        assert len(current.threads.structure.recorder.stack) == 100
     assert len(captured.spans) == 300
 
 
@@ -440,9 +440,9 @@ def test_exporters_get_the_same_spans_and_may_fail(warned):
         "otel_train.record.structure.Structure.close_iteration",
         "otel_train.hooks.finder.Finder.begin_forward",
         "otel_train.metrics.meter.Meter.add",
-        "otel_train.export.encoder.Encoder.take",
-        "otel_train.export.journal.Journal.append",
-        "otel_train.metrics.ledger.Ledger.add",
+        "otel_train.otlp.encoder.Encoder.take",
+        "otel_train.journal.segments.Journal.append",
+        "otel_train.metrics.aggregator.Aggregator.add",
     ],
 )
 def test_a_bug_of_ours_warns_and_training_goes_on(broken, monkeypatch, warned):
@@ -487,7 +487,7 @@ def test_switched_off(monkeypatch, tmp_path):
 
 def test_a_log_alone_starts_no_run():
     ot.log(loss=1)
-    assert ot.runs.session is None
+    assert current.session is None
 
 
 def test_importing_starts_and_loads_nothing():
@@ -532,7 +532,8 @@ def test_an_exception_from_a_signal_handler_passes_through_our_code(monkeypatch)
 
     previous = signal.signal(signal.SIGUSR1, preempted)
     monkeypatch.setattr(
-        "otel_train.session.Session.flush", lambda *args: signal.raise_signal(signal.SIGUSR1)
+        "otel_train.runtime.session.Session.flush",
+        lambda *args: signal.raise_signal(signal.SIGUSR1),
     )
     try:
         with pytest.raises(TimeoutError), ot.training_loop():

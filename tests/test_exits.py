@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_train as ot
-from otel_train.cli import main
+from otel_train.cli.main import main
+from otel_train.runtime import current
 from tests import jobs
 from tests.models import Slow, loader, setup, update
 from tests.receiver import Receiver, eventually, free_port
@@ -264,7 +265,7 @@ def test_nobody_talks_to_a_store_that_is_gone():
 
 def in_a_pool(number):
     with ot.span("work"):
-        return ot.runs.session is None
+        return current.session is None
 
 
 def uses_a_pool(rank):

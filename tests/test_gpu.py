@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import otel_train as ot
-from otel_train import runs
-from otel_train.metrics.gpu import peak_tflops
+from otel_train.runtime import current
+from otel_train.sensors.nvml import peak_tflops
 from otel_train.testing import capture
 from tests.fake_gpu import UUIDS, FakeGpu
 from tests.receiver import eventually
@@ -127,7 +127,7 @@ def test_attributes_and_sensors_are_those_of_the_device_in_use(
     settings = {"dir": "runs", "run_id": "r", "flops_per_token": 1e9}
     with gpu.installed(), capture(**settings) as captured, ot.training_loop():
         step(gpu)
-        eventually(lambda: runs.session.metrics.sensors.reading)
+        eventually(lambda: current.session.metrics.sensors.reading)
         with ot.iteration():
             ot.log(tokens=100)
     span, row = captured.named("iteration")[1], captured.rows[0]

@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.cli import main
-from otel_train.export import attributes, frames, otlp_json, stored
-from otel_train.export.delivery import halves
-from otel_train.export.frames import Frame
-from otel_train.export.journal import Journal
+from otel_train.cli.main import main
+from otel_train.journal import frames
+from otel_train.journal.frames import Frame
+from otel_train.journal.segments import Journal
+from otel_train.otlp import attributes, otlp_json, stored
+from otel_train.otlp.delivery import halves
 from otel_train.testing import Spans
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 import otel_train as ot
 from otel_train import settings
 from otel_train.cluster import identity
+from otel_train.cluster.identity import Identity
 from otel_train.cluster.mesh import place_in
-from otel_train.export.layout import TraceLayout
-from otel_train.record.records import Loop, Window
-from otel_train.shapes import Identity
+from otel_train.otlp.trace_ids import TraceIds
+from otel_train.record.records import Loop, TraceWindow
 from tests import jobs
 from tests.models import Slow, loader, setup, update, weights
 
@@ -238,10 +238,10 @@ def test_a_batch_script_is_one_process(monkeypatch):
 
 
 def test_a_trace_holds_sixteen_ranks():
-    window = Window()
+    window = TraceWindow()
     window.loop = Loop(0, counted=True)
     fields = {"run_id": "r", "launch_id": "l", "local_rank": 0, "world_size": 40, "host": "h"}
-    layouts = [TraceLayout(Identity(rank=rank, **fields), settings.load({})) for rank in range(40)]
+    layouts = [TraceIds(Identity(rank=rank, **fields), settings.load({})) for rank in range(40)]
     ids = [layout.trace_id(window) for layout in layouts]
     assert [ids.count(each) for each in dict.fromkeys(ids)] == [16, 16, 8]
     assert [rank for rank, layout in enumerate(layouts) if layout.writes_roots] == [0, 16, 32]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import otel_train as ot
-from otel_train import runs
+from otel_train.runtime import current
 from otel_train.testing import capture
 from tests import jobs
 from tests.receiver import eventually
@@ -27,7 +27,7 @@ def train(steps=5, wrap=lambda model: model):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
-        if runs.session is not None:
+        if current.session is not None:
             ot.log(loss=loss)
     return losses
 
@@ -68,7 +68,7 @@ def test_tracing_changes_no_loss_and_never_synchronizes():
 def test_the_sensors_are_those_of_the_device():
     with capture() as captured:
         ot.instrument(train)()
-        reading = eventually(lambda: runs.session.metrics.sensors.reading)
+        reading = eventually(lambda: current.session.metrics.sensors.reading)
     listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
     assert captured.spans[-1]["resource"]["gpu.uuid"] in listed.stdout
     assert 5 < reading.temperature_c < 110

@@ -4,7 +4,7 @@ import pytest
 
 import otel_train as ot
 from otel_train import settings
-from otel_train.export.endpoint import resolve
+from otel_train.otlp.endpoint import resolve
 from otel_train.testing import capture
 
 

@@ -11,9 +11,9 @@ from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 import otel_train as ot
-from otel_train import runs
-from otel_train.cli import main
-from otel_train.export import attributes, stored
+from otel_train.cli.main import main
+from otel_train.otlp import attributes, stored
+from otel_train.runtime import current
 from tests import jobs
 from tests.receiver import Receiver, eventually, free_port
 from tests.tls import Tls
@@ -156,7 +156,7 @@ def test_a_partial_success_is_counted_and_never_sent_again(warned, capsys):
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_the_backlog_drains_from_disk_when_the_collector_returns(protocol, monkeypatch, warned):
-    monkeypatch.setattr("otel_train.export.shipper.BUFFER_BYTES", 5000)
+    monkeypatch.setattr("otel_train.otlp.shipper.BUFFER_BYTES", 5000)
     port = free_port()
     ot.init(endpoint=f"{protocol}://127.0.0.1:{port}", steps_per_trace=0)
     train(200, flush_every=10)
@@ -195,7 +195,7 @@ def test_spans_that_outrun_the_worker_are_counted(monkeypatch, receiver, warned)
 
 
 def test_a_slow_collector_and_a_small_journal_lose_only_what_is_reported(monkeypatch, warned):
-    monkeypatch.setattr("otel_train.export.shipper.BUFFER_BYTES", 100_000)
+    monkeypatch.setattr("otel_train.otlp.shipper.BUFFER_BYTES", 100_000)
     with Receiver() as receiver:
         released = threading.Event()
         receiver.answer = lambda body: released.wait() and None
@@ -230,7 +230,7 @@ def test_a_bad_disk_costs_one_warning_and_shipping_goes_on(fault, receiver, warn
     ot.init(endpoint=receiver.url, run_id="run", steps_per_trace=0)
     ot.iteration().start()
     if fault != "unwritable":
-        journal = folder / f"{runs.session.resource.attributes['train.launch.id']}-rank00000"
+        journal = folder / f"{current.session.resource.attributes['train.launch.id']}-rank00000"
         journal.mkdir(parents=True)
         segment = journal / f"{0:015d}.v1.journal"
         segment.symlink_to("/dev/full") if fault == "full" else os.mkfifo(segment)
@@ -261,7 +261,7 @@ def test_with_no_collector_one_line_says_how_to_push(warned, capsys):
 
 
 def test_an_interrupted_push_goes_on(receiver, monkeypatch, capsys):
-    monkeypatch.setattr("otel_train.export.delivery._FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr("otel_train.otlp.delivery._FIRST_DELAY_S", 0.001)
     run("none", 30, flush_every=10)
     receiver.answer = lambda body: (503, {}, b"") if len(receiver.requests) == 2 else None
     assert main(["push", "otel_runs", "--endpoint", receiver.url]) == 1

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 import otel_train as ot
 from otel_train.cluster import mailbox
-from otel_train.metrics import charts, gather, logged, rows
-from otel_train.metrics.summary import Names, Stats, Summary, merge
+from otel_train.metrics import gather, logged, rows
+from otel_train.metrics.sinks import wandb_charts
+from otel_train.metrics.summary import DatasetNames, RankSummary, Stats, merge
 from otel_train.metrics.timers import Timer
 from otel_train.testing import capture
 
@@ -38,9 +39,9 @@ def summarize(rank, logs, add):
         add(shared, batch)
         logged.add_numbers(shared, batch)
         keys += batch.hashed_keys()
-    summary = Summary(rank=rank, replica=rank, position=(0, 1, 0), shared=shared.pack())
+    summary = RankSummary(rank=rank, replica=rank, position=(0, 1, 0), shared=shared.pack())
     summary.keys = base64.b64encode(keys).decode()
-    return Summary.loads(summary.dumps())
+    return RankSummary.loads(summary.dumps())
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), entries), max_size=12))
@@ -48,12 +49,12 @@ def test_merging_any_split_equals_summarising_the_whole(dealt):
     for add in (logged.add_training, logged.add_validation):
         whole = merge([summarize(0, [entry for _, entry in dealt], add)])
         parts = [summarize(rank, [e for r, e in dealt if r == rank], add) for rank in range(4)]
-        twins = [Summary.loads(part.dumps()) for part in parts]
+        twins = [RankSummary.loads(part.dumps()) for part in parts]
         for twin in twins:
             twin.rank += 4
         for split in (merge(parts), merge(twins + parts)):
             assert split.shared == {name: pytest.approx(s) for name, s in whole.shared.items()}
-    values = rows.validation_values(split, Names())
+    values = rows.validation_values(split, DatasetNames())
     keys = {key for _, entry in dealt for key in entry.get("keys", ())}
     assert values.get("val/num_unique_url_key", 0) == len(keys)
 
@@ -150,7 +151,7 @@ def test_the_data_mix_every_other_window():
 
 
 def test_the_table_keeps_names_as_text_largest_first():
-    table = charts.table({"<b>é/x</b>": (1, 1), "web": (3, 0)})
+    table = wandb_charts.table({"<b>é/x</b>": (1, 1), "web": (3, 0)})
     assert table.split("</tr>")[1:-1] == [
         "<tr><td>web</td><td>75.00%</td><td>0.00%</td><td>3</td><td>0</td>",
         "<tr><td>&lt;b&gt;&#233;/x&lt;/b&gt;</td><td>25.00%</td><td>100.00%</td><td>1</td><td>1</td>",
@@ -200,17 +201,17 @@ def test_a_silent_rank_delays_a_window_by_a_bounded_time(monkeypatch):
 
     room, now = gather.Gather(3), time.monotonic()
     for rank in (0, 1):
-        room.add(Summary(rank=rank, position=(0, 50, 0)))
+        room.add(RankSummary(rank=rank, position=(0, 50, 0)))
     assert ready() == []
     monkeypatch.setattr(time, "monotonic", lambda: now + gather.WINDOW_WAIT_S + 5)
     assert ready() == [[0, 1]]
-    room.add(Summary(rank=2, position=(0, 50, 0)))
-    room.add(Summary(rank=0, position=(0, 60, 1)))
+    room.add(RankSummary(rank=2, position=(0, 50, 0)))
+    room.add(RankSummary(rank=0, position=(0, 60, 1)))
     for rank in (0, 1, 2):
-        room.add(Summary(rank=rank, position=(0, 100, 0)))
+        room.add(RankSummary(rank=rank, position=(0, 100, 0)))
     assert ready() == [[0], [0, 1, 2]]
-    room.add(Summary(rank=0, position=(0, 100, 1)))
+    room.add(RankSummary(rank=0, position=(0, 100, 1)))
     for rank in (1, 2):
         assert room.waiting
-        room.add(Summary(rank=rank, position=gather.LEFT))
+        room.add(RankSummary(rank=rank, position=gather.LEFT))
     assert (ready(), room.waiting) == ([[0]], False)

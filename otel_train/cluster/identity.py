@@ -6,12 +6,11 @@ import re
 import secrets
 import socket
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from otel_train.cluster.store import process_group
 from otel_train.settings import Settings
-from otel_train.shapes import Identity
 
 # Rank, world size and local rank. Slurm's are those of a job step: its batch script has a task
 # count too, but is a single process.
@@ -28,6 +27,18 @@ _JOB_VARIABLES = (
     "OMPI_MCA_ess_base_jobid",
 )
 _ATTEMPT_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Identity:
+    """Which process of which job this is."""
+
+    run_id: str
+    launch_id: str
+    rank: int
+    local_rank: int
+    world_size: int
+    host: str
 
 
 def propose(settings: Settings) -> Identity:

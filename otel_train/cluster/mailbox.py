@@ -7,7 +7,7 @@ so there is no race, the store holds a bounded amount, and a poll of all ranks i
 from collections.abc import Iterator
 from typing import Any
 
-from otel_train.background import Backlog
+from otel_train.runtime.background import Backlog
 
 CHUNK_BYTES = 1 << 20
 """TCPStore refuses values over 8 MiB, so longer lines go in pieces."""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train.cluster import identity, store
-from otel_train.guard import warn_once
+from otel_train.cluster.identity import Identity
+from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings
-from otel_train.shapes import Identity
 
 
 class Membership:

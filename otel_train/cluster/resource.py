@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -9,8 +10,20 @@ from opentelemetry.sdk.resources import OTELResourceDetector
 from opentelemetry.sdk.resources import Resource as SdkResource
 
 from otel_train import schema
+from otel_train.cluster.identity import Identity
 from otel_train.settings import Settings
-from otel_train.shapes import Identity, Layout
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layout:
+    """This rank's place in the parallelism."""
+
+    replica: int
+    """Ranks of one replica share a batch."""
+    pipeline_stage: int = 0
+    """Ranks of one stage do the same work."""
+    known: bool = False
+    """False when nobody told us, and the above are the defaults."""
 
 
 class Resource:

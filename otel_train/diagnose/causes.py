@@ -21,7 +21,7 @@ class Cause:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Comparison:
+class PeerComparison:
     """One rank against its peers, in the columns where it was slow."""
 
     row: int
@@ -29,7 +29,7 @@ class Comparison:
     slow: Flags
 
     @classmethod
-    def of(cls, row: int, group: Ints, slow: Flags) -> "Comparison":
+    def of(cls, row: int, group: Ints, slow: Flags) -> "PeerComparison":
         peers = group[group != row]
         return cls(row=row, peers=peers[:: len(peers) // MOST_PEERS + 1], slow=slow)
 
@@ -43,7 +43,9 @@ class Comparison:
         return robust.median(table[self.row, self.slow]), robust.median(peers)
 
 
-def likely_cause(timings: Timings, comparison: Comparison, phase: str, excess_s: float) -> Cause:
+def likely_cause(
+    timings: Timings, comparison: PeerComparison, phase: str, excess_s: float
+) -> Cause:
     """Return the first explanation that fits an excess of that much in each slow step."""
     cause = _interruption(timings, comparison, excess_s)
     if cause is None and phase != schema.DATALOADING:
@@ -51,7 +53,7 @@ def likely_cause(timings: Timings, comparison: Comparison, phase: str, excess_s:
     return cause or _by_phase(phase)
 
 
-def _interruption(timings: Timings, comparison: Comparison, excess_s: float) -> Cause | None:
+def _interruption(timings: Timings, comparison: PeerComparison, excess_s: float) -> Cause | None:
     own, peers = comparison.means(timings.gc_s)
     if own - peers >= excess_s / 2:
         return Cause(
@@ -72,7 +74,7 @@ def _interruption(timings: Timings, comparison: Comparison, excess_s: float) -> 
     return None
 
 
-def _tokens(timings: Timings, comparison: Comparison, excess_s: float) -> Cause | None:
+def _tokens(timings: Timings, comparison: PeerComparison, excess_s: float) -> Cause | None:
     own, peers = comparison.means(timings.tokens)
     if not peers > 0:
         return None
@@ -87,7 +89,7 @@ def _tokens(timings: Timings, comparison: Comparison, excess_s: float) -> Cause 
     )
 
 
-def _gpu(timings: Timings, comparison: Comparison) -> Cause | None:
+def _gpu(timings: Timings, comparison: PeerComparison) -> Cause | None:
     own_c, peers_c = comparison.means(timings.temperature_c)
     heat = "" if np.isnan(own_c - peers_c) else f" runs at {own_c:.0f} C against {peers_c:.0f} C"
     advice = "Check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE), or swap it."

@@ -10,6 +10,7 @@ from otel_train.diagnose import episodes, findings, goodput, robust
 from otel_train.diagnose.diagnosis import typical_step_s, worst_first
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.groups import peer_groups
+from otel_train.diagnose.shapes import RankWindow
 from otel_train.diagnose.stragglers import Straggler, describe, find_suspects
 from otel_train.diagnose.timings import (
     BETWEEN,
@@ -19,7 +20,6 @@ from otel_train.diagnose.timings import (
     Ranks,
     Timings,
 )
-from otel_train.shapes import RankWindow
 
 HISTORY = 10
 """Windows remembered. A verdict describes these, not the whole run."""

@@ -95,7 +95,7 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
 def describe(timings: Timings, suspect: Suspect) -> Straggler:
     """Return the suspect with its phase, cause and evidence."""
     row, episode, group = suspect.row, suspect.episode, suspect.group
-    comparison = causes.Comparison.of(row, group, episode.slow)
+    comparison = causes.PeerComparison.of(row, group, episode.slow)
     typical = {phase: comparison.medians(timings.seconds[phase]) for phase in suspect.phases}
     phase = max(typical, key=lambda name: typical[name][0] - typical[name][1])
     own_s, peers_s = typical[phase]

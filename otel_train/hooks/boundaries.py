@@ -5,10 +5,10 @@ docs/hooks.md states the rules. Each `before_` method may end an iteration and s
 
 import torch
 
-from otel_train.guard import warn_once
 from otel_train.hooks.forwards import PausedForward
 from otel_train.record.records import Failure, Iteration
 from otel_train.record.structure import Structure
+from otel_train.runtime.guard import warn_once
 
 ADVICE = (
     "wrap the batches in `ot.iterations(...)`, or each update in `with ot.iteration():`. "

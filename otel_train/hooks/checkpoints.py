@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from otel_train import schema
-from otel_train.guard import contained
 from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, safely, threads, timed
 from otel_train.hooks.writes import Write
 from otel_train.record.records import Failure, Record
+from otel_train.runtime.guard import contained
 
 _SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 

@@ -14,10 +14,10 @@ from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.variables import nn_module
 
 from otel_train import schema
-from otel_train.guard import contained
 from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, current_finder, safely, threads, uncompiled
 from otel_train.record.records import Record
+from otel_train.runtime.guard import contained
 
 
 class _Call:

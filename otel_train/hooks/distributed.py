@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from otel_train import runs
 from otel_train.hooks import layout
 from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, safely, threads, timed, uncompiled
 from otel_train.record.records import Record
+from otel_train.runtime import current
 
 _COLLECTIVES = (
     "all_gather",
@@ -118,8 +118,8 @@ def _noting_mesh(original: Callable[..., Any]) -> Callable[..., Any]:
 def _noting_destruction(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def update(group: Any) -> None:
-        if group is None and (finder := threads.finder) is not None and runs.session is not None:
-            safely(runs.session.before_group_ends, finder.structure)
+        if group is None and (finder := threads.finder) is not None and current.session is not None:
+            safely(current.session.before_group_ends, finder.structure)
         original(group)
 
     return update

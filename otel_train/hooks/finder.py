@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train import schema
-from otel_train.guard import warn_once
 from otel_train.hooks.boundaries import ADVICE, Boundaries
 from otel_train.hooks.forwards import PausedForward
 from otel_train.hooks.modules import Modules, in_eval_mode
 from otel_train.record.records import Failure, Record
 from otel_train.record.structure import Structure
+from otel_train.runtime.guard import warn_once
 
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
 _OPAQUE = frozenset(

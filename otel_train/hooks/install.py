@@ -3,7 +3,6 @@
 import os
 import threading
 
-from otel_train.guard import contained
 from otel_train.hooks import (
     checkpoints,
     compiled,
@@ -17,6 +16,7 @@ from otel_train.hooks.finder import Finder, warn_of_no_iterations
 from otel_train.hooks.patching import Patches, in_backward, threads
 from otel_train.hooks.pauses import Collections
 from otel_train.record.structure import Structure
+from otel_train.runtime.guard import contained
 
 _MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines)
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from otel_train import runs
 from otel_train.cluster.mesh import place_in
+from otel_train.runtime import current
 
 
 def from_mesh(mesh: Any) -> None:
     """Use a mesh if it covers the whole job and has the usual names."""
-    if runs.session is None or not dist.is_initialized() or mesh.size() != dist.get_world_size():
+    if current.session is None or not dist.is_initialized() or mesh.size() != dist.get_world_size():
         return
     try:
-        runs.session.resource.set_layout(*place_in(mesh), by_hand=False)
+        current.session.resource.set_layout(*place_in(mesh), by_hand=False)
     except ValueError:
         return
 
@@ -22,7 +22,7 @@ def from_mesh(mesh: Any) -> None:
 def from_module(module: Any) -> None:
     """Sharded weights know their mesh, also one that was made before the hooks were in place."""
     tensors = sys.modules.get("torch.distributed.tensor")
-    if tensors is None or runs.session is None or runs.session.resource.layout.known:
+    if tensors is None or current.session is None or current.session.resource.layout.known:
         return
     weights = (each for each in module.parameters() if isinstance(each, tensors.DTensor))
     for mesh in {id(each.device_mesh): each.device_mesh for each in weights}.values():
@@ -36,10 +36,10 @@ def from_module(module: Any) -> None:
 
 def from_stage(stage: Any) -> None:
     """Without a mesh, the ranks of one pipeline are one replica."""
-    if runs.session is None or runs.session.resource.layout.known:
+    if current.session is None or current.session.resource.layout.known:
         return
     from_module(stage.submod)
     ranks = dist.get_process_group_ranks(stage.group or dist.group.WORLD)
     adjacent = max(ranks) - min(ranks) == len(ranks) - 1
     replica = min(ranks) // len(ranks) if adjacent else min(ranks)
-    runs.session.resource.set_layout(replica, stage.group_rank, by_hand=False)
+    current.session.resource.set_layout(replica, stage.group_rank, by_hand=False)

@@ -14,9 +14,9 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
-from otel_train.guard import contain, contained
 from otel_train.hooks.finder import Finder
 from otel_train.record.records import Record
+from otel_train.runtime.guard import contain, contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]

@@ -8,10 +8,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train import schema
-from otel_train.guard import contained
 from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
 from otel_train.record.records import Record
+from otel_train.runtime.guard import contained
 
 
 def install(patches: Patches) -> None:

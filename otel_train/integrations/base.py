@@ -3,8 +3,11 @@
 import functools
 from typing import Any, TypeVar
 
+from typing_extensions import Unpack
+
 from otel_train import settings
-from otel_train.integrations.loop import Loop
+from otel_train.integrations.loop import TrainerLoop
+from otel_train.settings import SettingKeywords
 
 C = TypeVar("C", bound="Callback")
 
@@ -17,10 +20,10 @@ class Callback:
         declared: type = cls
         return object.__new__(_derive(declared, bases) if bases else cls)
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, **arguments: Unpack[SettingKeywords]) -> None:
         settings.check(arguments)
         self._settings = arguments
-        self._loop: Loop | None = None
+        self._loop: TrainerLoop | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Trainers pickle their callbacks for the ranks that they spawn.
@@ -51,11 +54,11 @@ class ConfiguredCallback(Callback):
     def _configured(self, section: str, name: str, default: Any = None) -> Any:
         return getattr(getattr(self.config, section, None), name, default)
 
-    def _running(self) -> Loop:
+    def _running(self) -> TrainerLoop:
         """Optimizers are made and checkpoints read before training is said to start."""
         if self._loop is None:
             log_every = self._configured("trainer", "logging_iter") or self._default_window()
-            self._loop = Loop({"log_every": log_every} | self._settings)
+            self._loop = TrainerLoop({"log_every": log_every} | self._settings)
         return self._loop
 
     def _default_window(self) -> int | None:

@@ -4,12 +4,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from otel_train import api, runs, schema
-from otel_train.guard import contained
+from typing_extensions import Unpack
+
+from otel_train import schema
+from otel_train.api import phases
 from otel_train.hooks.writes import Write
 from otel_train.integrations.base import ConfiguredCallback
 from otel_train.integrations.counts import count_samples, log_batch, loss_in
 from otel_train.record.records import Record
+from otel_train.runtime import current
+from otel_train.runtime.guard import contained
+from otel_train.settings import SettingKeywords
 
 _MAX_WRITES = 8
 
@@ -17,7 +22,7 @@ _MAX_WRITES = 8
 class TelemetryCallback(ConfiguredCallback):
     """Add it to `config.trainer.callbacks`. Keywords are settings (docs/settings.md)."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         super().__init__(**settings)
         self._fetch: Record | None = None
         self._writes: dict[int, Write] = {}
@@ -30,13 +35,13 @@ class TelemetryCallback(ConfiguredCallback):
         return list({m.Callback: None for m in modules if hasattr(m, "CallBackGroup")})
 
     def on_optimizer_init_start(self) -> None:
-        self._running().switch(api.optimizer_init())
+        self._running().switch(phases.optimizer_init())
 
     def on_optimizer_init_end(self) -> None:
         self._running().switch(None)
 
     def on_load_checkpoint_start(self, model: Any = None) -> None:
-        self._running().switch(api.checkpoint_load())
+        self._running().switch(phases.checkpoint_load())
 
     def on_load_checkpoint_end(
         self, model: Any = None, iteration: int = 0, checkpoint_path: Any = None
@@ -49,7 +54,7 @@ class TelemetryCallback(ConfiguredCallback):
 
     def on_before_dataloading(self, iteration: int = 0) -> None:
         self._fetch = None
-        self._running().switch(api.dataloading())
+        self._running().switch(phases.dataloading())
 
     def on_after_dataloading(self, iteration: int = 0) -> None:
         # It also follows the fetch that ends an epoch, or training. Those get no span.
@@ -60,19 +65,19 @@ class TelemetryCallback(ConfiguredCallback):
 
     def on_before_forward(self, iteration: int = 0) -> None:
         self._use_fetch()
-        self._running().switch(api.forward())
+        self._running().switch(phases.forward())
 
     def on_after_forward(self, iteration: int = 0) -> None:
         self._running().switch(None)
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
-        self._running().switch(api.backward())
+        self._running().switch(phases.backward())
 
     def on_after_backward(self, *_: Any, **__: Any) -> None:
         self._running().switch(None)
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._running().switch(api.optimizer_step())
+        self._running().switch(phases.optimizer_step())
 
     def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
         self._running().switch(None)
@@ -92,7 +97,7 @@ class TelemetryCallback(ConfiguredCallback):
 
     def on_validation_step_start(self, *_: Any, **__: Any) -> None:
         self._running().begin_validation_batch()
-        self._running().switch(api.forward())
+        self._running().switch(phases.forward())
 
     def on_validation_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
@@ -110,7 +115,9 @@ class TelemetryCallback(ConfiguredCallback):
         later = threaded or self._configured("checkpoint", "dcp_async_mode_enabled")
         interval = self._configured("checkpoint", "save_iter")
         attributes = {} if interval is None else {schema.CHECKPOINT_INTERVAL: interval}
-        self._running().switch(api.checkpoint_save(mode="async" if later else "sync", **attributes))
+        self._running().switch(
+            phases.checkpoint_save(mode="async" if later else "sync", **attributes)
+        )
         if later:
             self._expect_write(iteration)
 
@@ -132,12 +139,12 @@ class TelemetryCallback(ConfiguredCallback):
     @contained("a callback")
     def _use_fetch(self) -> None:
         fetch, self._fetch = self._fetch, None
-        if fetch is not None and (structure := runs.threads.structure) is not None:
+        if fetch is not None and (structure := current.threads.structure) is not None:
             structure.recorder.publish(fetch)
 
     @contained("a callback")
     def _expect_write(self, iteration: int) -> None:
-        structure = runs.threads.structure
+        structure = current.threads.structure
         if structure and (save := structure.recorder.innermost(schema.CHECKPOINT_SAVE)):
             # Ranks that write nothing hear of no success.
             for stale in list(self._writes)[:-_MAX_WRITES]:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from otel_train import api, runs
-from otel_train.guard import contained
+from otel_train.api import run
+from otel_train.runtime import current
+from otel_train.runtime.guard import contained
 
 _IGNORED_LABEL = -100
 
@@ -12,14 +13,14 @@ _IGNORED_LABEL = -100
 @contained("reading a batch")
 def log_batch(batch: Any, loss: Any = None, **known: Any) -> None:
     """Log what `batch` shows. What the trainer has counted itself, `known`, comes first."""
-    structure = runs.threads.structure
+    structure = current.threads.structure
     if structure is None:
         return
     fields = _fields(batch)
     values = {"samples": count_samples(batch), "dataset": _dataset(fields), **_tokens(fields)}
     if structure.validation is not None:
         values["keys"] = _keys(fields)
-    api.log(loss=loss, **values | known)
+    run.log(loss=loss, **values | known)
 
 
 def count_samples(batch: Any) -> int | None:

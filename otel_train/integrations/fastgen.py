@@ -3,11 +3,15 @@
 import sys
 from typing import Any
 
-from otel_train import api, runs, schema
-from otel_train.guard import contained
+from typing_extensions import Unpack
+
+from otel_train import schema
+from otel_train.api import phases
 from otel_train.integrations.base import ConfiguredCallback
 from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.settings import check
+from otel_train.runtime import current
+from otel_train.runtime.guard import contained
+from otel_train.settings import SettingKeywords, check
 
 _BRIEF = frozenset({"profiler/avg_iteration_time"})
 
@@ -19,7 +23,9 @@ class TelemetryCallback(ConfiguredCallback):
     time alone.
     """
 
-    def __init__(self, every_n: int = 100, detailed: bool = True, **settings: Any) -> None:
+    def __init__(
+        self, every_n: int = 100, detailed: bool = True, **settings: Unpack[SettingKeywords]
+    ) -> None:
         super().__init__(**settings)
         check({"log_every": every_n})
         self.every_n = every_n
@@ -32,13 +38,13 @@ class TelemetryCallback(ConfiguredCallback):
         return [module.Callback] if module else []
 
     def on_optimizer_init_start(self, model: Any = None) -> None:
-        self._running().switch(api.optimizer_init())
+        self._running().switch(phases.optimizer_init())
 
     def on_optimizer_init_end(self, model: Any = None) -> None:
         self._running().switch(None)
 
     def on_load_checkpoint_start(self, model: Any = None) -> None:
-        self._running().switch(api.checkpoint_load())
+        self._running().switch(phases.checkpoint_load())
 
     def on_load_checkpoint_end(self, model: Any = None, iteration: int = 0) -> None:
         self._running().switch(None)
@@ -52,22 +58,22 @@ class TelemetryCallback(ConfiguredCallback):
 
     def on_training_step_begin(self, model: Any = None, iteration: int = 0) -> None:
         self._batches_left = self._configured("trainer", "grad_accum_rounds", 1)
-        self._running().switch(api.dataloading())
+        self._running().switch(phases.dataloading())
         self._limit_mirror()
 
     def on_training_accum_step_begin(self, *_: Any, **__: Any) -> None:
         self._batches_left -= 1
-        self._running().switch(api.forward())
+        self._running().switch(phases.forward())
 
     def on_backward_begin(
         self, model: Any, data_batch: Any, output_batch: Any, loss_dict: Any, *_: Any, **__: Any
     ) -> None:
         self._running().switch(None)
         _log(data_batch, loss_dict)
-        self._running().switch(api.backward())
+        self._running().switch(phases.backward())
 
     def on_optimizer_step_begin(self, model: Any = None, iteration: int = 0) -> None:
-        self._running().switch(api.optimizer_step())
+        self._running().switch(phases.optimizer_step())
 
     def on_training_step_end(self, *_: Any, **__: Any) -> None:
         self._running().switch(None)
@@ -79,7 +85,7 @@ class TelemetryCallback(ConfiguredCallback):
 
     def on_validation_step_begin(self, *_: Any, **__: Any) -> None:
         self._running().begin_validation_batch()
-        self._running().switch(api.forward())
+        self._running().switch(phases.forward())
 
     def on_validation_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss_dict: Any, *_: Any, **__: Any
@@ -92,7 +98,7 @@ class TelemetryCallback(ConfiguredCallback):
         self._running().end_validation()
 
     def on_save_checkpoint_start(self, model: Any = None, iteration: int = 0) -> None:
-        self._running().switch(api.checkpoint_save())
+        self._running().switch(phases.checkpoint_save())
 
     def on_save_checkpoint_success(
         self, model: Any = None, iteration: int = 0, path: str | None = None
@@ -116,10 +122,10 @@ class TelemetryCallback(ConfiguredCallback):
         # Activation checkpointing runs backward passes inside the backward pass.
         outermost = torch._C._current_graph_task_id() == -1
         if outermost and loop and loop.phase and loop.phase.name is schema.BACKWARD:
-            loop.switch(api.dataloading() if self._batches_left > 0 else None)
+            loop.switch(phases.dataloading() if self._batches_left > 0 else None)
 
     def _limit_mirror(self) -> None:
-        if not self.detailed and runs.session and (mirror := runs.session.metrics.mirror):
+        if not self.detailed and current.session and (mirror := current.session.metrics.mirror):
             mirror.only = _BRIEF
 
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from otel_train import api
-from otel_train.guard import contained
+from typing_extensions import Unpack
+
+from otel_train.api import phases
 from otel_train.integrations.base import Callback
 from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import Loop
+from otel_train.integrations.loop import TrainerLoop
+from otel_train.runtime.guard import contained
+from otel_train.settings import SettingKeywords
 
 _followed: set[type] = set()
 _for_every_trainer = False
@@ -24,7 +27,7 @@ class TelemetryCallback(Callback):
     nothing for a trainer that does not have it.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         super().__init__(**settings)
         from transformers import Trainer
 
@@ -74,14 +77,14 @@ class TelemetryCallback(Callback):
     ) -> None:
         self._stop()
 
-    def _running(self) -> Loop:
+    def _running(self) -> TrainerLoop:
         """The loop, which starts here if the trainer's `train` is none that we have wrapped."""
         if self._loop is None:
             self._loop = self._start(trains=True)
         return self._loop
 
-    def _start(self, *, trains: bool) -> Loop:
-        return Loop(self._settings, trains=trains)
+    def _start(self, *, trains: bool) -> TrainerLoop:
+        return TrainerLoop(self._settings, trains=trains)
 
     @contextmanager
     def _around(self, trainer: Any, *, trains: bool) -> Iterator[None]:
@@ -98,7 +101,7 @@ class TelemetryCallback(Callback):
             raise
         self._stop()
 
-    def _watch(self, loop: Loop, trainer: Any) -> None:
+    def _watch(self, loop: TrainerLoop, trainer: Any) -> None:
         def trained(loss: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
             # The step returns its share of the update's loss.
             shares = getattr(trainer, "current_gradient_accumulation_steps", None)
@@ -111,7 +114,7 @@ class TelemetryCallback(Callback):
 
         def saving(model: Any, trial: Any, *_: Any, **__: Any) -> Any:
             folder = f"checkpoint-{trainer.state.global_step}"
-            return api.checkpoint_save(os.path.join(trainer._get_output_dir(trial), folder))
+            return phases.checkpoint_save(os.path.join(trainer._get_output_dir(trial), folder))
 
         loop.after(trainer, "training_step", trained)
         loop.after(trainer, "prediction_step", predicted)
@@ -122,7 +125,7 @@ class TelemetryCallback(Callback):
 
 def loading(folder: Any = None, *_: Any, **__: Any) -> AbstractContextManager[Any]:
     """The trainer also calls its loading methods when there is nothing to resume from."""
-    return api.checkpoint_load(folder) if folder else nullcontext()
+    return phases.checkpoint_load(folder) if folder else nullcontext()
 
 
 def attach_to_every_trainer(module: Any) -> None:
@@ -160,7 +163,7 @@ def _entry(
             if ours:
                 blocks.enter_context(ours[0]._around(trainer, trains=trains))
                 if not trains:
-                    blocks.enter_context(api.validation())
+                    blocks.enter_context(phases.validation())
             return original(trainer, *args, **kwargs)
 
     return entry

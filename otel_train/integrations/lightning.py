@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from otel_train import api
-from otel_train.guard import contained
+from otel_train.api import phases
 from otel_train.integrations.base import Callback
 from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import Loop
+from otel_train.integrations.loop import TrainerLoop
+from otel_train.runtime.guard import contained
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -36,9 +36,9 @@ class TelemetryCallback(Callback):
         self._stop()
         if stage not in ("fit", "validate"):
             return
-        self._loop = loop = Loop(self._settings, trains=stage == "fit")
+        self._loop = loop = TrainerLoop(self._settings, trains=stage == "fit")
         loop.time(
-            trainer, "save_checkpoint", lambda filepath, *_, **__: api.checkpoint_save(filepath)
+            trainer, "save_checkpoint", lambda filepath, *_, **__: phases.checkpoint_save(filepath)
         )
         with contained("a callback"):
             from otel_train.hooks.loaders import time_fetches

@@ -5,22 +5,24 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from otel_train import api, runs, schema
-from otel_train.decorator import hooked
-from otel_train.guard import contained
-from otel_train.phase import Phase
+from otel_train import schema
+from otel_train.api import phases, run
+from otel_train.api.decorator import hooked
+from otel_train.api.phase import Phase
 from otel_train.record.records import Record
+from otel_train.runtime import current
+from otel_train.runtime.guard import contained
 
 if TYPE_CHECKING:
     from otel_train.hooks.finder import Finder
 
 
-class Loop:
+class TrainerLoop:
     """Runs from its making until `stop`. Only a wrong setting raises."""
 
     def __init__(self, settings: Mapping[str, Any], *, trains: bool = True) -> None:
         """Without `trains` there is no `training_loop` span: the trainer only validates."""
-        runs.start(settings)
+        current.start(settings)
         self._hooks = ExitStack()
         self._hooks.enter_context(hooked())
         with contained("a callback"):
@@ -33,7 +35,7 @@ class Loop:
         self.epoch: int | None = None
         self._validation: Phase | None = None
         self._batch: Phase | None = None
-        self._span = api.training_loop() if trains else None
+        self._span = phases.training_loop() if trains else None
         if self._span is not None and not _adopt_loop():
             self._span.start()
 
@@ -54,7 +56,7 @@ class Loop:
 
     def hold_phase(self) -> Record | None:
         """End the phase that `switch` began. It gets a span only if its record is published."""
-        structure = runs.threads.structure
+        structure = current.threads.structure
         with contained("a callback"):
             if self.phase and structure and structure.recorder.stack[-1].name is self.phase.name:
                 self.phase, record = None, structure.recorder.stack[-1]
@@ -66,7 +68,7 @@ class Loop:
     @contained("a callback")
     def describe_checkpoint(self, path: Any) -> None:
         """Trainers name the path only at the end."""
-        structure, phase = runs.threads.structure, self.phase
+        structure, phase = current.threads.structure, self.phase
         if path and phase and structure and (record := structure.recorder.innermost(phase.name)):
             structure.recorder.describe(record, {schema.CHECKPOINT_PATH: path})
 
@@ -86,11 +88,11 @@ class Loop:
 
     def begin_validation(self) -> None:
         self.switch(None)
-        self._validation = api.validation().start()
+        self._validation = phases.validation().start()
 
     def begin_validation_batch(self) -> None:
         """Its iteration takes over the fetch, if the hooks have seen one."""
-        self._batch = api.iteration().start()
+        self._batch = phases.iteration().start()
 
     def end_validation_batch(self, error: BaseException | None = None) -> None:
         self.switch(None, error)
@@ -106,7 +108,7 @@ class Loop:
 
     @contained("a callback")
     def set_step(self, updates: int) -> None:
-        api.set_step(updates)
+        run.set_step(updates)
 
     @contained("a callback")
     def set_epoch(self, epoch: int) -> None:
@@ -164,7 +166,7 @@ def _finder() -> "Finder | None":
     from otel_train.hooks.patching import threads
 
     finder = threads.finder
-    return finder if finder is not None and finder.structure is runs.threads.structure else None
+    return finder if finder is not None and finder.structure is current.threads.structure else None
 
 
 def _adopt_loop() -> bool:

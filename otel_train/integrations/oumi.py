@@ -4,12 +4,14 @@ import os
 import sys
 from typing import Any
 
-from otel_train import api, runs, schema
-from otel_train.background import Deadline
-from otel_train.guard import contained
+from otel_train import schema
+from otel_train.api import phases
 from otel_train.integrations import huggingface
 from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import Loop
+from otel_train.integrations.loop import TrainerLoop
+from otel_train.runtime import current
+from otel_train.runtime.background import Deadline
+from otel_train.runtime.guard import contained
 from otel_train.settings import check
 
 _OWN_TRAINER = "oumi.core.trainers.oumi_trainer"
@@ -46,7 +48,7 @@ class TelemetryCallback(huggingface.TelemetryCallback):
     def on_log(
         self, args: Any = None, state: Any = None, control: Any = None, logs: Any = None, **_: Any
     ) -> None:
-        session, wanted = runs.session, self._logs_timers or self._logs_temperature
+        session, wanted = current.session, self._logs_timers or self._logs_temperature
         if logs is None or session is None or self._loop is None:
             return
         if wanted:
@@ -62,17 +64,17 @@ class TelemetryCallback(huggingface.TelemetryCallback):
                 for statistic, value in statistics.items():
                     logs[f"telemetry_rank{rank:03}_{name}_{statistic}"] = float(value)
         plain = {key: value for key, value in logs.items() if isinstance(value, int | float | str)}
-        session.metrics.ledger.trainer_logs = plain
+        session.metrics.aggregator.trainer_logs = plain
 
-    def _start(self, *, trains: bool) -> Loop:
+    def _start(self, *, trains: bool) -> TrainerLoop:
         loop = super()._start(trains=trains)
-        if runs.session is not None:
-            files = runs.session.metrics.files
+        if current.session is not None:
+            files = current.session.metrics.files
             files.all_ranks = not self._rank_zero_only
             files.summary_dir = self._output_dir or files.summary_dir
         return loop
 
-    def _watch(self, loop: Loop, trainer: Any) -> None:
+    def _watch(self, loop: TrainerLoop, trainer: Any) -> None:
         if hasattr(trainer, "callback_handler"):
             super()._watch(loop, trainer)
             return
@@ -88,6 +90,6 @@ class TelemetryCallback(huggingface.TelemetryCallback):
         loop.time(trainer, "_load_from_checkpoint", huggingface.loading)
         loop.after(trainer, "_load_from_checkpoint", resumed)
         loop.after(trainer, "_set_sampler_epoch", lambda _, epoch: loop.set_epoch(epoch))
-        loop.time(trainer, "save_state", lambda: api.checkpoint_save(trainer.params.output_dir))
+        loop.time(trainer, "save_state", lambda: phases.checkpoint_save(trainer.params.output_dir))
         hook = trainer.model.register_forward_hook(forwarded, with_kwargs=True)
         loop.patches.callback(hook.remove)

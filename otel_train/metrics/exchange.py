@@ -1,19 +1,19 @@
-"""Brings every rank's summaries to rank 0's ledger, in the background and with no collective."""
+"""Brings every rank's summaries to rank 0's aggregator, in the background, with no collective."""
 
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.background import Background, Backlog, Deadline, give_way
 from otel_train.cluster import store as stores
+from otel_train.cluster.identity import Identity
 from otel_train.cluster.mailbox import Receiver, Sender
-from otel_train.guard import contained, logger, warn_once
+from otel_train.metrics.aggregator import Aggregator
 from otel_train.metrics.gather import ARRIVED, LEFT, Gather
-from otel_train.metrics.ledger import Ledger
 from otel_train.metrics.rows import Row
-from otel_train.metrics.summary import Summary
-from otel_train.shapes import Identity
+from otel_train.metrics.summary import RankSummary
+from otel_train.runtime.background import Background, Backlog, Deadline, give_way
+from otel_train.runtime.guard import contained, logger, warn_once
 
 _PERIOD_S = 0.25
 _HURRY_S = 0.02
@@ -25,9 +25,9 @@ _SLOTS_PER_S = 1000
 class Exchange:
     """Its thread is the only one that uses its connection to the store."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._summaries: Backlog[Summary] = Backlog(10_000, lambda summary: 1)
+    def __init__(self, aggregator: Aggregator) -> None:
+        self._aggregator = aggregator
+        self._summaries: Backlog[RankSummary] = Backlog(10_000, lambda summary: 1)
         self._joining: Callable[[], tuple[Identity, Any]] | None = None
         self._gather: Gather | None = None
         self._sender: Sender | None = None
@@ -37,7 +37,7 @@ class Exchange:
         self._world_size = 1
         self._leaving = False
         self._lock = threading.Lock()
-        """Guards the gather and the ledger."""
+        """Guards the gather and the aggregator."""
         self._thread = Background("exchange", self._work)
 
     def join(self, agree: Callable[[], tuple[Identity, Any]]) -> None:
@@ -45,7 +45,7 @@ class Exchange:
         self._joining = agree
         self._thread.wake()
 
-    def put(self, summary: Summary) -> None:
+    def put(self, summary: RankSummary) -> None:
         self._summaries.put(summary)
 
     def wake(self) -> None:
@@ -56,7 +56,7 @@ class Exchange:
         """Wait until our summaries are with rank 0 or, on rank 0, until they are in rows."""
         done = self._wait(lambda: not self._behind(), deadline)
         with self._lock:
-            self._ledger.write_summaries()
+            self._aggregator.write_summaries()
         return done
 
     def conclude(self, deadline: Deadline) -> list[Row]:
@@ -66,8 +66,8 @@ class Exchange:
         with self._lock:
             peeked = gather.peek()[0] if (gather := self._gather) else []
             for summaries in gather.ready(force=gather.waiting) if gather else ():
-                self._ledger.add(summaries)
-            return self._ledger.preview(peeked)
+                self._aggregator.add(summaries)
+            return self._aggregator.preview(peeked)
 
     def leave(self, deadline: Deadline) -> None:
         """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
@@ -75,12 +75,12 @@ class Exchange:
         self._leaving = True
         self._thread.run(Deadline(stores.PATIENCE_S))
         with self._lock:
-            self._ledger.write_summaries()
+            self._aggregator.write_summaries()
 
     def say_goodbye(self) -> None:
         """Spare rank 0 the wait for us. Only where the store is sure to be still there."""
         if self._rank:
-            self.put(Summary(rank=self._rank, position=LEFT))
+            self.put(RankSummary(rank=self._rank, position=LEFT))
 
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
@@ -138,11 +138,11 @@ class Exchange:
                 self._receiver = Receiver(store, identity.launch_id, identity.world_size)
             else:
                 self._sender = Sender(store, identity.launch_id, identity.rank)
-                self._sender.put(Summary(rank=identity.rank, position=ARRIVED).dumps())
+                self._sender.put(RankSummary(rank=identity.rank, position=ARRIVED).dumps())
         except RuntimeError:
             self._lose_store()
 
-    def _talk(self, own: list[Summary], leaving: bool) -> list[bytes]:
+    def _talk(self, own: list[RankSummary], leaving: bool) -> list[bytes]:
         lines: list[bytes] = []
         try:
             if (sender := self._sender) is not None:
@@ -159,22 +159,22 @@ class Exchange:
             self._sender = self._receiver = None
         return lines
 
-    def _merge(self, gather: Gather, own: list[Summary], lines: list[bytes]) -> None:
+    def _merge(self, gather: Gather, own: list[RankSummary], lines: list[bytes]) -> None:
         for summary in own:
             self._take(gather, summary)
             if summary.window and self._receiver is None and self._world_size > 1 and not lines:
                 warn_once("alone", "without the job's store, the metrics are rank 0's alone")
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):
-                self._take(gather, Summary.loads(line))
+                self._take(gather, RankSummary.loads(line))
             if count % 32 == 0:
                 give_way()
         for summaries in gather.ready(force=self._receiver is None):
-            self._ledger.add(summaries)
+            self._aggregator.add(summaries)
 
-    def _take(self, gather: Gather, summary: Summary) -> None:
+    def _take(self, gather: Gather, summary: RankSummary) -> None:
         gather.add(summary)
-        self._ledger.note_timers(summary)
+        self._aggregator.note_timers(summary)
 
     def _lose_store(self) -> None:
         logger.info("otel_train: the job's store is gone; metrics are no longer merged over ranks")

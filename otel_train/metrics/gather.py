@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from otel_train.metrics.summary import Position, Summary
+from otel_train.metrics.summary import Position, RankSummary
 
 WINDOW_WAIT_S = 10.0
 VALIDATION_WAIT_S = 300.0
@@ -19,7 +19,7 @@ _NOWHERE = (-1, 0, 0)
 @dataclass(slots=True)
 class _Open:
     due: float
-    summaries: dict[int, Summary] = field(default_factory=dict)
+    summaries: dict[int, RankSummary] = field(default_factory=dict)
 
 
 class Gather:
@@ -28,7 +28,7 @@ class Gather:
         self._open: dict[Position, _Open] = {}
         self._closed: Position = _NOWHERE
         self._loop_end: Position = _NOWHERE
-        self._peeks: dict[int, Summary] = {}
+        self._peeks: dict[int, RankSummary] = {}
 
     @property
     def waiting(self) -> bool:
@@ -41,7 +41,7 @@ class Gather:
         """Whether the ranks that hold up a row have never been heard from."""
         return all(each == _NOWHERE or each >= self._reached[0] for each in self._reached)
 
-    def add(self, summary: Summary) -> None:
+    def add(self, summary: RankSummary) -> None:
         position = summary.position
         if summary.provisional:
             self._peeks[summary.rank] = summary
@@ -60,7 +60,7 @@ class Gather:
             each = self._open.setdefault(position, _Open(time.monotonic() + wait_s))
             each.summaries[summary.rank] = summary
 
-    def ready(self, *, force: bool = False) -> Iterator[list[Summary]]:
+    def ready(self, *, force: bool = False) -> Iterator[list[RankSummary]]:
         """Yield, in order, the summaries of each position that is complete or overdue."""
         if not self._open:
             return
@@ -74,7 +74,7 @@ class Gather:
             self._closed = max(self._closed, position)
             yield list(self._open.pop(position).summaries.values())
 
-    def peek(self) -> tuple[list[Summary], bool]:
+    def peek(self) -> tuple[list[RankSummary], bool]:
         """The ranks' open window as it stands, and whether all have come as far as rank 0."""
         own = self._peeks.get(0)
         if own is None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_train import schema
-from otel_train.guard import warn_once
-from otel_train.metrics.summary import Names, Stats
+from otel_train.metrics.summary import DatasetNames, Stats
 from otel_train.record.values import arrived, shortened
+from otel_train.runtime.guard import warn_once
 
 MAX_NUMBERS = 128
 MAX_NAME = 200
@@ -62,7 +62,7 @@ class Reader:
     """Reads the logs of one rank, and keeps the number of names within bounds."""
 
     def __init__(self) -> None:
-        self._datasets = Names()
+        self._datasets = DatasetNames()
         self._numbers: set[str] = set()
 
     def batches(self, entries: Iterable[dict[str, Any]]) -> Iterator[Batch]:

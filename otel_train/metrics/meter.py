@@ -8,14 +8,14 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.cluster.resource import Resource
-from otel_train.guard import warn_once
 from otel_train.metrics import logged, tally
-from otel_train.metrics.gpu import Sensors
-from otel_train.metrics.summary import Position, Stats, Summary
+from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
-from otel_train.metrics.window import ITERATION, Window
+from otel_train.metrics.window import ITERATION, MetricsWindow
 from otel_train.record import records
 from otel_train.record.records import Break, Iteration, Note, Record, Validation
+from otel_train.runtime.guard import warn_once
+from otel_train.sensors.nvml import GpuSensors
 from otel_train.settings import Settings
 
 MAX_KEYS = 5_000_000
@@ -37,8 +37,8 @@ class Meter:
         settings: Settings,
         resource: Resource,
         totals: Totals,
-        sensors: Sensors,
-        publish: Callable[[Summary], None],
+        sensors: GpuSensors,
+        publish: Callable[[RankSummary], None],
     ) -> None:
         self._settings = settings
         self._resource = resource
@@ -46,7 +46,7 @@ class Meter:
         self._sensors = sensors
         self._publish = publish
         self._reader = logged.Reader()
-        self._window = Window(None)
+        self._window = MetricsWindow(None)
         self._window_end = 0
         self._position: Position = (0, 0, 0)
         self._step = settings.first_step
@@ -71,7 +71,7 @@ class Meter:
             self._add_interlude(record)
             self._end_validation(record)
         elif isinstance(record, Break) or (
-            isinstance(record, records.Window) and record.last and record.loop.counted
+            isinstance(record, records.TraceWindow) and record.last and record.loop.counted
         ):
             self._end_loop()
 
@@ -115,7 +115,7 @@ class Meter:
             self._note_gpu(iteration)
         window = iteration.parent
         failed = iteration.failure is not None and iteration.stepped is None
-        if failed or (isinstance(window, records.Window) and not window.loop.counted):
+        if failed or (isinstance(window, records.TraceWindow) and not window.loop.counted):
             return
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
             self._jump_to(iteration.step)
@@ -209,7 +209,7 @@ class Meter:
 
     def _end_validation(self, validation: Validation) -> None:
         counts, validation.tally = validation.tally or _ValidationTally(), None
-        summary = Summary(
+        summary = RankSummary(
             iteration=validation.step,
             own=counts.own.pack(),
             shared=counts.shared.pack(),
@@ -232,7 +232,7 @@ class Meter:
         self.fold()
         window = self._window
         end = self._window_end if window.iterations else self._end_of(self._step)
-        self._window = Window(None if last else window.end_ns or window.start_ns)
+        self._window = MetricsWindow(None if last else window.end_ns or window.start_ns)
         self._window_end = 0
         summary = self._describe(window)
         summary.alone = alone
@@ -240,7 +240,7 @@ class Meter:
             summary.timers = self._totals.statistics(self._resource.attributes[schema.HOST_NAME])
         self._send(summary, end, 0)
 
-    def _describe(self, window: Window) -> Summary:
+    def _describe(self, window: MetricsWindow) -> RankSummary:
         reading, layout = self._sensors.reading, self._resource.layout
         values: dict[str, float | None] = {"memory_peak": window.memory_peak}
         if reading is not None and window.iterations:
@@ -264,7 +264,7 @@ class Meter:
                 summary.window["gpu_throttled"] = reading.throttled
         return summary
 
-    def _send(self, summary: Summary, step: int, ordinal: int) -> None:
+    def _send(self, summary: RankSummary, step: int, ordinal: int) -> None:
         stretch = self._position[0]
         if (stretch, step, ordinal) <= self._position:
             stretch += 1

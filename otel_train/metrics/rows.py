@@ -8,11 +8,11 @@ from typing import Any
 import numpy
 
 from otel_train import schema
-from otel_train.guard import warn_once
 from otel_train.metrics import logged
 from otel_train.metrics.meter import BATCHES, GPU, MAX_KEYS
-from otel_train.metrics.summary import Merged, Names, Stats
+from otel_train.metrics.summary import DatasetNames, Merged, Stats
 from otel_train.metrics.window import COUNTED, ITERATION, RANKS, TIMED
+from otel_train.runtime.guard import warn_once
 
 X_AXIS = "iteration"
 BAR_CHART_AT = (100, 1000, 2000, 5000, 15000, 30000)
@@ -65,7 +65,7 @@ def window_values(
     return known(ours) | {key: value for key, value in values.items() if ours.get(key) is None}
 
 
-def validation_values(merged: Merged, datasets: Names) -> dict[str, Any]:
+def validation_values(merged: Merged, datasets: DatasetNames) -> dict[str, Any]:
     shared = _bounded(merged.shared, datasets)
     values = {
         "val/loss": shared.mean(logged.LOSS),
@@ -85,7 +85,7 @@ def validation_values(merged: Merged, datasets: Names) -> dict[str, Any]:
 class DataMix:
     """Counts the batches of each dataset, and reports every `every` windows."""
 
-    def __init__(self, every: int, datasets: Names) -> None:
+    def __init__(self, every: int, datasets: DatasetNames) -> None:
         self._every = every
         self._datasets = datasets
         self._windows = 0
@@ -137,7 +137,7 @@ def known(values: dict[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in values.items() if v is not None and abs(v) < float("inf")}
 
 
-def _bounded(stats: Stats, datasets: Names) -> Stats:
+def _bounded(stats: Stats, datasets: DatasetNames) -> Stats:
     """Each rank keeps its names within the limit, but together they can pass it."""
     bounded = Stats()
     for key, stat in stats.items():

@@ -67,7 +67,7 @@ class Stats(dict[str, list[float]]):
         return [(name, name[len(prefix) :]) for name in self if name.startswith(prefix)]
 
 
-class Names:
+class DatasetNames:
     """Admits the first names that it sees, and calls the rest "other"."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Names:
 
 
 @dataclass(kw_only=True, slots=True)
-class Summary:
+class RankSummary:
     rank: int = 0
     replica: int = 0
     position: Position = (0, 0, 0)
@@ -108,7 +108,7 @@ class Summary:
         return orjson.dumps(fields)
 
     @classmethod
-    def loads(cls, line: bytes) -> "Summary":
+    def loads(cls, line: bytes) -> "RankSummary":
         # The standard parser would be a third of rank 0's work for a window.
         fields = orjson.loads(line)
         fields["position"] = tuple(fields["position"])
@@ -125,7 +125,7 @@ class Merged:
     iteration: int
 
 
-def merge(summaries: Iterable[Summary]) -> Merged:
+def merge(summaries: Iterable[RankSummary]) -> Merged:
     """Add up the ranks. Of each shared name, a replica counts its first rank that has it."""
     ordered = sorted(summaries, key=lambda summary: summary.rank)
     shared: list[str] = []

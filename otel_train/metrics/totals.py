@@ -57,6 +57,10 @@ class Totals:
             self.timers["steps"].extend(durations_s)
             self.timers["microsteps"].extend(microsteps_s)
 
+    def add_temperature(self, temperature_c: float) -> None:
+        with self.lock:
+            self.temperature.extend([temperature_c])
+
     def statistics(self, host: str) -> dict[str, Any]:
         """This rank's part of the summary files."""
         with self.lock:

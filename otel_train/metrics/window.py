@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.metrics import logged
-from otel_train.metrics.summary import Stats, Summary
+from otel_train.metrics.summary import RankSummary, Stats
 from otel_train.metrics.tally import INTERLUDES, Tally
 from otel_train.metrics.totals import PHASES, Totals
 from otel_train.record.records import Iteration
@@ -22,7 +22,7 @@ COUNTED = "counted"
 _MEDIAN_SAMPLES = 256
 
 
-class Window:
+class MetricsWindow:
     def __init__(self, start_ns: int | None) -> None:
         self.own, self.shared = Stats(), Stats()
         self.iterations = 0
@@ -100,14 +100,14 @@ class Window:
         if totals is not None:
             totals.add_iterations(durations_s, _microsteps_s(pairs))
 
-    def fork(self) -> "Window":
+    def fork(self) -> "MetricsWindow":
         """A copy that can take more iterations without changing this one."""
         unfolded, self._unfolded = self._unfolded, []
         other = copy.deepcopy(self)
         self._unfolded, other._unfolded = unfolded, list(unfolded)
         return other
 
-    def summary(self) -> Summary:
+    def summary(self) -> RankSummary:
         """Call `fold` first."""
         if self.iterations:
             self.own.add(RANKS, 1)
@@ -117,7 +117,9 @@ class Window:
             if seconds:
                 self.own.add(f"{TIMED}/{name}", seconds)
         own, shared = self.own.pack(), self.shared.pack()
-        return Summary(own=own, shared=shared, iteration=self.next_step, window=self._rank_window())
+        return RankSummary(
+            own=own, shared=shared, iteration=self.next_step, window=self._rank_window()
+        )
 
     def _rank_window(self) -> dict[str, Any] | None:
         if self.first_step is None or self.start_ns is None:

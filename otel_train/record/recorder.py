@@ -10,10 +10,12 @@ from typing import Any, Protocol, TypeVar
 from opentelemetry.trace import SpanContext
 
 from otel_train import schema
-from otel_train.guard import contained, warn_once
-from otel_train.record import cuda, values
+from otel_train.record import values
 from otel_train.record.bridge import Bridge
-from otel_train.record.records import Failure, Mark, Record, now_ns
+from otel_train.record.records import Failure, Record, now_ns
+from otel_train.runtime.guard import contained, warn_once
+from otel_train.sensors import cuda
+from otel_train.sensors.cuda import Mark
 
 R = TypeVar("R", bound=Record)
 
@@ -64,11 +66,11 @@ class Recorder:
         self.observer: Observer | None = None
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
-        self.timeline: cuda.Timeline | None = None
+        self.timeline: cuda.DeviceTimeline | None = None
         self.ids = tape.ids
         self._context_of = context_of
         self._bridge: Bridge | None = None
-        self._timing: cuda.Timeline | None = None
+        self._timing: cuda.DeviceTimeline | None = None
         self._nvtx = nvtx
         self._ranges: dict[int, int] = {}
         self.on_device = nvtx
@@ -149,10 +151,10 @@ class Recorder:
             self._awaited.clear()
         return copied
 
-    def use_device(self, *, timed: bool) -> cuda.Timeline | None:
+    def use_device(self, *, timed: bool) -> cuda.DeviceTimeline | None:
         """Start following the GPU, if this process has begun to use one."""
         if self.timeline is None and (index := cuda.device_in_use()) is not None:
-            self.timeline = cuda.Timeline(index)
+            self.timeline = cuda.DeviceTimeline(index)
         if timed and self.timeline is not None:
             self._timing, self.on_device = self.timeline, True
         return self.timeline

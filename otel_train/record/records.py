@@ -9,20 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_train import schema
+from otel_train.sensors.cuda import Mark
 
 now_ns = time.perf_counter_ns
 """The clock of all records. It is monotonic: a jump of the wall clock changes no duration."""
 
 _MAX_FRAMES = 50
-
-
-class Mark:
-    """A point in the GPU's work, which the device reaches some time after the host has set it."""
-
-    time_ns: int | None = None
-    """When the device got there, on the host's clock; None until we know that it has."""
-    value: Any = None
-    """The content of a tensor that was copied to the host just before the mark."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,7 +100,7 @@ class Loop:
         """Iterations in a trace, which is known after the first."""
 
 
-class Window(Record):
+class TraceWindow(Record):
     """The `training_loop` span of one trace."""
 
     name = schema.TRAINING_LOOP

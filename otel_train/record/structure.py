@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from otel_train import schema
-from otel_train.guard import UNBALANCED, warn_once
 from otel_train.record import values
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import (
     Failure,
     Iteration,
     Loop,
-    Mark,
     Note,
     Record,
+    TraceWindow,
     Validation,
     ValidationPart,
-    Window,
     now_ns,
 )
+from otel_train.runtime.guard import UNBALANCED, warn_once
+from otel_train.sensors.cuda import Mark
 from otel_train.settings import Settings
 
 RANKS_PER_TRACE = 16
@@ -33,12 +33,12 @@ MAX_LOGS = 10_000
 
 _DEVICE_SEARCHES = 10
 _UNWINDING_NS = 200_000_000
-_FRAMES = (Window, Validation, Iteration)
+_FRAMES = (TraceWindow, Validation, Iteration)
 
 Attributes = Mapping[str, Any] | None
 
 
-class Run(Protocol):
+class SessionLink(Protocol):
     """What a thread's structure needs from the session."""
 
     settings: Settings
@@ -55,9 +55,9 @@ class Run(Protocol):
 class Structure:
     """Opens and closes the records that hold others, and counts the steps."""
 
-    def __init__(self, run: Run, recorder: Recorder, first_step: int) -> None:
+    def __init__(self, run: SessionLink, recorder: Recorder, first_step: int) -> None:
         self.recorder = recorder
-        self.window: Window | None = None
+        self.window: TraceWindow | None = None
         self.validation: Validation | None = None
         self.iteration: Iteration | None = None
         """The innermost open iteration."""
@@ -80,8 +80,8 @@ class Structure:
 
     # Loops
 
-    def open_loop(self, attributes: Attributes = None, *, auto: bool = False) -> Window:
-        window = Window()
+    def open_loop(self, attributes: Attributes = None, *, auto: bool = False) -> TraceWindow:
+        window = TraceWindow()
         window.loop, window.auto = self._run.new_loop(), auto
         self.recorder.open(window, attributes)
         window.parent = None
@@ -256,7 +256,7 @@ class Structure:
         holds_iterations = isinstance(record, _FRAMES)
         if holds_iterations and recorder.observer is not None:
             recorder.observer.settle(failure)
-            if isinstance(record, Window):
+            if isinstance(record, TraceWindow):
                 record = self.window or record
             if record not in recorder.stack:
                 return
@@ -284,7 +284,7 @@ class Structure:
         stack = recorder.stack[::-1]
         for record in stack:
             record.end_ns, record.failure, record.end_mark = end_ns, failure, None
-            if isinstance(record, Window):
+            if isinstance(record, TraceWindow):
                 record.last = True
         for record in [*self._held, *stack]:
             tape.put(record)
@@ -342,7 +342,7 @@ class Structure:
             self.close_iteration(record)
         elif isinstance(record, Validation):
             self.close_validation(record)
-        elif isinstance(record, Window):
+        elif isinstance(record, TraceWindow):
             record.last = True
             self.window = self.last = None
             self.recorder.close(record)
@@ -384,14 +384,14 @@ class Structure:
             iteration.parent = window
         loop = window.loop
         if loop.window_size and loop.iterations // loop.window_size > window.ordinal:
-            following = self.recorder.adopt(Window(), None, iteration)
+            following = self.recorder.adopt(TraceWindow(), None, iteration)
             following.loop, following.ordinal = loop, loop.iterations // loop.window_size
             following.auto, following.attributes = window.auto, window.attributes
             iteration.parent = following
 
     def _turn_window(self, iteration: Iteration) -> None:
         window, following = self.window, iteration.parent
-        if window is not None and following is not window and isinstance(following, Window):
+        if window is not None and following is not window and isinstance(following, TraceWindow):
             stack = self.recorder.stack
             stack[stack.index(window)] = self.window = following
             window.end_ns, window.end_mark = following.start_ns, following.start_mark

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
-from otel_train.guard import warn_once
-from otel_train.record.records import Mark
+from otel_train.runtime.guard import warn_once
+from otel_train.sensors.cuda import Mark
 
 MAX_KEYS = 128
 MAX_ATTRIBUTE_ITEMS = 128

@@ -58,7 +58,7 @@ class Names(dict[str, int]):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Failure:
+class RankFailure:
     rank: int
     step: int | None
     message: str
@@ -86,7 +86,7 @@ class RankSpans:
     continued: list[int] = field(default_factory=list)
     """Validation loops whose time an earlier one covers."""
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
-    failure: Failure | None = None
+    failure: RankFailure | None = None
     loop_end_s: float = 0.0
 
     def setting(self, key: str, default: int) -> int:
@@ -251,7 +251,7 @@ def _add_rare(target: RankSpans, index: int, span: Span) -> None:
 def _add_failure(target: RankSpans, span: Span) -> None:
     if target.failure is None:
         step = whole_number(_attributes(span.attributes).get(schema.STEP))
-        target.failure = Failure(rank=target.rank, step=step, message=span.status.message)
+        target.failure = RankFailure(rank=target.rank, step=step, message=span.status.message)
 
 
 def _attributes(attributes: Iterable[KeyValue]) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from otel_train.report.baseline import Comparison
-from otel_train.report.summary import Summary
+from otel_train.report.summary import RunReport
 from otel_train.report.verdict import statements
 
 
-def document(summary: Summary, comparison: Comparison | None = None) -> dict[str, Any]:
+def document(summary: RunReport, comparison: Comparison | None = None) -> dict[str, Any]:
     said = statements(summary)
     table = summary.table
     fields = {

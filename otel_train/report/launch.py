@@ -17,7 +17,7 @@ from otel_train.diagnose.timings import (
     Ranks,
     Timings,
 )
-from otel_train.report.collect import MOST_RANKS, Failure, RankSpans
+from otel_train.report.collect import MOST_RANKS, RankFailure, RankSpans
 from otel_train.report.tree import RankSteps
 
 
@@ -37,7 +37,7 @@ class Launch:
     timeline: goodput.Timeline
     progress: dict[int, Progress]
     alarms: list[Alarm]
-    failures: list[Failure]
+    failures: list[RankFailure]
 
     def timed(self) -> Timings:
         """Return the timings without the warm-up."""

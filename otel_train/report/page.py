@@ -7,14 +7,14 @@ from otel_train.diagnose.goodput import Goodput
 from otel_train.report import charts, tables, verdict
 from otel_train.report.baseline import Comparison
 from otel_train.report.run import Run
-from otel_train.report.summary import Summary
+from otel_train.report.summary import RunReport
 
 MOST_ROWS = 32
 LONGEST_NAME = 100
 LONGEST_STACK = 20_000
 
 
-def render(run: Run, summary: Summary, comparison: Comparison | None) -> str:
+def render(run: Run, summary: RunReport, comparison: Comparison | None) -> str:
     # Imported here, as they would double the time of a small report in the terminal.
     import jinja2
     from plotly.offline import get_plotlyjs
@@ -39,7 +39,7 @@ def render(run: Run, summary: Summary, comparison: Comparison | None) -> str:
     )
 
 
-def _data(run: Run, summary: Summary) -> dict[str, Any]:
+def _data(run: Run, summary: RunReport) -> dict[str, Any]:
     blamed_phases = {s.phase for s in summary.stragglers} | {s.phase for s in summary.stalls}
     return {
         "steps": charts.chart_data(run.launches, blamed_phases),

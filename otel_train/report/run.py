@@ -10,7 +10,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from otel_train import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.hangs import JOINING
-from otel_train.export import stored
+from otel_train.journal import reader
+from otel_train.otlp import stored
 from otel_train.report.collect import Collected, RankSpans
 from otel_train.report.launch import Launch, assemble
 from otel_train.report.tree import rank_steps
@@ -37,7 +38,7 @@ def read_run(path: Path, run_id: str | None = None) -> Run:
     try:
         return run_of(stored.read(path, notes), notes, str(path), run_id)
     except stored.Unreadable as error:
-        if run_id is not None or path.is_file() or (path.exists() and stored.journals(path)):
+        if run_id is not None or path.is_file() or (path.exists() and reader.journals(path)):
             raise
         raise stored.Unreadable(
             f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "

@@ -8,14 +8,14 @@ from otel_train.diagnose.diagnosis import Diagnosis, diagnose, worst_first
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.hangs import Hang, find_hangs
 from otel_train.diagnose.stragglers import MOST_STALLS, Stall, Straggler
-from otel_train.report.collect import Failure
+from otel_train.report.collect import RankFailure
 from otel_train.report.launch import Launch
 from otel_train.report.phases import PhaseTable, phase_table
 from otel_train.report.run import Run
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Summary:
+class RunReport:
     run_id: str
     run_name: str | None
     world_size: int
@@ -26,7 +26,7 @@ class Summary:
     findings: list[Finding]
     stalls: list[Stall]
     hangs: list[Hang]
-    failures: list[Failure]
+    failures: list[RankFailure]
     goodput: goodput.Goodput | None
     missing_ranks: list[int]
     doubts: list[str]
@@ -37,7 +37,7 @@ class Summary:
         return stuck | {straggler.rank for straggler in self.stragglers}
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run) -> RunReport:
     """Diagnose each launch by itself, as a rank may be another machine in the next one."""
     launches = run.launches
     diagnoses = [diagnose(launch.timed()) for launch in launches if launch.timings.columns]
@@ -54,7 +54,7 @@ def summarize(run: Run) -> Summary:
     ]
     hung_steps = {culprit.step for hang in hangs for culprit in hang.culprits}
     stalls = [s for diagnosis in diagnoses for s in diagnosis.stalls if s.step not in hung_steps]
-    return Summary(
+    return RunReport(
         run_id=run.id,
         run_name=run.name,
         world_size=launches[-1].world_size,

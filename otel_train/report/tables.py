@@ -7,7 +7,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.goodput import Goodput
 from otel_train.diagnose.timings import BETWEEN
 from otel_train.report.baseline import Comparison
-from otel_train.report.summary import Summary
+from otel_train.report.summary import RunReport
 
 SMALLEST_SHARE = 0.005
 SMALLEST_LOSS = 0.0005
@@ -35,7 +35,7 @@ class Grid:
     caption: str = ""
 
 
-def phases_by_rank(summary: Summary, most_rows: int) -> Grid:
+def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     table = summary.table
     step_s = table.step_s()
     blamed = {(straggler.rank, straggler.phase) for straggler in summary.stragglers}
@@ -89,7 +89,7 @@ def phases_by_rank(summary: Summary, most_rows: int) -> Grid:
     )
 
 
-def pause_lines(summary: Summary) -> list[str]:
+def pause_lines(summary: RunReport) -> list[str]:
     parts = [
         f"{wording.count(pause.count, _PAUSE_NOUNS[name])} of {wording.duration(pause.mean)}"
         for name, pause in summary.table.pauses.items()

@@ -10,7 +10,7 @@ from otel_train import schema
 from otel_train.diagnose.timings import BETWEEN
 from otel_train.report import tables, verdict
 from otel_train.report.baseline import Comparison
-from otel_train.report.summary import Summary
+from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
 _SHORT_HEADERS = {
@@ -29,7 +29,7 @@ _STYLES = {
 }
 
 
-def show(summary: Summary, comparison: Comparison | None) -> None:
+def show(summary: RunReport, comparison: Comparison | None) -> None:
     console = Console(highlight=False)
     # In a file or a pipe, a sentence stays on one line, where grep finds it.
     if not console.is_terminal:

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from otel_train.diagnose import wording
-from otel_train.report.collect import Failure
-from otel_train.report.summary import Summary
+from otel_train.report.collect import RankFailure
+from otel_train.report.summary import RunReport
 
 HANG = "hang"
 FAILURE = "failure"
@@ -36,7 +36,7 @@ class Statement:
         return "\n".join(self.stack.split("\nThread ")[0].rstrip().splitlines()[-STACK_LINES:])
 
 
-def title(summary: Summary) -> str:
+def title(summary: RunReport) -> str:
     parts = [wording.count(summary.world_size, "rank"), wording.count(summary.iterations, "step")]
     if summary.table.means:
         parts[-1] += f" of {wording.duration(summary.table.step_s())}"
@@ -46,7 +46,7 @@ def title(summary: Summary) -> str:
     return f"{name} {summary.run_id}: {', '.join(parts)}"
 
 
-def statements(summary: Summary) -> list[Statement]:
+def statements(summary: RunReport) -> list[Statement]:
     """Return at least one statement, the gravest first."""
     said = _hangs(summary) + _failures(summary.failures) + _stragglers(summary)
     said += [
@@ -69,7 +69,7 @@ def shortened_notes(notes: list[str]) -> list[str]:
     return [*notes[:half], f"({len(notes) - MOST_NOTES:,} more are in --json.)", *notes[-half:]]
 
 
-def _hangs(summary: Summary) -> list[Statement]:
+def _hangs(summary: RunReport) -> list[Statement]:
     said = [
         Statement(
             status=HANG,
@@ -86,9 +86,9 @@ def _hangs(summary: Summary) -> list[Statement]:
     return said
 
 
-def _failures(failures: list[Failure]) -> list[Statement]:
+def _failures(failures: list[RankFailure]) -> list[Statement]:
     """Put a rank's own error before those of the ranks that merely lost touch with it."""
-    alike: dict[tuple[bool, int | None, str], list[Failure]] = {}
+    alike: dict[tuple[bool, int | None, str], list[RankFailure]] = {}
     for failure in failures:
         lost_peer = _LOST_PEER.search(failure.message) is not None
         key = (lost_peer, failure.step, "" if lost_peer else failure.message)
@@ -103,7 +103,7 @@ def _failures(failures: list[Failure]) -> list[Statement]:
     return said[:MOST_OF_A_KIND]
 
 
-def _stragglers(summary: Summary) -> list[Statement]:
+def _stragglers(summary: RunReport) -> list[Statement]:
     said = [
         Statement(status=STRAGGLER, headline=s.headline(), evidence=s.evidence, advice=s.advice)
         for s in summary.stragglers[:MOST_OF_A_KIND]

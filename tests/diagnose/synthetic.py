@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from otel_train import schema
+from otel_train.diagnose.shapes import RankWindow
 from otel_train.diagnose.timings import PHASES, Ranks, Timings
-from otel_train.shapes import RankWindow
 
 USUAL_S = {
     "dataloading": 0.005,

@@ -8,9 +8,9 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from otel_train import runs
-from otel_train.background import Deadline
 from otel_train.integrations.oumi import TelemetryCallback
+from otel_train.runtime import current
+from otel_train.runtime.background import Deadline
 from otel_train.testing import capture
 from tests.fake_gpu import FakeGpu
 from tests.frameworks import language, trainers
@@ -145,7 +145,9 @@ def test_the_gpus_temperature_alone():
     with FakeGpu(temperature=71).installed(), capture() as captured:
         trainer.callbacks[0].on_step_begin()
         # The sensors are read by a thread of their own.
-        assert Deadline(30).wait_for(lambda: runs.session.metrics.totals.temperature.statistics())
+        assert Deadline(30).wait_for(
+            lambda: current.session.metrics.totals.temperature.statistics()
+        )
         trainer.train()
     keys = {f"telemetry_rank000_gpu_temperature_{name}" for name in STATISTICS}
     assert trainer.logged[-1].keys() == keys | {"global_step"}

@@ -5,8 +5,8 @@ import math
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.export.frames import Frame
-from otel_train.export.journal import Journal
+from otel_train.journal.frames import Frame
+from otel_train.journal.segments import Journal
 from otel_train.report.document import document
 from otel_train.report.run import run_of
 from otel_train.report.summary import summarize

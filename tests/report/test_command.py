@@ -6,10 +6,10 @@ import random
 import pytest
 from rich.text import Text
 
-from otel_train.export import otlp_json
-from otel_train.export.stored import Unreadable
+from otel_train.cli.report import report
+from otel_train.otlp import otlp_json
+from otel_train.otlp.stored import Unreadable
 from otel_train.report import run
-from otel_train.report.command import report
 from tests.diagnose.synthetic import Job
 from tests.report.spans import Rank, ranks_of, requests_of, write_journals
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
-from otel_train.export.stored import Unreadable
+from otel_train.otlp.stored import Unreadable
 from otel_train.report.document import document
 from otel_train.report.run import read_run
 from otel_train.report.summary import summarize

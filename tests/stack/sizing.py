@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import otel_train as ot
-from otel_train.export import stored
+from otel_train.otlp import stored
 from tests.fake_gpu import FakeGpu
 from tests.stack import scenarios
 from tests.stack.runs import Run

@@ -1,0 +1,1 @@
+"""What users call: the decorator, phases by hand, iterations and `log`."""

@@ -1,0 +1,119 @@
+"""What a training script says about its run: settings, values, steps and layout."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Unpack
+
+from otel_train.runtime import current, dynamo
+from otel_train.runtime.guard import contain, contained
+from otel_train.settings import SettingKeywords
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+
+_LOGGED = ("loss", "tokens", "samples", "dataset", "keys", "assistant_tokens")
+
+
+def init(**settings: Unpack[SettingKeywords]) -> None:
+    """Start a run with these settings (docs/settings.md). It installs no hooks.
+
+    Optional: the first phase starts a run with the defaults. Calling it again with the same
+    settings does nothing; other settings end the run and start another.
+    """
+    current.start(settings)
+
+
+def flush(timeout_s: float = 5.0) -> bool:
+    """Wait until all ended spans are in the journal and delivered, and say whether they are.
+
+    It waits `timeout_s` at most for the collector, and not at all if that refuses the connection.
+    """
+    with contained("flush"):
+        return current.session is None or current.session.flush(timeout_s)
+    return False
+
+
+def shutdown(timeout_s: float | None = None) -> None:
+    """End the run: close what is open, flush, and stop our threads. Also runs at exit.
+
+    `timeout_s` allows the collector more time than the default of 2.5 s.
+    """
+    current.stop(timeout_s)
+
+
+def log(
+    *,
+    loss: Any = None,
+    tokens: Any = None,
+    samples: Any = None,
+    dataset: Any = None,
+    keys: Any = None,
+    assistant_tokens: Any = None,
+    **numbers: Any,
+) -> None:
+    """Record values of the current batch, on its iteration and in the metrics (docs/metrics.md).
+
+    Takes numbers, numpy values and tensors. It keeps no autograd graph alive, never waits for the
+    device, and warns once of a value that it cannot use. Outside a run it does nothing.
+    """
+    if dynamo.compiling():
+        return
+    structure = current.threads.structure or (current.attach() if current.session else None)
+    if structure is not None:
+        known = (loss, tokens, samples, dataset, keys, assistant_tokens)
+        for name, value in zip(_LOGGED, known, strict=True):
+            if value is not None:
+                numbers[name] = value
+        try:
+            structure.log(numbers)
+        except Exception as error:
+            contain("log", error)
+
+
+def set_step(step: int) -> None:
+    """Make the next iteration step `step`. After a resume, pass the updates done so far."""
+    step = whole_number("step", step, 0)
+    structure = current.attach()
+    if structure is not None and current.session is not None:
+        current.session.first_step = step
+        structure.set_step(step)
+
+
+def set_layout(
+    mesh: Any = None, *, replica: int | None = None, pipeline_stage: int | None = None
+) -> None:
+    """Say which ranks share a batch (a replica) and which do the same work (a pipeline stage).
+
+    Pass a `DeviceMesh` with the usual dimension names, or this rank's two numbers.
+    """
+    from otel_train.cluster.mesh import place_in
+
+    if mesh is not None:
+        if replica is not None or pipeline_stage is not None:
+            raise ValueError("set_layout takes a mesh, or replica and pipeline_stage, not both")
+        replica, pipeline_stage = place_in(mesh)
+    replica = None if replica is None else whole_number("replica", replica, 0)
+    stage = whole_number("pipeline_stage", pipeline_stage or 0, 0)
+    if current.attach() is not None and current.session is not None:
+        current.session.resource.set_layout(replica, stage, by_hand=True)
+
+
+def span_processor() -> "SpanProcessor":
+    """A processor for your own `TracerProvider` that sends its spans through our journal."""
+    from otel_train.otlp.sdk import JournalProcessor
+
+    def add(span: "ReadableSpan") -> None:
+        if (session := current.session) is not None:
+            session.worker.add_foreign(span)
+
+    return JournalProcessor(add)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        if (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")

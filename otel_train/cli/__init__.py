@@ -1,0 +1,1 @@
+"""The `otel-train` command, with a module for each of its commands."""

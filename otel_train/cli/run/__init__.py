@@ -1,0 +1,1 @@
+"""`otel-train run`: tracing for a script that says nothing of it."""

@@ -1,0 +1,80 @@
+"""Carries tracing into the ranks that a script starts itself, and into none of its helpers."""
+
+import functools
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import wrapt
+
+from otel_train.runtime.guard import contained
+
+_SPAWN = "torch.multiprocessing.spawn"
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "wandb"}) - {"__main__"}
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+
+
+def install(on_launch: Callable[..., None]) -> None:
+    """`on_launch` hears of each rank that starts, and with `waits`, that we now wait for them."""
+
+    def start(original: Callable[[], None], process: Any, args: Any, kwargs: Any) -> None:
+        with contained("tracing a child"):
+            if _may_train(process):
+                # An attribute travels with the process, however that is started.
+                process.run = functools.partial(_run, process)
+                on_launch(waits=False)
+        try:
+            original()
+        finally:
+            if getattr(vars(process).get("run"), "func", None) is _run:
+                del process.run
+
+    def join(original: Callable[..., bool], context: Any, args: Any, kwargs: Any) -> bool:
+        on_launch(waits=True)
+        return original(*args, **kwargs)
+
+    @contained("tracing a child")
+    def patch_spawn(module: Any) -> None:
+        wrapt.wrap_function_wrapper(module, "ProcessContext.join", join)
+
+    wrapt.wrap_function_wrapper(BaseProcess, "start", start)
+    wrapt.register_post_import_hook(patch_spawn, _SPAWN)
+    for package in _FABRICS:
+        launcher = f"{package}.strategies.launchers.subprocess_script"
+        wrapt.register_post_import_hook(_patch_lightning, launcher)
+
+
+def _may_train(process: Any) -> bool:
+    """The workers of loaders and pools are daemons, or run a library's code."""
+    if "run" in vars(process):
+        return False
+    target = process._target or type(process)
+    module = getattr(getattr(target, "func", target), "__module__", None) or ""
+    return module == _SPAWN or not (process.daemon or module.partition(".")[0] in _LIBRARIES)
+
+
+def _run(process: Any) -> None:
+    from otel_train.cli.run.tracer import tracing
+
+    with tracing(advise=getattr(process._target, "__module__", None) == _SPAWN):
+        type(process).run(process)
+
+
+@contained("tracing a child")
+def _patch_lightning(launcher: Any) -> None:
+    """Lightning starts the other ranks by running the script again."""
+
+    def basic(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> list[str]:
+        return _through_us(original(*args, **kwargs))
+
+    def hydra(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+        command, folder = original(*args, **kwargs)
+        return _through_us(command), folder
+
+    wrapt.wrap_function_wrapper(launcher, "_basic_subprocess_cmd", basic)
+    wrapt.wrap_function_wrapper(launcher, "_hydra_subprocess_cmd", hydra)
+
+
+def _through_us(command: list[str]) -> list[str]:
+    return [command[0], "-m", "otel_train", "run", *command[1:]]

@@ -1,1 +1,0 @@
-"""From records to OTLP: on disk, and on the wire."""

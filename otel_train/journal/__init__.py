@@ -1,0 +1,1 @@
+"""Spans on disk: the format, its writer and its reader."""

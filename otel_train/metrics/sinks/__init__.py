@@ -1,0 +1,1 @@
+"""Where metrics go: wandb, files and OTLP."""

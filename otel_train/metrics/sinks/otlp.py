@@ -1,0 +1,138 @@
+"""Sends one rank's running totals as OTLP metrics. They are cumulative, so none is retried."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
+
+from otel_train import schema
+from otel_train.cluster.resource import Resource
+from otel_train.metrics.totals import DURATION_BOUNDS_S, Totals
+from otel_train.otlp import attributes, endpoint, transport
+from otel_train.runtime.background import Background, Deadline
+from otel_train.sensors.nvml import THROTTLE_REASONS, GpuSensors
+
+_UNITS = {
+    schema.METRIC_PHASE_TIME: "s",
+    schema.METRIC_ITERATION_DURATION: "s",
+    schema.METRIC_STEP: "{step}",
+    schema.METRIC_RUNNING: "{loop}",
+    schema.METRIC_HUNG: "{rank}",
+    schema.METRIC_LOSS: "{loss}",
+    schema.METRIC_TOKENS: "{token}",
+    schema.METRIC_SAMPLES: "{sample}",
+    schema.METRIC_CHECKPOINT_DURATION: "s",
+    schema.METRIC_CHECKPOINT_SIZE: "By",
+    schema.METRIC_GOODPUT: "1",
+    schema.METRIC_STRAGGLER_RANK: "{rank}",
+    schema.METRIC_STRAGGLER_COST: "s",
+    schema.METRIC_DROPPED: "{span}",
+    schema.METRIC_BACKLOG: "{span}",
+    schema.METRIC_GPU_TEMPERATURE: "Cel",
+    schema.METRIC_GPU_UTILIZATION: "1",
+    schema.METRIC_GPU_POWER: "W",
+    schema.METRIC_GPU_MEMORY: "By",
+    schema.METRIC_GPU_THROTTLED: "{state}",
+}
+_SUMS = {
+    schema.METRIC_PHASE_TIME,
+    schema.METRIC_TOKENS,
+    schema.METRIC_SAMPLES,
+    schema.METRIC_DROPPED,
+}
+
+
+class OtlpSink:
+    def __init__(
+        self,
+        target: endpoint.Endpoint,
+        resource: Resource,
+        totals: Totals,
+        sensors: GpuSensors,
+        health: Callable[[], Mapping[str, float]],
+    ) -> None:
+        self._resource = resource
+        self._totals = totals
+        self._sensors = sensors
+        self._health = health
+        self._transport = transport.connect(target)
+        self._start_ns = time.time_ns()
+        period_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
+        self._thread = Background("otlp-metrics", self._send, period_s)
+
+    def wake(self) -> None:
+        self._thread.wake()
+
+    def flush(self, deadline: Deadline) -> None:
+        self._thread.run(deadline)
+
+    def close(self) -> None:
+        self._transport.close()
+        self._thread.stop(Deadline(0))
+
+    def _send(self) -> None:
+        if schema.RUN_ID in self._resource.attributes:
+            self._transport.send(self._request().SerializeToString())
+
+    def _request(self) -> ExportMetricsServiceRequest:
+        resource, totals = self._resource.current(), self._totals
+        request = _Request(resource, self._start_ns)
+        for phase, seconds in totals.seconds.items():
+            request.add(schema.METRIC_PHASE_TIME, seconds, {schema.PHASE: phase})
+        with totals.lock:
+            request.add_histogram(totals.buckets, totals.iteration_s)
+        request.add(schema.METRIC_TOKENS, totals.tokens)
+        request.add(schema.METRIC_SAMPLES, totals.samples)
+        for mode, loss in totals.losses.copy().items():
+            request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
+        for name, value in (totals.gauges | dict(self._health())).items():
+            request.add(name, value)
+        if (reading := self._sensors.reading) is not None:
+            gpu = {schema.HW_ID: resource[schema.GPU_UUID], schema.HW_TYPE: "gpu"}
+            request.add(schema.METRIC_GPU_TEMPERATURE, reading.temperature_c, gpu)
+            request.add(schema.METRIC_GPU_UTILIZATION, reading.utilization, gpu)
+            request.add(schema.METRIC_GPU_POWER, reading.power_w, gpu)
+            request.add(schema.METRIC_GPU_MEMORY, reading.memory_bytes, gpu)
+            for reason in THROTTLE_REASONS:
+                labels = gpu | {schema.THROTTLE_REASON: reason}
+                request.add(schema.METRIC_GPU_THROTTLED, reason in reading.throttled, labels)
+        return request.message
+
+
+class _Request:
+    def __init__(self, resource: Mapping[str, Any], start_ns: int) -> None:
+        self.message = ExportMetricsServiceRequest()
+        group = self.message.resource_metrics.add()
+        attributes.fill(group.resource.attributes, resource)
+        self._scope = group.scope_metrics.add()
+        self._scope.scope.name = schema.SCOPE
+        self._times = {"start_time_unix_nano": start_ns, "time_unix_nano": time.time_ns()}
+        self._metrics: dict[str, Any] = {}
+
+    def add(self, name: str, value: float | None, labels: Mapping[str, Any] | None = None) -> None:
+        if value is None:
+            return
+        data = self._metric(name).sum if name in _SUMS else self._metric(name).gauge
+        if name in _SUMS:
+            data.is_monotonic = True
+            data.aggregation_temporality = AGGREGATION_TEMPORALITY_CUMULATIVE
+        point = data.data_points.add(as_double=float(value), **self._times)
+        attributes.fill(point.attributes, labels or {})
+
+    def add_histogram(self, buckets: list[int], total_s: float) -> None:
+        data = self._metric(schema.METRIC_ITERATION_DURATION).histogram
+        data.aggregation_temporality = AGGREGATION_TEMPORALITY_CUMULATIVE
+        data.data_points.add(
+            count=sum(buckets),
+            sum=total_s,
+            bucket_counts=buckets,
+            explicit_bounds=DURATION_BOUNDS_S,
+            **self._times,
+        )
+
+    def _metric(self, name: str) -> Any:
+        if name not in self._metrics:
+            self._metrics[name] = self._scope.metrics.add(name=name, unit=_UNITS[name])
+        return self._metrics[name]

@@ -1,0 +1,1 @@
+"""From records to OTLP, and from there to a collector."""

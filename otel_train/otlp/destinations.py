@@ -1,0 +1,103 @@
+"""Where frames go: journal, collector and the user's exporters, none waiting for another."""
+
+import shlex
+import time
+from pathlib import Path
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from otel_train.cluster.identity import Identity
+from otel_train.journal.frames import Frame
+from otel_train.journal.receipts import Receipts
+from otel_train.journal.writer import Writer
+from otel_train.otlp import endpoint
+from otel_train.otlp.sdk import Exporters
+from otel_train.otlp.shipper import Shipper
+from otel_train.runtime.background import Deadline
+from otel_train.runtime.guard import warn_once
+from otel_train.settings import Settings, run_folder
+
+_PATIENCE_S = 60.0
+
+
+class Destinations:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._writer = Writer(int(settings.max_journal_mb * 2**20))
+        target = endpoint.resolve(settings.endpoint, "traces")
+        self._shipper = Shipper(target, self._writer) if target else None
+        self._exporters = Exporters(settings.exporters) if settings.exporters else None
+        self._spans = self._overflow = 0
+        self._run_folder = Path()
+        self._speaks = True
+
+    @property
+    def dropped(self) -> int:
+        """Spans that will not arrive: at the collector or, if there is none, in the journal."""
+        shipper = self._shipper
+        return self._overflow + (shipper.missed + shipper.refused if shipper else self._writer.lost)
+
+    @property
+    def backlog(self) -> int:
+        return self._shipper.backlog if self._shipper else 0
+
+    def open(self, identity: Identity) -> None:
+        self._run_folder = run_folder(self._settings.dir, identity.run_id)
+        # A thousand ranks need not all say that the collector is down; one for each host does.
+        self._speaks = identity.local_rank == 0
+        folder = self._run_folder / f"{identity.launch_id}-rank{identity.rank:05d}"
+        if self._shipper is not None:
+            self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
+        self._writer.open(folder, self._shipper.receipts if self._shipper else None)
+
+    def put(self, request: ExportTraceServiceRequest, overflow: int) -> None:
+        """Pass on a request. `overflow` counts all spans so far that never got into one."""
+        if not request.resource_spans and overflow == self._overflow:
+            return
+        frame = Frame.of(request, self._spans, overflow)
+        self._spans, self._overflow = frame.end, overflow
+        for taker in (self._writer, self._shipper, self._exporters):
+            if taker is not None:
+                taker.put(frame)
+        since = self._shipper.failing_since if self._shipper else None
+        if since is not None and time.monotonic() - since > _PATIENCE_S:
+            self._advise_push()
+
+    def flush(self, deadline: Deadline) -> bool:
+        done = [self._writer.flush(deadline)]
+        done += [taker.flush(deadline) for taker in (self._exporters, self._shipper) if taker]
+        self._writer.wake()
+        return all(done)
+
+    def close(self, deadline: Deadline) -> None:
+        if self._shipper is not None:
+            self._shipper.flush(deadline)
+            self._shipper.close()
+        if self._exporters is not None:
+            self._exporters.close(Deadline(max(deadline.left_s, 0.2)))
+        self._writer.close(Deadline(max(deadline.left_s, 0.5)))
+        if self.backlog:
+            self._advise_push()
+        if self.dropped or (self.backlog and self._writer.lost):
+            self._report_losses()
+
+    def _advise_push(self) -> None:
+        shipper = self._shipper
+        if shipper is not None and self._speaks and self._writer.written:
+            warn_once(
+                "push",
+                f"{shipper.endpoint} has not taken all spans ({shipper.problem or 'too slow'}). "
+                f"They are on disk; to send them: otel-train push "
+                f"{shlex.quote(str(self._run_folder))}",
+            )
+
+    def _report_losses(self) -> None:
+        shipper = self._shipper
+        counts = {
+            "came faster than they could be written": self._overflow,
+            "are not in the journal (max_journal_mb, or the disk)": self._writer.lost,
+            "were refused by the collector": shipper.refused if shipper else 0,
+            "were gone before the collector could take them": shipper.missed if shipper else 0,
+        }
+        parts = [f"{count:,} {cause}" for cause, count in counts.items() if count]
+        warn_once("losses", f"of {self._spans + self._overflow:,} spans, {'; '.join(parts)}")

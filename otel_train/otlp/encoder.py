@@ -1,0 +1,287 @@
+"""Fills OTLP messages from records.
+
+Building SDK spans only to encode them costs ten times as much, and under the GIL this thread's
+time is the training thread's too.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+
+from otel_train import schema
+from otel_train.otlp import attributes
+from otel_train.otlp.trace_ids import TraceIds, root_of
+from otel_train.record.records import (
+    Failure,
+    Iteration,
+    Record,
+    TraceWindow,
+    Validation,
+    ValidationPart,
+)
+from otel_train.record.values import shortened
+
+MAX_COLLECTIVES = 8
+MAX_EVENTS = 128
+MAX_STACK_TEXT = 32 << 10
+
+_MICROBATCH_PHASES = frozenset({schema.DATALOADING, schema.FORWARD, schema.BACKWARD})
+_PLAIN_SPAN_BYTES = 150
+
+
+class _Place:
+    """What the children of one record have in common."""
+
+    __slots__ = ("counts", "head", "iteration", "sampled", "trace")
+
+    trace: bytes
+    """A serialized span with the fields of the whole trace."""
+    head: bytes
+    """The same, and the parent and the step. Merging it in is cheaper than setting each field."""
+    sampled: bool
+    iteration: Iteration | None
+    counts: dict[str, int]
+    """How many of each phase the iteration has had."""
+
+
+class Encoder:
+    """Collects spans into one request, until `take` starts the next."""
+
+    def __init__(
+        self,
+        layout: TraceIds,
+        rank: int,
+        wall_offset_ns: int,
+        events: deque[tuple[int, Mapping[str, Any]]],
+        *,
+        whole: bool,
+    ) -> None:
+        """`events` holds timed metrics rows for the next `training_loop` span, and `whole` says
+        that every level of detail is exported."""
+        self._events = events
+        self._layout = layout
+        self._rank = rank
+        self._offset_ns = wall_offset_ns
+        self._whole = whole
+        self._accumulating = False
+        self._fragments: dict[tuple[Any, ...], bytes] = {}
+        self._start_request()
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the request has."""
+        return len(self._spans) * _PLAIN_SPAN_BYTES + self._extra_bytes
+
+    def take(self, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:
+        request = self._request
+        if self._spans:
+            attributes.fill(request.resource_spans[0].resource.attributes, resource)
+        else:
+            del request.resource_spans[0]
+        self._start_request()
+        return request
+
+    def add(self, record: Record) -> None:
+        if record.collectives is not None:
+            self._add_collectives(record)
+        parent = record.parent
+        if record.void or not (self._whole or self._layout.exported(record)):
+            return
+        if parent is None:
+            self._add_root(record)
+            return
+        place = parent.place or self._place_in(parent)
+        if not place.sampled and record.failure is None and record.name is not schema.HANG:
+            return
+        if record.name is schema.COLLECTIVE and _gather(record, parent):
+            return
+        span = self._add_span(record, place.head if place.sampled else self._alone(record, place))
+        iteration = place.iteration
+        if type(record) is not Record:
+            self._describe_frame(record, span, inside=iteration is not None)
+        elif iteration is not None and record.name in _MICROBATCH_PHASES:
+            count = place.counts.get(record.name, 0)
+            place.counts[record.name] = count + 1
+            if (self._accumulating or iteration.backwards > 1) and iteration.validation is None:
+                self._accumulating = True
+                span.MergeFromString(self._fragment(schema.MICROBATCH, count))
+
+    def add_foreign(self, request: ExportTraceServiceRequest) -> None:
+        """Add spans that the SDK has encoded."""
+        self._request.resource_spans.extend(request.resource_spans)
+        self._extra_bytes += request.ByteSize()
+
+    def _start_request(self) -> None:
+        # A message frees its memory only as a whole, so none may outlive a request.
+        self._request = ExportTraceServiceRequest()
+        scope = self._request.resource_spans.add().scope_spans.add()
+        scope.scope.name = schema.SCOPE
+        self._spans = scope.spans
+        self._extra_bytes = 0
+        self._stepped = Span()
+        self._step = self._stepped.attributes.add(key=schema.STEP).value
+
+    def _add_span(self, record: Record, head: bytes) -> Span:
+        span = self._spans.add()
+        span.MergeFromString(head)
+        span.name = record.name
+        span.span_id = record.id.to_bytes(8, "big")
+        span.start_time_unix_nano = record.start_ns + self._offset_ns
+        span.end_time_unix_nano = record.end_ns + self._offset_ns
+        if record.attributes or record.host_ns is not None or record.failure is not None:
+            self._describe(record, span)
+        return span
+
+    def _describe(self, record: Record, span: Span) -> None:
+        if given := record.attributes:
+            if schema.STEP in given or schema.RANK in given:
+                present = {attribute.key for attribute in span.attributes}
+                given = {key: value for key, value in given.items() if key not in present}
+            if stack := given.get(schema.HANG_STACK):
+                given = {key: value for key, value in given.items() if key != schema.HANG_STACK}
+                _add_text(span.attributes, schema.HANG_STACK, stack)
+            attributes.fill(span.attributes, given)
+        if record.host_ns is not None:
+            span.attributes.add(key=schema.HOST_DURATION).value.double_value = record.host_ns / 1e9
+        if record.failure is not None:
+            _describe_failure(record.failure, span)
+        self._extra_bytes += span.ByteSize()
+
+    def _describe_frame(self, record: Record, span: Span, *, inside: bool) -> None:
+        if isinstance(record, Iteration):
+            if inside:
+                span.attributes[1].value.int_value = record.step
+            else:
+                self._step.int_value = record.step
+                self._stepped.ClearField("parent_span_id")
+                span.MergeFrom(self._stepped)
+            mode = schema.TRAIN if record.validation is None else schema.VALIDATION
+            span.MergeFromString(self._fragment(schema.MODE, mode, schema.EPOCH, record.epoch))
+            if record.validation is not None and schema.BATCH not in (record.attributes or ()):
+                attributes.fill(span.attributes, {schema.BATCH: record.batch})
+        elif isinstance(record, Validation):
+            step = None if inside else record.step
+            counts = {schema.STEP: step, schema.ITERATIONS: record.iterations}
+            attributes.fill(span.attributes, counts)
+
+    def _add_root(self, record: Record) -> None:
+        layout = self._layout
+        wanted = layout.sampled(record) or record.failure is not None
+        if isinstance(record, TraceWindow) and not layout.writes_roots:
+            if record.failure is not None:
+                self._add_failure(record)
+        elif wanted:
+            span = self._add_span(record, (record.place or self._place_in(record)).trace)
+            span.span_id = layout.span_id(record)
+            if isinstance(record, TraceWindow):
+                self._add_events(span)
+            elif isinstance(record, ValidationPart):
+                validation = record.validation
+                trace_id = layout.trace_id(root_of(validation))
+                span.links.add(trace_id=trace_id, span_id=layout.span_id(validation))
+                attributes.fill(
+                    span.attributes, {schema.STEP: validation.step, schema.CONTINUED: True}
+                )
+            else:
+                self._describe_frame(record, span, inside=False)
+
+    def _add_events(self, span: Span) -> None:
+        while self._events:
+            time_ns, row = self._events.popleft()
+            event = span.events.add(name=schema.WINDOW_EVENT)
+            event.time_unix_nano = min(time_ns + self._offset_ns, span.end_time_unix_nano)
+            attributes.fill(event.attributes, row)
+            self._extra_bytes += event.ByteSize()
+
+    def _add_failure(self, window: TraceWindow) -> None:
+        """Keep the failure of a rank that does not write the `training_loop` span."""
+        record = Record()
+        record.name, record.id, record.parent = schema.FAILURE, window.id, window
+        record.start_ns = record.end_ns = window.end_ns
+        record.failure = window.failure
+        self.add(record)
+
+    def _add_collectives(self, record: Record) -> None:
+        collectives, record.collectives = record.collectives or [], None
+        if len(collectives) > MAX_COLLECTIVES:
+            record.set(schema.WAIT, record.collective_ns / 1e9)
+        else:
+            for collective in collectives:
+                self._add_span(collective, record.place.head)
+
+    def _place_in(self, parent: Record) -> _Place:
+        layout, place = self._layout, _Place()
+        if parent.parent is None:
+            trace = Span(trace_id=layout.trace_id(parent), kind=Span.SPAN_KIND_INTERNAL)
+            place.trace = trace.SerializeToString() + self._fragment(schema.RANK, self._rank)
+            place.head, place.sampled = place.trace, layout.sampled(parent)
+            place.iteration, place.counts = None, {}
+        else:
+            outer = parent.parent.place or self._place_in(parent.parent)
+            place.trace, place.head, place.sampled = outer.trace, outer.head, outer.sampled
+            place.iteration, place.counts = outer.iteration, outer.counts
+        if not parent.void and (self._whole or layout.exported(parent)):
+            if isinstance(parent, Iteration):
+                place.iteration, place.counts = parent, {}
+            if place.iteration is None:
+                own = Span(parent_span_id=layout.span_id(parent))
+            else:
+                own, self._step.int_value = self._stepped, place.iteration.step
+                own.parent_span_id = parent.id.to_bytes(8, "big")
+            place.head = place.trace + own.SerializeToString()
+        parent.place = place
+        return place
+
+    def _alone(self, record: Record, place: _Place) -> bytes:
+        """A trace of its own, for a failure or a hang in a trace that is not exported."""
+        span = Span.FromString(place.head)
+        span.trace_id, span.parent_span_id = self._layout.trace_id(record), b""
+        return span.SerializeToString()
+
+    def _fragment(self, *pairs: Any) -> bytes:
+        """A serialized span with only these attributes, given as key, value, key, value."""
+        fragment = self._fragments.get(pairs)
+        if fragment is None:
+            if len(self._fragments) > 1000:
+                self._fragments.clear()
+            span = Span()
+            attributes.fill(span.attributes, dict(zip(pairs[::2], pairs[1::2], strict=True)))
+            fragment = self._fragments[pairs] = span.SerializeToString()
+        return fragment
+
+
+def _gather(collective: Record, parent: Record) -> bool:
+    """Keep a collective back until its parent ends, when we know how many there were."""
+    while parent.void and parent.parent is not None:
+        parent = parent.parent
+    if parent.place.iteration is None or collective.failure is not None:
+        return False
+    if parent.collectives is None:
+        parent.collectives = []
+    if len(parent.collectives) <= MAX_COLLECTIVES:
+        parent.collectives.append(collective)
+    parent.collective_ns += collective.end_ns - collective.start_ns
+    # Or the two would keep each other alive until a garbage collection.
+    collective.parent = None
+    return True
+
+
+def _describe_failure(failure: Failure, span: Span) -> None:
+    if failure.interrupted:
+        attributes.fill(span.attributes, {schema.INTERRUPTED: True})
+    if failure.is_error:
+        kind = f"{failure.exception_type}: " if failure.exception_type else ""
+        span.status.code = Status.STATUS_CODE_ERROR
+        span.status.message = shortened(kind + failure.message, 512)
+    if failure.exception_type:
+        event = span.events.add(name="exception", time_unix_nano=span.end_time_unix_nano)
+        details = {"exception.type": failure.exception_type, "exception.message": failure.message}
+        attributes.fill(event.attributes, details)
+        _add_text(event.attributes, "exception.stacktrace", failure.stacktrace)
+
+
+def _add_text(target: Any, key: str, text: str) -> None:
+    target.add(key=key).value.string_value = shortened(text, MAX_STACK_TEXT)

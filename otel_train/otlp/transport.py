@@ -1,0 +1,198 @@
+"""Posts ready OTLP bytes over HTTP or gRPC, and says what came of it.
+
+The SDK's exporters cannot send ready bytes, hide whether a failure may be retried, block when
+nobody listens, and draw from the global `random`, which would change a seeded run.
+"""
+
+import contextlib
+import enum
+import gzip
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import requests
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from otel_train.otlp import otlp_json
+from otel_train.otlp.endpoint import Endpoint
+
+_HTTP_RETRY = (429, 502, 503, 504)
+_GRPC_RETRY = (
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+)
+_GRPC_METHODS = {
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+}
+
+
+class Verdict(enum.Enum):
+    ACCEPTED = enum.auto()
+    RETRY = enum.auto()
+    TOO_LARGE = enum.auto()
+    REFUSED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    verdict: Verdict
+    reason: str = ""
+    """In our words only: an exception's text or a server's can repeat a secret."""
+    retry_after_s: float | None = None
+    rejected: int = 0
+    """Spans that an accepting server turned down."""
+
+
+class Transport(Protocol):
+    def send(self, payload: bytes) -> Outcome: ...
+
+    def close(self) -> None: ...
+
+
+def connect(endpoint: Endpoint) -> Transport:
+    """Return a transport. No connection is made before the first `send`."""
+    return _Grpc(endpoint) if endpoint.protocol == "grpc" else _Http(endpoint)
+
+
+class _Http:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._json = endpoint.protocol == "http/json"
+        session = self._session = requests.Session()
+        session.headers.update(endpoint.headers)
+        session.headers["Content-Type"] = f"application/{'json' if self._json else 'x-protobuf'}"
+        if endpoint.gzip:
+            session.headers["Content-Encoding"] = "gzip"
+        certificate: Any = endpoint.client_certificate
+        if certificate and endpoint.client_key:
+            certificate = (certificate, endpoint.client_key)
+        # Once, as preparing a request and looking up proxies cost more than sending it does.
+        self._options: Any = session.merge_environment_settings(
+            endpoint.url, {}, False, endpoint.certificate or True, certificate
+        )
+        session.trust_env = False
+        self._request = session.prepare_request(requests.Request("POST", endpoint.url))
+
+    def send(self, payload: bytes) -> Outcome:
+        endpoint = self._endpoint
+        if self._json:
+            payload = self._as_json(payload)
+        self._request.prepare_body(gzip.compress(payload, 1) if endpoint.gzip else payload, None)
+        try:
+            # The adapter follows no redirect, which could hand our headers to a stranger.
+            adapter = self._session.get_adapter(endpoint.url)
+            response = adapter.send(self._request, timeout=endpoint.timeout_s, **self._options)
+            body = response.content
+        except requests.exceptions.SSLError:
+            return Outcome(Verdict.RETRY, "TLS failed")
+        except requests.Timeout:
+            return Outcome(Verdict.RETRY, "no answer")
+        except OSError:
+            return Outcome(Verdict.RETRY, "no connection")
+        status = response.status_code
+        if 200 <= status < 300:
+            return Outcome(Verdict.ACCEPTED, rejected=self._rejected(body))
+        if status in _HTTP_RETRY:
+            return Outcome(Verdict.RETRY, f"HTTP {status}", _retry_after_s(response))
+        return Outcome(Verdict.TOO_LARGE if status == 413 else Verdict.REFUSED, f"HTTP {status}")
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _as_json(self, payload: bytes) -> bytes:
+        if self._endpoint.signal == "traces":
+            return otlp_json.dumps(ExportTraceServiceRequest.FromString(payload)).encode()
+        request = ExportMetricsServiceRequest.FromString(payload)
+        return json_format.MessageToJson(request, indent=None, use_integers_for_enums=True).encode()
+
+    def _rejected(self, body: bytes) -> int:
+        if not self._json:
+            return _rejected(body)
+        response = ExportTraceServiceResponse()
+        with contextlib.suppress(json_format.ParseError, UnicodeError):
+            json_format.Parse(body, response, ignore_unknown_fields=True)
+        return response.partial_success.rejected_spans
+
+
+class _Grpc:
+    def __init__(self, endpoint: Endpoint) -> None:
+        # gRPC's fork handlers stall or kill DataLoader workers, which never use our channel.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        import grpc
+        from google.rpc import error_details_pb2, status_pb2
+
+        self._error, self._status, self._retry_info = (
+            grpc.RpcError,
+            status_pb2.Status,
+            error_details_pb2.RetryInfo,
+        )
+        self._endpoint = endpoint
+        url = urlsplit(endpoint.url)
+        target = url.netloc.rpartition("@")[2]
+        options = [("grpc.max_reconnect_backoff_ms", 2000), ("grpc.use_local_subchannel_pool", 1)]
+        compression = grpc.Compression.Gzip if endpoint.gzip else None
+        if url.scheme == "https":
+            files = (endpoint.certificate, endpoint.client_key, endpoint.client_certificate)
+            keys = grpc.ssl_channel_credentials(*(f and Path(f).read_bytes() for f in files))
+            self._channel = grpc.secure_channel(target, keys, options, compression)
+        else:
+            self._channel = grpc.insecure_channel(target, options, compression)
+        # Without serializers, the call takes and gives bytes.
+        self._export = self._channel.unary_unary(_GRPC_METHODS[endpoint.signal])
+        self._closed = False
+
+    def send(self, payload: bytes) -> Outcome:
+        metadata = tuple(self._endpoint.headers.items())
+        try:
+            body = self._export(payload, timeout=self._endpoint.timeout_s, metadata=metadata)
+        except ValueError:
+            return Outcome(Verdict.RETRY if self._closed else Verdict.REFUSED, "invalid headers")
+        except self._error as error:
+            code, delay_s = error.code().name, self._delay_s(error)
+            if code in _GRPC_RETRY or (code == "RESOURCE_EXHAUSTED" and delay_s is not None):
+                return Outcome(Verdict.RETRY, f"gRPC {code}", delay_s)
+            too_large = code == "RESOURCE_EXHAUSTED"
+            return Outcome(Verdict.TOO_LARGE if too_large else Verdict.REFUSED, f"gRPC {code}")
+        return Outcome(Verdict.ACCEPTED, rejected=_rejected(body))
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def _delay_s(self, error: Any) -> float | None:
+        trailer = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
+        info = self._retry_info()
+        with contextlib.suppress(DecodeError):
+            if any(detail.Unpack(info) for detail in self._status.FromString(trailer).details):
+                return float(info.retry_delay.ToNanoseconds() / 1e9)
+        return None
+
+
+def _rejected(body: bytes) -> int:
+    try:
+        return max(0, ExportTraceServiceResponse.FromString(body).partial_success.rejected_spans)
+    except DecodeError:
+        return 0
+
+
+def _retry_after_s(response: requests.Response) -> float | None:
+    try:
+        return Retry().parse_retry_after(response.headers["Retry-After"])
+    except (KeyError, InvalidHeader):
+        return None

@@ -1,0 +1,137 @@
+"""Background threads, and the bounded queues that feed them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+from otel_train.runtime.guard import contained
+
+T = TypeVar("T")
+
+
+def give_way() -> None:
+    """Hand the GIL to the training thread. After `sleep(0)` we would have it back too soon."""
+    time.sleep(0.0001)
+
+
+class Deadline:
+    """One time limit that several waits share."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._end = time.monotonic() + timeout_s
+
+    @property
+    def left_s(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+    def wait_for(self, condition: Callable[[], object]) -> bool:
+        """Poll until `condition` holds; False if time ran out first."""
+        while not condition():
+            if not self.left_s:
+                return False
+            time.sleep(0.002)
+        return True
+
+
+class Background:
+    """A daemon thread that calls `work` every `period_s`, and whenever it is woken.
+
+    Make all of them at start-up: Python 3.12 refuses to start a thread during exit.
+    """
+
+    def __init__(self, name: str, work: Callable[[], None], period_s: float | None = None) -> None:
+        self._work = work
+        self.period_s = period_s
+        """`work` may change it. Each needless wake-up takes the GIL from the training thread."""
+        self._woken = threading.Event()
+        self._stopping = False
+        self._begun = self._finished = 0
+        self._thread = threading.Thread(target=self._run, name=f"otel_train-{name}", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def run(self, deadline: Deadline) -> bool:
+        """Wait for one whole call of `work` that begins after now."""
+        begun = self._begun
+        self.wake()
+        return deadline.wait_for(lambda: self._finished > begun or not self._thread.is_alive())
+
+    def stop(self, deadline: Deadline) -> None:
+        """End the thread. One that is stuck is left behind, and does not hold up the exit."""
+        self._stopping = True
+        self.wake()
+        self._thread.join(max(deadline.left_s, 0.05))
+
+    def _run(self) -> None:
+        while True:
+            self._woken.wait(self.period_s)
+            self._woken.clear()
+            if self._stopping:
+                return
+            self._begun += 1
+            with contained(self._thread.name):
+                self._work()
+            self._finished = self._begun
+
+
+class Backlog(Generic[T]):
+    """A queue that never blocks: past `limit` it drops its oldest items, and counts them."""
+
+    def __init__(self, limit: int, size: Callable[[T], int]) -> None:
+        self.dropped = 0
+        self._limit = limit
+        self._size = size
+        self._total = 0
+        self._items: deque[T] = deque()
+        self._lock = threading.Lock()
+
+    def put(self, item: T) -> None:
+        with self._lock:
+            self._items.append(item)
+            self._total += self._size(item)
+            while self._total > self._limit and len(self._items) > 1:
+                self._total -= self._size(self._items.popleft())
+                self.dropped += 1
+
+    def take(self) -> T | None:
+        with self._lock:
+            if not self._items:
+                return None
+            self._total -= self._size(self._items[0])
+            return self._items.popleft()
+
+    def drain(self) -> Iterator[T]:
+        while (item := self.take()) is not None:
+            yield item
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+
+class Errands:
+    """Runs calls that may block, such as writes to a slow disk, one after another."""
+
+    def __init__(self, name: str, limit: int = 1000) -> None:
+        self._calls: Backlog[Callable[[], None]] = Backlog(limit, lambda call: 1)
+        self._thread = Background(name, self._run)
+
+    def put(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        self._thread.wake()
+
+    def flush(self, deadline: Deadline) -> bool:
+        return self._thread.run(deadline)
+
+    def close(self, deadline: Deadline) -> bool:
+        done = self.flush(deadline)
+        self._thread.stop(Deadline(0))
+        return done
+
+    def _run(self) -> None:
+        for call in self._calls.drain():
+            with contained("a background write"):
+                call()

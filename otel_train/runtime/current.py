@@ -1,0 +1,148 @@
+"""The process's current session, and each thread's handle on it."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from otel_train import settings
+from otel_train.runtime import dynamo, guard
+
+if TYPE_CHECKING:
+    from otel_train.record.structure import Structure
+    from otel_train.runtime.session import Session
+
+session: "Session | None" = None
+off = False
+"""Tracing is switched off, until the next `init` or `shutdown`."""
+defaults: dict[str, Any] = {}
+"""Settings beneath the user's arguments and above the environment, for `testing`."""
+overrides: dict[str, Any] = {}
+"""Settings above the user's arguments, for `testing`."""
+watcher: "Callable[[Structure | None], None] | None" = None
+"""Told of each new run's structure, and of None just before a run ends."""
+
+
+class _Threads(threading.local):
+    structure: "Structure | None" = None
+
+
+threads = _Threads()
+"""Replaced whenever the session ends, which clears it for every thread."""
+
+_arguments: dict[str, Any] = {}
+_inherited: list["Session"] = []
+_lock = threading.RLock()
+_exit_prepared_in: int | None = None
+
+
+def start(arguments: Mapping[str, Any]) -> None:
+    """Join the current run, or start a new one if `arguments` ask for other settings."""
+    global session, off, _arguments
+    given = settings.check(arguments) | overrides
+    with _lock:
+        unused = session if session is not None and not session.used else None
+        if session is not None:
+            changed = [name for name in given if getattr(session.settings, name) != given[name]]
+            if not changed:
+                return
+            if session.busy:
+                names = ", ".join(changed)
+                guard.warn_once("nested", f"a run is in progress, so these are ignored: {names}")
+                return
+            if unused is not None:
+                given = _arguments | given
+            stop()
+        loaded = settings.load(defaults | given)
+        guard.forget_warnings()
+        dynamo.bind()
+        off = settings.switched_off() or _in_loader_worker()
+        if not off:
+            from otel_train.runtime.session import Session
+
+            session, _arguments = Session(loaded), given
+            if unused is not None:
+                session.take_over(unused)
+            threads.structure = session.new_structure()
+            _prepare_exit()
+            if watcher is not None:
+                watcher(threads.structure)
+
+
+def attach() -> "Structure | None":
+    """Give this thread its structure, starting a run if there is none. None if switched off."""
+    if off:
+        return None
+    if session is None:
+        start(_arguments)
+    with _lock:
+        if session is not None and threads.structure is None:
+            threads.structure = session.new_structure()
+        return threads.structure
+
+
+def stop(timeout_s: float | None = None) -> None:
+    """End the current run, if there is one."""
+    global session, off, threads, _arguments
+    if watcher is not None and session is not None:
+        watcher(None)
+    with _lock:
+        ending, session, off, threads, _arguments = session, None, False, _Threads(), {}
+    if ending is not None:
+        with guard.contained("shutdown"):
+            ending.close(timeout_s)
+
+
+def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
+    """Set the current run aside and return it. `state`, from an earlier call, takes its place."""
+    global session, off, threads, _arguments, defaults, overrides
+    with _lock:
+        previous = (session, off, threads, _arguments, defaults, overrides)
+        session, off, threads, _arguments, defaults, overrides = state or (
+            None,
+            False,
+            _Threads(),
+            {},
+            {},
+            {},
+        )
+    return previous
+
+
+def _in_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def _prepare_exit() -> None:
+    global _exit_prepared_in
+    if _exit_prepared_in is None:
+        atexit.register(_at_exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_forget_in_child)
+    if _exit_prepared_in != os.getpid() and multiprocessing.parent_process() is not None:
+        # A forked child of multiprocessing leaves through os._exit, and runs only these.
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+    _exit_prepared_in = os.getpid()
+
+
+def _at_exit() -> None:
+    global off
+    if session is not None:
+        session.exiting = True
+    stop()
+    # A phase in a later exit handler must not start a run that nothing would end.
+    off = True
+
+
+def _forget_in_child() -> None:
+    global session, threads, watcher, _lock, _arguments
+    if session is not None:
+        session.abandon()
+        # Its finalizers would close connections that the parent is using.
+        _inherited.append(session)
+    session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()
+    _arguments = {name: value for name, value in _arguments.items() if name != "exporters"}
