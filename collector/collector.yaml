@@ -15,6 +15,12 @@ processors:
     check_interval: 1s
     limit_mib: ${env:COLLECTOR_MEMORY_MIB:-1024}
 
+  # These spans carry the table of steps for the report, and would only clutter Jaeger.
+  filter/steps:
+    error_mode: ignore
+    trace_conditions:
+      - scope.name == "otel_train.steps"
+
   # Jaeger labels and colours a row by its service alone, so each rank becomes a service.
   transform/rank:
     error_mode: ignore
@@ -83,7 +89,7 @@ service:
   pipelines:
     traces/jaeger:
       receivers: [otlp]
-      processors: [memory_limiter, transform/rank]
+      processors: [memory_limiter, filter/steps, transform/rank]
       exporters: [otlp_grpc/jaeger]
     traces/files:
       receivers: [otlp]

@@ -22,5 +22,5 @@ service:
   pipelines:
     traces/forward:
       receivers: [otlp]
-      processors: [memory_limiter]
+      processors: [memory_limiter, filter/steps]
       exporters: [otlp_http/forward]

@@ -15,6 +15,8 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 
+from otel_train import schema
+
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 TAG = "otel_train"
 
@@ -76,6 +78,14 @@ def lines(title: str, about: str, unit: str, queries: dict[str, str]) -> timeser
         .placement(options.LegendPlacement.BOTTOM)
     )
     return panel.legend(legend_below).span(12).height(8)
+
+
+def by_phase(panel: timeseries.Panel, phases: tuple[str, ...]) -> timeseries.Panel:
+    """Give each phase the colour that it has in the report's page."""
+    for name in phases:
+        colour = {"mode": "fixed", "fixedColor": schema.PHASES[name].colour}
+        panel.override_by_name(name, [model.DynamicConfigValue(id_val="color", value=colour)])
+    return panel
 
 
 def stacked(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:

@@ -6,9 +6,6 @@ RECENT = "$__rate_interval"
 SHOWN = "$__range"
 """The whole of the time that the dashboard shows."""
 
-STEP_PHASES = schema.WORK_PHASES + schema.WAIT_PHASES
-PAUSES = (schema.VALIDATION_LOOP, schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
-
 
 def series(metric: str, *matchers: str) -> str:
     return metric + "{" + ", ".join(["train_run_id=${run:doublequote}", *matchers]) + "}"
@@ -44,7 +41,7 @@ def step_time_quantile(quantile: float) -> str:
 
 
 def step_time_by_phase() -> str:
-    return f"{phase_rate(STEP_PHASES, by='train_phase')} / on () group_left () {step_rate()}"
+    return f"{phase_rate(schema.STEP_PHASES, by='train_phase')} / on () group_left () {step_rate()}"
 
 
 def per_step(phases: tuple[str, ...], *, by: str = "train_rank", window: str = RECENT) -> str:

@@ -34,7 +34,7 @@ def build() -> Dashboard:
     )
 
     board.with_row(Row("Time per step in each phase"))
-    for phase in queries.STEP_PHASES:
+    for phase in schema.STEP_PHASES:
         about = (
             "A wait for other ranks: the straggler is the rank that waits least."
             if phase in schema.WAIT_PHASES

@@ -3,8 +3,9 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards import queries
-from dashboards.panels import frame, lines, number, stacked
+from dashboards.panels import by_phase, frame, lines, number, stacked
 from dashboards.queries import latest
+from otel_train import schema
 
 
 def build() -> Dashboard:
@@ -39,11 +40,14 @@ def build() -> Dashboard:
         ),
     ]
     speed = [
-        stacked(
-            "Step time by phase",
-            "Mean over the ranks. gradient_sync and collective are waits for other ranks.",
-            "s",
-            {"{{train_phase}}": queries.step_time_by_phase()},
+        by_phase(
+            stacked(
+                "Step time by phase",
+                f"Mean over the ranks. {' and '.join(schema.WAIT_PHASES)} are waits for others.",
+                "s",
+                {"{{train_phase}}": queries.step_time_by_phase()},
+            ),
+            schema.STEP_PHASES,
         ),
         lines(
             "Step time percentiles",
@@ -87,7 +91,7 @@ def build() -> Dashboard:
             "Time outside steps",
             "The share of the wall clock, on the rank where it is largest.",
             "percentunit",
-            {"{{train_phase}}": queries.share_of_time(queries.PAUSES)},
+            {"{{train_phase}}": queries.share_of_time(schema.PAUSES)},
         ),
     ]
     health = [

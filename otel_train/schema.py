@@ -1,7 +1,14 @@
 """Every span, attribute and metric name. Users' queries depend on them: add, never rename."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 SCOPE = "otel_train"
 """The instrumentation scope of our spans and metrics, and the name of our logger."""
+STEPS_SCOPE = "otel_train.steps"
+"""The scope and the name of the spans that carry the table of steps."""
+STEPS_SERVICE = "/steps"
+"""It ends their `service.name`, so that a search for the job's traces does not find them."""
 
 # Spans
 TRAINING_LOOP = "training_loop"
@@ -24,9 +31,66 @@ FAILURE = "failure"
 
 OTHER = "other"
 """No span: the part of an iteration that none of its phases covers."""
-WORK_PHASES = (DATALOADING, FORWARD, BACKWARD, OPTIMIZER_STEP, OTHER)
-WAIT_PHASES = (GRADIENT_SYNC, COLLECTIVE)
-"""Time spent waiting for other ranks."""
+BETWEEN = "between_iterations"
+"""No span: the time before an iteration that is neither a pause nor a wait."""
+
+
+@dataclass(frozen=True, slots=True)
+class PhaseRow:
+    """What the metrics, the report, the page and the dashboards know of a phase."""
+
+    name: str
+    kind: Literal["work", "wait", "pause", "interruption"]
+    """A step is a rank's own work and its waits for others. Training stops for a pause. An
+    interruption is also part of the phase that it happens in."""
+    label: str
+    """For a step's phase, its header in a narrow table. For a pause, what one is called."""
+    colour: str
+    metric: str | None = None
+    """The key of its mean time in wandb, under `profiler/`."""
+    lost_to: str | None = None
+    """The part of the goodput that it counts for, if it is not useful."""
+    has_span: bool = True
+
+
+PHASES = {
+    row.name: row
+    for row in (
+        PhaseRow(DATALOADING, "work", "data", "#e69f00", "data_loading_time", "dataloading"),
+        PhaseRow(FORWARD, "work", "forward", "#56b4e9", "avg_forward_pass_time"),
+        PhaseRow(BACKWARD, "work", "backward", "#0072b2", "backward_pass_time"),
+        PhaseRow(OPTIMIZER_STEP, "work", "optim", "#009e73", "optimizer_step_time"),
+        PhaseRow(OTHER, "work", "other", "#e6dcc8", has_span=False),
+        PhaseRow(BETWEEN, "work", "between", "#b8a888", None, "other", has_span=False),
+        PhaseRow(GRADIENT_SYNC, "wait", "sync", "#c5ccd3", "gradient_sync_time"),
+        PhaseRow(COLLECTIVE, "wait", "coll", "#8d98a3"),
+        PhaseRow(VALIDATION_LOOP, "pause", "validation loop", "#cc79a7", None, "validation"),
+        PhaseRow(
+            CHECKPOINT_SAVE,
+            "pause",
+            "checkpoint save",
+            "#8e6bbf",
+            "checkpoint_save_time",
+            "checkpoints",
+        ),
+        PhaseRow(
+            CHECKPOINT_LOAD,
+            "pause",
+            "checkpoint load",
+            "#8e6bbf",
+            "checkpoint_load_time",
+            "checkpoints",
+        ),
+        PhaseRow(COMPILE, "interruption", "compile", "#f0e442"),
+        PhaseRow(GC, "interruption", "gc", "#d55e00"),
+    )
+}
+WORK_PHASES, WAIT_PHASES, PAUSES, INTERRUPTIONS = (
+    tuple(row.name for row in PHASES.values() if row.kind == kind)
+    for kind in ("work", "wait", "pause", "interruption")
+)
+STEP_PHASES = WORK_PHASES + WAIT_PHASES
+"""These add up to a step."""
 
 # Events
 WINDOW_EVENT = "training_iterations"
@@ -84,6 +148,11 @@ GPU_THROTTLED = "gpu.throttled"
 HANG_PHASE = "train.hang.phase"
 HANG_COLLECTIVES = "train.hang.collectives"
 HANG_STACK = "train.hang.stack"
+STEPS_COLUMNS = "train.steps.columns"
+STEPS_FIRST_ROW = "train.steps.first_row"
+STEPS_DATA = "train.steps.data"
+
+THROTTLE_REASONS = ("power", "thermal", "hardware")
 
 # Values of MODE
 TRAIN = "train"
@@ -103,6 +172,7 @@ METRIC_CHECKPOINT_SIZE = "train.checkpoint.size"
 METRIC_GOODPUT = "train.goodput"
 METRIC_STRAGGLER_RANK = "train.straggler.rank"
 METRIC_STRAGGLER_COST = "train.straggler.cost"
+METRIC_FINDING = "train.finding"
 METRIC_DROPPED = "otel_train.spans.dropped"
 METRIC_BACKLOG = "otel_train.spans.backlog"
 METRIC_GPU_TEMPERATURE = "hw.temperature"
@@ -111,6 +181,7 @@ METRIC_GPU_POWER = "hw.power"
 METRIC_GPU_MEMORY = "hw.gpu.memory.usage"
 METRIC_GPU_THROTTLED = "train.gpu.throttled"
 PHASE = "train.phase"
+FINDING_KIND = "train.finding.kind"
 THROTTLE_REASON = "train.gpu.throttle_reason"
 HW_ID = "hw.id"
 HW_TYPE = "hw.type"

@@ -115,7 +115,8 @@ def capture(**arguments: Unpack[SettingKeywords]) -> Iterator[Captured]:
 def _as_dicts(request: ExportTraceServiceRequest) -> Iterator[Span]:
     for group in request.resource_spans:
         resource = attributes.as_dict(group.resource.attributes)
-        for span in (span for scope in group.scope_spans for span in scope.spans):
+        scopes = (scope for scope in group.scope_spans if scope.scope.name != schema.STEPS_SCOPE)
+        for span in (span for scope in scopes for span in scope.spans):
             yield {
                 "name": span.name,
                 "trace_id": span.trace_id.hex(),

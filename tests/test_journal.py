@@ -90,8 +90,8 @@ def test_the_cap_removes_the_oldest_spans_and_says_how_many():
 
 def test_a_newer_format_is_refused_by_name():
     [segment] = write("run/a", 1)
-    segment.rename(str(segment).replace(".v1.", ".v2."))
-    with pytest.raises(stored.Unreadable, match=r"format 2.*upgrade"):
+    segment.rename(str(segment).replace(".v2.", ".v3."))
+    with pytest.raises(stored.Unreadable, match=r"format 3.*upgrade"):
         read("run")
 
 

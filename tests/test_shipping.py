@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import otel_train as ot
 from otel_train.cli.main import main
-from otel_train.otlp import attributes, stored
+from otel_train.otlp import attributes, steps, stored
 from otel_train.runtime import current
 from tests import jobs
 from tests.receiver import Receiver, eventually, free_port
@@ -32,6 +32,12 @@ def run(endpoint, steps, flush_every=None, timeout_s=None, **settings):
     ot.init(endpoint=endpoint, steps_per_trace=0, **settings)
     train(steps, flush_every)
     ot.shutdown(timeout_s)
+
+
+def tables_in(requests):
+    """The spans that carry the table of steps. They count as spans, and are in no trace of ours."""
+    scopes = (s for r in requests for group in r.resource_spans for s in group.scope_spans)
+    return sum(len(scope.spans) for scope in scopes if scope.scope.name == "otel_train.steps")
 
 
 def ids(spans):
@@ -81,8 +87,9 @@ def test_metrics_arrive_with_few_series_and_no_step_label(receiver):
     assert points["train.running",].as_double == points["otel_train.spans.dropped",].as_double == 0
     histogram = points["train.iteration.duration",]
     assert histogram.count == 9
-    phases = [point.as_double for key, point in points.items() if key[0] == "train.phase.time"]
-    assert sum(phases) == pytest.approx(histogram.sum)
+    phases = {key[1]: p.as_double for key, p in points.items() if key[0] == "train.phase.time"}
+    assert phases.pop("between_iterations") > 0
+    assert sum(phases.values()) == pytest.approx(histogram.sum)
     assert len(points) + len(histogram.bucket_counts) + 1 <= 60
 
 
@@ -140,7 +147,8 @@ def test_a_refusal_is_counted_and_left_for_push(protocol, status, warned):
         assert len(receiver.calls) == len(list(stored.read(Path("otel_runs"), [])))
         receiver.answer = script_of()
         assert main(["push", "otel_runs", "--endpoint", receiver.url]) == 0
-    assert "of 11 spans, 11 were refused" in warned()[-1]
+    count = 11 + tables_in(receiver.requests)
+    assert f"of {count} spans, {count} were refused" in warned()[-1]
     assert "secret" not in "".join(warned())
     assert ids(receiver.received()) == ids(jobs.recorded())
 
@@ -196,6 +204,8 @@ def test_spans_that_outrun_the_worker_are_counted(monkeypatch, receiver, warned)
 
 def test_a_slow_collector_and_a_small_journal_lose_only_what_is_reported(monkeypatch, warned):
     monkeypatch.setattr("otel_train.otlp.shipper.BUFFER_BYTES", 100_000)
+    tables, encode = [], steps.encode
+    monkeypatch.setattr(steps, "encode", lambda *args: tables.append(1) or encode(*args))
     with Receiver() as receiver:
         released = threading.Event()
         receiver.answer = lambda body: released.wait() and None
@@ -203,8 +213,10 @@ def test_a_slow_collector_and_a_small_journal_lose_only_what_is_reported(monkeyp
         train(20_000, flush_every=500)
         released.set()
         ot.shutdown(60)
-    missed = int(re.search(r"([\d,]+) were gone", warned()[-1])[1].replace(",", ""))
-    assert len(set(ids(receiver.received()))) + missed == 40_001
+    counts = re.search(r"of ([\d,]+) spans.* ([\d,]+) were gone", warned()[-1]).groups()
+    made, missed = (int(count.replace(",", "")) for count in counts)
+    assert len(set(ids(receiver.received()))) + missed + tables_in(receiver.requests) == made
+    assert made == 40_001 + len(tables)
     assert sum(path.stat().st_size for path in Path().rglob("*.journal")) <= 0.1 * 2**20
     rows = jobs.recorded().rows
     assert [row["profiler/loss"] for row in rows] == [step + 24.5 for step in range(0, 20_000, 50)]
@@ -232,7 +244,7 @@ def test_a_bad_disk_costs_one_warning_and_shipping_goes_on(fault, receiver, warn
     if fault != "unwritable":
         journal = folder / f"{current.session.resource.attributes['train.launch.id']}-rank00000"
         journal.mkdir(parents=True)
-        segment = journal / f"{0:015d}.v1.journal"
+        segment = journal / f"{0:015d}.v2.journal"
         segment.symlink_to("/dev/full") if fault == "full" else os.mkfifo(segment)
     ot.iteration().stop()
     train(100, flush_every=10)
@@ -252,7 +264,8 @@ def test_with_no_collector_one_line_says_how_to_push(warned, capsys):
     assert "\n" not in warning
     command = shlex.split(warning.partition("otel-train ")[2])
     with Receiver(port=port) as receiver:
-        for expected in ("Sent 61 spans", "Sent 0 spans"):
+        tables = tables_in(stored.read(Path("my runs"), []))
+        for expected in (f"Sent {61 + tables} spans", "Sent 0 spans"):
             assert main([*command, "--endpoint", receiver.url]) == 0
             assert expected in capsys.readouterr().out
         assert ids(receiver.received()) == ids(jobs.recorded("my runs"))

@@ -39,7 +39,7 @@ groups:
         expr: |
           sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
             train_phase_time_seconds_total{
-              train_phase=~"dataloading|forward|backward|optimizer_step|other"}[5m]))
+              train_phase=~"dataloading|forward|backward|optimizer_step|other|between_iterations"}[5m]))
           /
           (sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
             train_iteration_duration_seconds_count[5m])) > 0)

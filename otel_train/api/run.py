@@ -105,7 +105,7 @@ def span_processor() -> "SpanProcessor":
 
     def add(span: "ReadableSpan") -> None:
         if (session := current.session) is not None:
-            session.worker.add_foreign(span)
+            session.worker.user_spans.add(span)
 
     return JournalProcessor(add)
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from otel_train.otlp.stored import Unreadable
+from otel_train.journal.segments import Unreadable
 from otel_train.report import page, terminal
 from otel_train.report.baseline import compare
 from otel_train.report.document import document
@@ -31,7 +31,9 @@ def report(
     comparison = None
     if baseline is not None:
         base = read_run(baseline)
-        comparison = compare(run, summary.table, base, phase_table(base.launches))
+        comparison = compare(
+            run, summary.table, base, phase_table([each.table for each in base.launches])
+        )
         summary.notes.extend(f"In the baseline: {note}" for note in base.notes)
 
     # The page comes first, so that it is written even if the output is piped into `head`.

@@ -1,5 +1,6 @@
 """The attributes that say where a span or a metric comes from."""
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -32,7 +33,9 @@ class Resource:
     def __init__(self, settings: Settings, *, first_in_process: bool) -> None:
         self._users = dict(OTELResourceDetector().detect().attributes)
         self._layout: tuple[int | None, int] | None = None
-        started = psutil.Process().create_time() if first_in_process else time.time()
+        self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
+        """From the records' clock to Unix time. It is read once, as the wall clock can jump."""
+        started = min(time.time(), psutil.Process().create_time() if first_in_process else math.inf)
         self.attributes: dict[str, Any] = {
             **SdkResource.create().attributes,
             schema.SERVICE_NAME: self._users.get(schema.SERVICE_NAME) or settings.run_name,

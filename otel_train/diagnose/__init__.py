@@ -1,1 +1,1 @@
-"""Pure functions that turn timings into answers: stragglers, hangs and goodput."""
+"""The table of steps, and the answers that it gives: live on rank 0, and in the report."""

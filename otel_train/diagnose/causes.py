@@ -6,11 +6,22 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import robust, wording
-from otel_train.diagnose.timings import BETWEEN, COMPUTE_PHASES, Flags, Floats, Ints, Timings
+from otel_train.diagnose.rows import THROTTLED
+from otel_train.diagnose.timings import COMPUTE_PHASES, Flags, Floats, Ints, Timings
 
 HOTTER_C = 10.0
 MOST_PEERS = 64
 """A sample of this many gives the same median, and keeps many stragglers cheap to explain."""
+GC_ADVICE = (
+    "Call gc.freeze() after set-up, or gc.disable() and collect on all ranks at the same step."
+)
+_INTERRUPTIONS = {
+    schema.GC: ("Garbage collection", GC_ADVICE),
+    schema.COMPILE: (
+        "Compiling",
+        "Run with TORCH_LOGS=recompiles to see what changes; pad to fixed shapes.",
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,31 +65,22 @@ def likely_cause(
 
 
 def _interruption(timings: Timings, comparison: PeerComparison, excess_s: float) -> Cause | None:
-    own, peers = comparison.means(timings.gc_s)
-    if own - peers >= excess_s / 2:
-        return Cause(
-            name="gc",
-            evidence=f"Garbage collection takes {wording.duration(own)} of each such step, "
-            f"against {wording.duration(peers)}.",
-            advice="Call gc.freeze() after set-up, or gc.disable() and collect on all ranks "
-            "at the same step.",
-        )
-    own, peers = comparison.means(timings.compile_s)
-    if own - peers >= excess_s / 2:
-        return Cause(
-            name="compile",
-            evidence=f"Compiling takes {wording.duration(own)} of each such step, "
-            f"against {wording.duration(peers)}.",
-            advice="Run with TORCH_LOGS=recompiles to see what changes; pad to fixed shapes.",
-        )
+    for name, (subject, advice) in _INTERRUPTIONS.items():
+        own, peers = comparison.means(timings[name])
+        if own - peers >= excess_s / 2:
+            evidence = (
+                f"{subject} takes {wording.duration(own)} of each such step, "
+                f"against {wording.duration(peers)}."
+            )
+            return Cause(name=name, evidence=evidence, advice=advice)
     return None
 
 
 def _tokens(timings: Timings, comparison: PeerComparison, excess_s: float) -> Cause | None:
-    own, peers = comparison.means(timings.tokens)
+    own, peers = comparison.means(timings[schema.TOKENS])
     if not peers > 0:
         return None
-    compute_s = sum(comparison.means(timings.seconds[phase])[1] for phase in COMPUTE_PHASES)
+    compute_s = sum(comparison.means(timings[phase])[1] for phase in COMPUTE_PHASES)
     # Attention grows faster than the tokens do, so they need not explain all of the excess.
     if not (own / peers - 1) * compute_s >= excess_s / 3:
         return None
@@ -90,12 +92,11 @@ def _tokens(timings: Timings, comparison: PeerComparison, excess_s: float) -> Ca
 
 
 def _gpu(timings: Timings, comparison: PeerComparison) -> Cause | None:
-    own_c, peers_c = comparison.means(timings.temperature_c)
+    own_c, peers_c = comparison.means(timings[schema.GPU_TEMPERATURE])
     heat = "" if np.isnan(own_c - peers_c) else f" runs at {own_c:.0f} C against {peers_c:.0f} C"
     advice = "Check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE), or swap it."
-    for reason, table in sorted(timings.throttled.items()):
-        own = table[comparison.row, comparison.slow].mean()
-        peers = table[comparison.peers][:, comparison.slow].mean()
+    for reason, column in sorted(THROTTLED.items()):
+        own, peers = comparison.means(timings[column])
         if own - peers >= 0.25:
             return Cause(
                 name="gpu_throttled",
@@ -112,7 +113,7 @@ def _by_phase(phase: str) -> Cause:
     if phase == schema.DATALOADING:
         advice = "Check that rank's data shard, its storage, and the cores its loader workers get."
         return Cause(name="loader", evidence="", advice=advice)
-    if phase in (schema.OTHER, BETWEEN):
+    if phase in (schema.OTHER, schema.BETWEEN):
         advice = (
             "The time is outside the known phases. Look for code that only this rank runs, "
             "such as logging, and wrap it in ot.span(name) to see it."

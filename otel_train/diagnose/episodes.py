@@ -36,12 +36,14 @@ STALL_SHARES = (0.1, 1.0)
 """Of a step. Two sizes of stall are counted, since many small ones would hide a few large ones."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Episode:
     """The columns in which one row was slower than its peers."""
 
     row: int
     slow: Flags
+    typical: Flags
+    """The slow columns, without those in which a single stall of any rank hides the pattern."""
     excess_s: float
     """Mean, from the first slow column to the last."""
     intermittent: bool
@@ -64,22 +66,25 @@ def smallest_excess(step_s: float) -> float:
     return max(MIN_SHARE * step_s, MIN_EXCESS_S)
 
 
-def noise(excess: Floats, step_s: float, steps_per_column: float) -> float:
+def noise(excess: Floats, step_s: float) -> float:
     """Return the standard deviation of one value.
 
     It is measured from column to column, where a lasting difference between ranks cancels out.
     """
     measured = robust.MAD_TO_SIGMA * robust.median(np.abs(np.diff(excess))) / math.sqrt(2)
-    assumed = ASSUMED_NOISE * step_s / math.sqrt(steps_per_column) / excess.shape[1]
+    assumed = ASSUMED_NOISE * step_s / excess.shape[1]
     return float(np.fmax(measured, assumed))
 
 
-def lasting(excess: Floats, step_s: float, steps_per_column: float) -> list[Episode]:
-    """Find the rows that are slower than their peers in most steps of some stretch."""
+def lasting(excess: Floats, step_s: float, steps_per_column: int) -> list[Episode]:
+    """Find the rows that are slower than their peers in most steps of some stretch.
+
+    A column of several steps is no surer than one step: a single stall can decide its mean.
+    """
     rows, columns = excess.shape
     smallest = smallest_excess(step_s)
-    sigma = noise(excess, step_s, steps_per_column)
-    scores = _scores(excess / sigma, steps_per_column)
+    sigma = noise(excess, step_s)
+    scores = _scores(excess / sigma)
     starts, stops, sums = _best_stretches(scores - DRIFT)
     lengths = stops - starts
     significance = (sums + DRIFT * lengths) / np.sqrt(np.maximum(lengths, 1))
@@ -107,11 +112,13 @@ def lasting(excess: Floats, step_s: float, steps_per_column: float) -> list[Epis
         since = np.count_nonzero(~np.isnan(excess[row, np.flatnonzero(slow)[-1] + 1 :]))
         passed = 2 * length < columns and since * steps_per_column >= MIN_STEPS
         trifling = passed and level * steps < MIN_PASSED_S
-        if steps >= MIN_STEPS and (costly or severe) and not trifling:
-            values = excess[row, slow]
+        if length >= MIN_STEPS and (costly or severe) and not trifling:
             # One long stall within the episode is not what each step costs.
-            excess_s = robust.mean(np.minimum(values, 4 * level + CLIP * sigma))
-            episodes.append(Episode(row=int(row), slow=slow, excess_s=excess_s, intermittent=False))
+            reach = 3 * level + CLIP * sigma
+            excess_s = robust.mean(np.minimum(excess[row, slow], level + reach))
+            typical = slow & (np.abs(excess[row] - level) <= reach)
+            typical = typical if typical.any() else slow
+            episodes.append(Episode(int(row), slow, typical, excess_s, intermittent=False))
     return episodes
 
 
@@ -135,19 +142,18 @@ def recurring(excess: Floats, step_s: float) -> list[Episode]:
                 slow = stalled[row] & (excess[row] > robust.median(excess[row, stalled[row]]) / 3)
                 first, last = np.flatnonzero(slow)[[0, -1]]
                 excess_s = float(lost[row, slow].sum() / (last - first + 1))
-                episodes[row] = Episode(row=row, slow=slow, excess_s=excess_s, intermittent=True)
+                episodes[row] = Episode(row, slow, slow, excess_s, intermittent=True)
     return list(episodes.values())
 
 
-def _scores(deviations: Floats, steps_per_column: float) -> Floats:
+def _scores(deviations: Floats) -> Floats:
     """Return bounded scores that have mean 0 and variance at most 1 on a healthy rank."""
     clipped = np.clip(deviations, -CLIP, CLIP)
     # Timings are skewed and heavy-tailed, so neither holds by itself.
     # A centre below zero is no skew: it is a straggler raising its few peers' medians.
     centre = np.fmax(0.0, robust.median(robust.row_means(clipped)))
     scale = np.fmax(1.0, math.sqrt(robust.mean(np.diff(clipped) ** 2) / 2))
-    limit = CLIP * math.sqrt(steps_per_column)
-    scores: Floats = (np.clip(deviations, -limit, limit) - centre) / scale
+    scores: Floats = (clipped - centre) / scale
     return np.where(np.isnan(scores), 0.0, scores)
 
 

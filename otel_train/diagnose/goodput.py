@@ -1,58 +1,29 @@
-"""Split a run's wall time into useful steps and what was lost, by cause."""
+"""Splits a run's wall time into useful steps and what was lost, by cause."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust
-from otel_train.diagnose.timings import PHASES, Flags, Floats, Ints, Timings
+from otel_train.diagnose import losses, rows
+from otel_train.diagnose.table import StepTable
 
 USEFUL = "useful"
 STARTUP = "startup"
-COMPILE = "compile"
-DATALOADING = "dataloading"
-STRAGGLERS = "stragglers"
-VALIDATION = "validation"
-CHECKPOINTS = "checkpoints"
 DOWNTIME = "downtime"
-REPEATED_STEPS = "repeated_steps"
 OTHER = "other"
-CAUSES = (
-    STARTUP,
-    COMPILE,
-    DATALOADING,
-    STRAGGLERS,
-    VALIDATION,
-    CHECKPOINTS,
-    DOWNTIME,
-    REPEATED_STEPS,
-    OTHER,
-)
+_SMALLEST_S = 1e-5
+"""The table's numbers have seven digits, so anything less is rounding."""
 
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Timeline:
-    """One launch as one of its ranks lived it, so that no second counts twice."""
-
-    process_start_s: float
-    """Unix time, as are the next two."""
-    loop_start_s: float
-    end_s: float
-    paused_before_loop_s: dict[str, float]
-    """By cause: checkpoints, validation and compilation before the first step."""
-    checkpoints_s: float
-    validation_s: float
-    compile_s: float
-    """Not part of the two above, nor of `iteration_s`."""
-    unrecorded_s: float
-    """Time spent on steps that are not in the input."""
-    steps: Ints
-    warm_up: Flags
-    iteration_s: Floats
-    dataloading_s: Floats
-    straggling_s: Floats
+_PARTS = {name: str(schema.PHASES[name].lost_to) for name in schema.PAUSES} | {rows.OUTSIDE: OTHER}
+_PARTS_ONCE = {
+    rows.STARTUP: STARTUP,
+    schema.COMPILE: "compile",
+    rows.COMPILE_OUTSIDE: "compile",
+    rows.IDLE: "idle",
+}
+"""These are not taken to recur in the steps that are missing from the input."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -64,85 +35,83 @@ class Goodput:
     """By cause, leaving out those that cost nothing. With the useful time, they are the whole."""
 
 
-def step_losses(timings: Timings) -> tuple[Floats, Floats]:
-    """Return what each step lost to dataloading, and to waiting for its slowest rank.
+@dataclass(frozen=True, slots=True)
+class LaunchTime:
+    """One launch as one of its ranks lived it, so that no second counts twice."""
 
-    Both are a typical rank's, in the stage of the slowest one. So one rank's slow loader is
-    straggling, and communication that even the slowest rank sits through is useful.
-    """
-    # A wait without a span makes all ranks' work look equal, in the phases that include it.
-    views = (*timings.doubtful_phases(), timings.trusted_phases())
-    loading, straggling = zip(*(_losses(timings, timings.total(v)) for v in views), strict=True)
-    return loading[0], np.max(straggling, axis=0)
+    start_s: float
+    """Unix time."""
+    end_s: float
+    parts: dict[str, float]
 
 
-def _losses(timings: Timings, work: Floats) -> tuple[Floats, Floats]:
-    idle = timings.total(PHASES) - work
-    columns = np.arange(timings.columns)
-    longest, loading, straggling = np.zeros((3, timings.columns))
-    for rows in timings.ranks.by_stage():
-        present = np.count_nonzero(~np.isnan(work[rows]), axis=0)
-        typical = rows[np.argsort(work[rows], axis=0)[(present - 1) // 2, columns]], columns
-        slowest = robust.column_maxima(work[rows])
-        decides = slowest > longest
-        longest[decides] = slowest[decides]
-        loading[decides] = timings.seconds[schema.DATALOADING][typical][decides]
-        straggling[decides] = np.minimum(slowest - work[typical], idle[typical])[decides]
-    return loading, straggling
+def launch_time(table: StepTable, first_step: float = np.inf) -> LaunchTime:
+    """Split the time of a launch that began at `first_step`, which the table may no longer have."""
+    row = _witness(table)
+    start_s, end_s = float(table.starts_s[row]), float(table.ends_s[row])
+    if not table.steps:
+        return LaunchTime(start_s, end_s, {STARTUP: end_s - start_s})
+    once: dict[str, float] = defaultdict(float)
+    parts = _step_parts(table, row, once)
+    before_loop = np.nansum(table.first.total((rows.STARTUP, rows.COMPILE_OUTSIDE, *_PARTS)), 1)
+    for name, part in _PARTS_ONCE.items():
+        once[part] += float(table.sums(name)[row])
+    for name, part in _PARTS.items():
+        once[part] += (early_s := float(np.nansum(table.first[name][row])))
+        parts[part] += float(table.sums(name)[row]) - early_s
+
+    loop_s = max(0.0, end_s - start_s - sum(once.values()))
+    if (missing_steps := float(table.first_steps[row] - first_step)) > 0:
+        spanned = max(1, int(table.last_steps[row] - table.first_steps[row]) + 1)
+        missing_s = min(missing_steps * loop_s / spanned, once[STARTUP])
+        loop_s, once[STARTUP] = loop_s + missing_s, once[STARTUP] - missing_s
+    # Steps that are not in the input are taken to have gone like the rest.
+    scale = loop_s / (sum(parts.values()) or 1.0)
+    # Another rank may have gone on for longer; only its own clock can say by how much.
+    looped = table.ends_s - table.starts_s - before_loop
+    longer_s = max(0.0, float(looped[table.recorded].max() - looped[row]))
+    once[OTHER] += longer_s
+    total = {part: once[part] + parts[part] * scale for part in [*once | parts]}
+    return LaunchTime(start_s, end_s + longer_s, total)
 
 
-def account(launches: list[Timeline]) -> Goodput | None:
+def account(launches: list[LaunchTime]) -> Goodput | None:
     """Return the goodput of launches given in order of time; None if no time passed."""
-    parts: dict[str, float] = defaultdict(float)
-    previous_end = None
-    for index, launch in enumerate(launches):
-        start = launch.process_start_s
-        if previous_end is not None:
-            parts[DOWNTIME] += max(0.0, start - previous_end)
-            # One process may hold several launches.
-            start = max(start, previous_end)
-        before_loop = max(0.0, launch.loop_start_s - start)
-        for cause, seconds in launch.paused_before_loop_s.items():
-            parts[cause] += min(seconds, before_loop)
-            before_loop -= min(seconds, before_loop)
-        parts[STARTUP] += before_loop
-
-        resumed = [int(later.steps[0]) for later in launches[index + 1 :] if later.steps.size]
-        for cause, seconds in _loop_parts(launch, min(resumed, default=None)).items():
-            parts[cause] += seconds
-        previous_end = launch.end_s
-
-    wall = sum(parts.values())
-    if wall <= 0:
+    parts: dict[str, float] = Counter()  # type: ignore[assignment]
+    for previous, launch in zip([None, *launches], launches, strict=False):
+        parts.update(launch.parts)
+        apart_s = launch.start_s - previous.end_s if previous else 0.0
+        parts[DOWNTIME] += max(0.0, apart_s)
+        # One process may hold several launches.
+        parts[STARTUP] -= min(max(0.0, -apart_s), launch.parts[STARTUP])
+    wall_s = sum(parts.values())
+    if not wall_s > 0:
         return None
     return Goodput(
-        ratio=parts[USEFUL] / wall,
-        wall_seconds=wall,
-        useful_seconds=parts[USEFUL],
-        lost_seconds={cause: parts[cause] for cause in CAUSES if parts[cause] > 0},
+        ratio=parts[USEFUL] / wall_s,
+        wall_seconds=wall_s,
+        useful_seconds=parts.pop(USEFUL, 0.0),
+        lost_seconds={part: seconds for part, seconds in parts.items() if seconds > _SMALLEST_S},
     )
 
 
-def _loop_parts(launch: Timeline, resumed_at: int | None) -> dict[str, float]:
-    usual_s = np.nan_to_num(robust.median(launch.iteration_s[~launch.warm_up]), nan=np.inf)
-    warming = np.where(launch.warm_up, np.maximum(launch.iteration_s - usual_s, 0.0), 0.0)
-    step = launch.iteration_s - warming
-    kept = launch.steps < (np.inf if resumed_at is None else resumed_at)
-    loading = np.minimum(launch.dataloading_s, step)
-    straggling = np.minimum(launch.straggling_s, step - loading)
-    parts = {
-        USEFUL: float((step - loading - straggling)[kept].sum()),
-        DATALOADING: float(loading[kept].sum()),
-        STRAGGLERS: float(straggling[kept].sum()),
-        REPEATED_STEPS: float(step[~kept].sum()),
-        VALIDATION: launch.validation_s,
-        CHECKPOINTS: launch.checkpoints_s,
-    }
-    # These happen once, so steps that are not in the input get no share of them.
-    once = {STARTUP: float(warming.sum()), COMPILE: launch.compile_s}
-    loop_s = max(0.0, launch.end_s - launch.loop_start_s - sum(once.values()))
-    parts[OTHER] = max(0.0, loop_s - launch.unrecorded_s - sum(parts.values()))
-    # Steps that are not in the input are taken to have gone like the rest.
-    recorded_s = sum(parts.values())
-    scale = loop_s / recorded_s if recorded_s else 0.0
-    return once | {cause: parts[cause] * scale for cause in parts}
+def _witness(table: StepTable) -> int:
+    """The rank that paused longest: the others sit out its checkpoints inside their steps."""
+    # A live run's ranks are a few steps apart, which should not decide it.
+    enough = (table.steps_by_rank >= 0.9 * table.steps_by_rank.max()) & ~np.isnan(table.ends_s)
+    return int(np.where(enough, sum(map(table.sums, schema.PAUSES)), -1).argmax())
+
+
+def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str, float]:
+    """Split one rank's steps. What warm-up takes beyond the usual goes to `once`, as start-up."""
+    warm_up, stalled_s = table.warm_up, float(table.stalled_s()[row])
+    warm = np.maximum(warm_up.total(schema.STEP_PHASES) - warm_up[schema.COMPILE], 0)
+    warming = np.maximum(warm - table.usual_s(row), 0)
+    once[STARTUP] += float(np.nansum(warming[row]))
+    spent = defaultdict(float, {name: float(sums[row]) for name, sums in table.timed.items()})
+    for name, seconds in losses.split(warm_up, table.repeated_from, warming).items():
+        spent[name] += float(np.nansum(seconds[row]))
+    spent[losses.USEFUL] -= stalled_s
+    spent[losses.STALLS] = stalled_s
+    named = {name: name.removeprefix(losses.PREFIX) for name in spent}
+    return defaultdict(float, {part: spent[name] for name, part in named.items() if part != name})

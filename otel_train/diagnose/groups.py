@@ -56,13 +56,13 @@ def _slow_group(
         fast, slow = order[: cut + 1], np.sort(order[cut + 1 :])
         if not _could_be_a_stage(np.searchsorted(rows, slow), len(rows), timings):
             continue
-        noise = episodes.noise(work[rows], step_s, timings.steps_per_column)
+        noise = episodes.noise(work[rows], step_s)
         scatter = max(robust.spread(levels[slow]), noise / math.sqrt(timings.columns))
         if gaps[cut] < 2 * episodes.STANDS_OUT * scatter:
             continue
         phases, differences = timings.trusted_phases(), []
         for phase in phases:
-            typical = robust.row_medians(timings.seconds[phase])
+            typical = robust.row_medians(timings[phase])
             differences.append(typical[slow] - robust.median(typical[fast]))
         worst_phases = np.argmax(differences, axis=0)
         phase = phases[np.bincount(worst_phases).argmax()]

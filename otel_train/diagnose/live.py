@@ -1,222 +1,149 @@
-"""Diagnose a job while it runs, from the windows that rank 0 merges."""
+"""Rank 0's table of steps while the job runs, and what it logs as the verdict changes."""
 
-from dataclasses import dataclass
-from operator import itemgetter
+import logging
+import time
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import episodes, findings, goodput, robust
-from otel_train.diagnose.diagnosis import typical_step_s, worst_first
-from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.groups import peer_groups
-from otel_train.diagnose.shapes import RankWindow
-from otel_train.diagnose.stragglers import Straggler, describe, find_suspects
-from otel_train.diagnose.timings import (
-    BETWEEN,
-    ITERATION_PHASES,
-    Floats,
-    Ints,
-    Ranks,
-    Timings,
-)
+from otel_train.diagnose import goodput, rows
+from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
+from otel_train.diagnose.findings import Finding, Stall, Statement, Straggler
+from otel_train.diagnose.rows import PackedRows
+from otel_train.diagnose.table import RECENT_STEPS, StepTable
+from otel_train.diagnose.timings import Ranks
+from otel_train.runtime.guard import logger
 
-HISTORY = 10
-"""Windows remembered. A verdict describes these, not the whole run."""
-
-_PHASES = len(ITERATION_PHASES)
-_MEDIANS, _MEANS = 0, _PHASES
-_GC, _TOKENS, _TEMPERATURE, _FIELDS = range(2 * _PHASES, 2 * _PHASES + 4)
-_ZEROS = dict.fromkeys(ITERATION_PHASES, 0.0)
-_in_order = itemgetter(*ITERATION_PHASES)
+CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
+"""The size of the table. Rank 0 is training too."""
+CPU_SHARE = 0.01
+"""Of the job's time. Windows that come faster than this allows share one diagnosis."""
+ONCE_S = 5.0
+"""What is seen only once, a stall or a finding at the very end, must cost this for a warning."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class LiveVerdict:
-    gradient_sync_s: float | None = None
-    """Mean per iteration, over the ranks that reported."""
-    slowest_rank: int | None = None
-    """The named straggler; None while there is none."""
-    straggler_cost_s: float | None = None
-    """What that rank adds to each step."""
-    goodput: float | None = None
-    """Since the end of warm-up."""
-    announcement: str | None = None
-    """A line for the log, when the verdict has changed."""
+class RankRows(NamedTuple):
+    rank: int
+    host: str
+    pipeline_stage: int
+    layout_known: bool
+    packed: PackedRows
 
 
 class LiveDiagnosis:
-    """Feed it each merged window. Its memory depends on the number of ranks only."""
+    """Give it each window's rows. Its memory depends on the number of ranks only."""
 
-    def __init__(self, world_size: int) -> None:
-        self._values = np.full((_FIELDS, world_size, HISTORY), np.nan)
-        self._throttled: dict[str, np.ndarray] = {}
-        self._windows: list[tuple[int, int, int]] = []
-        """First step, last step and iterations of each remembered window."""
-        self._hosts = [""] * world_size
-        self._stages = np.zeros(world_size, dtype=np.int64)
-        self._layout_known = False
-        self._useful_s = 0.0
-        self._wall_s = 0.0
-        self._straggler: Straggler | None = None
-        self._announced_findings: set[str] = set()
-        self._previous_findings: set[str] = set()
-
-    def update(self, windows: list[RankWindow]) -> LiveVerdict:
-        """Take the ranks that reported one window, and return the verdict so far."""
-        windows = [window for window in windows if 0 <= window.rank < len(self._hosts)]
-        if not windows:
-            return self._verdict(None, None)
-        self._remember(windows)
-        medians, means = self._timings(_MEDIANS), self._timings(_MEANS)
-        latest = means.select(slice(-1, None))
-        self._add_goodput(latest, windows)
-        announcement = self._judge(medians, means)
-        sync_s = robust.mean(latest.seconds[schema.GRADIENT_SYNC])
-        return self._verdict(sync_s if sync_s > 0 else None, announcement)
-
-    def _verdict(self, gradient_sync_s: float | None, announcement: str | None) -> LiveVerdict:
-        straggler = self._straggler
-        return LiveVerdict(
-            gradient_sync_s=gradient_sync_s,
-            slowest_rank=straggler.rank if straggler else None,
-            straggler_cost_s=straggler.excess_seconds_per_step if straggler else None,
-            goodput=self._useful_s / self._wall_s if self._wall_s else None,
-            announcement=announcement,
+    def __init__(self, world_size: int, warm_up_steps: int) -> None:
+        self.goodput: float | None = None
+        self.straggler: Straggler | None = None
+        """The worst rank that is still slow."""
+        self.kinds: set[str] = set()
+        """Those of the findings that hold."""
+        stages = np.zeros(world_size, dtype=int)
+        ranks = Ranks(
+            numbers=np.arange(world_size),
+            hosts=[""] * world_size,
+            stages=stages,
+            layout_known=False,
         )
+        columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
+        self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
+        self._waiting: list[list[RankRows]] = []
+        self._due_ns = 0.0
+        self._last_steps = [rows.NO_STEP] * 2
+        """As of the last two diagnoses."""
+        self._found_before: set[str] = set()
+        self._announced: dict[object, int] = {}
+        """The level at which each kind of finding, and each stall's step, was logged."""
 
-    def _remember(self, windows: list[RankWindow]) -> None:
-        longest = max(windows, key=lambda window: window.iterations)
-        self._windows.append((longest.first_step, longest.last_step, longest.iterations))
-        del self._windows[:-HISTORY]
-        for table in self._throttled.values():
-            table[:, :-1] = table[:, 1:]
-            table[:, -1] = False
-        for window in windows:
-            self._hosts[window.rank] = window.host
-            for reason in window.gpu_throttled:
-                if reason not in self._throttled:
-                    self._throttled[reason] = np.zeros(self._values.shape[1:], dtype=bool)
-                self._throttled[reason][window.rank, -1] = True
-        rows = [window.rank for window in windows]
-        self._stages[rows] = [window.pipeline_stage for window in windows]
-        self._layout_known = longest.layout_known
-        self._values[:, :, :-1] = self._values[:, :, 1:]
-        self._values[:, :, -1] = np.nan
-        self._values[:, rows, -1] = _per_iteration(windows)
+    def update(self, window: list[RankRows], *, last: bool = False) -> None:
+        """Take the ranks that reported one window; `last` if it ends a training loop."""
+        window = [each for each in window if 0 <= each.rank < len(self._table.ranks.hosts)]
+        self._waiting.append(window)
+        if not window or (window[0].packed.end_ns < self._due_ns and not last):
+            return
+        started_ns = time.thread_time_ns()
+        self._add([each for waiting in self._waiting for each in waiting])
+        self._waiting.clear()
+        if self._table.steps:
+            self._judge(last)
+        self._due_ns = window[0].packed.end_ns + (time.thread_time_ns() - started_ns) / CPU_SHARE
 
-    def _timings(self, offset: int) -> Timings:
-        firsts, lasts, iterations = np.array(self._windows).T
-        values = self._values[:, :, -len(firsts) :]
-        seconds = dict(zip(ITERATION_PHASES, values[offset : offset + _PHASES], strict=True))
-        nothing = values[_GC] * 0.0
-        return Timings(
-            ranks=Ranks(
-                numbers=np.arange(len(self._hosts)),
-                hosts=self._hosts,
-                stages=self._stages,
-                layout_known=self._layout_known,
-            ),
-            first_steps=firsts,
-            last_steps=lasts,
-            seconds=seconds | {BETWEEN: nothing},
-            gc_s=values[_GC],
-            compile_s=nothing,
-            tokens=values[_TOKENS],
-            temperature_c=values[_TEMPERATURE],
-            throttled={name: table[:, -len(firsts) :] for name, table in self._throttled.items()},
-            # A window's mean may owe everything to one stall, so it counts as a single step.
-            steps_per_column=float(np.median(iterations)) if offset == _MEDIANS else 1.0,
-        )
+    def _add(self, reports: list[RankRows]) -> None:
+        table, by_columns = self._table, defaultdict(list)
+        for each in reports:
+            by_columns[each.packed.columns].append(each)
+            table.ranks.hosts[each.rank] = each.host
+        places = [each.rank for each in reports]
+        table.ranks.stages[places] = [each.pipeline_stage for each in reports]
+        table.ranks.layout_known = any(each.layout_known for each in reports)
+        np.fmin.at(table.starts_s, places, [each.packed.start_ns / 1e9 for each in reports])
+        table.ends_s[places] = [each.packed.end_ns / 1e9 for each in reports]
+        names, owners, parts = rows.known_columns(*by_columns), [], []
+        # A rank's columns only grow in number, so its latest rows come last.
+        for columns, group in sorted(by_columns.items(), key=lambda item: len(item[0])):
+            counts = np.array([len(each.packed.data) for each in group]) // rows.row_bytes(columns)
+            owners.append(np.repeat([each.rank for each in group], counts))
+            parts.append(rows.unpack(columns, b"".join([e.packed.data for e in group]), names))
+        table.add(np.concatenate(owners), np.hstack(parts), names)
 
-    def _add_goodput(self, latest: Timings, windows: list[RankWindow]) -> None:
-        iterations = self._windows[-1][2]
-        # The others sit out one rank's checkpoint inside their next iteration.
-        witness = max(
-            (window for window in windows if window.iterations == iterations),
-            key=lambda window: (
-                window.seconds.get(schema.CHECKPOINT_SAVE, 0.0)
-                + window.seconds.get(schema.VALIDATION_LOOP, 0.0)
-            ),
-        )
-        step_s = latest.total(ITERATION_PHASES)[witness.rank, 0]
-        useful_s = (step_s - sum(loss[0] for loss in goodput.step_losses(latest))) * iterations
-        self._useful_s += min(max(float(useful_s), 0.0), witness.wall_s)
-        self._wall_s += witness.wall_s
+    def _judge(self, last: bool) -> None:
+        table, diagnosis = self._table, diagnose(self._table)
+        spent = goodput.account([goodput.launch_time(table)])
+        self.goodput = spent.ratio if spent else None
+        self._follow_straggler(diagnosis.stragglers)
+        self._follow_findings(diagnosis.findings, last)
+        self._follow_stalls(diagnosis.stalls)
+        for statement in diagnosis.statements(table.ranks.hosts) if last else ():
+            logger.info("otel_train: verdict: %s", statement.headline)
 
-    def _judge(self, medians: Timings, means: Timings) -> str | None:
-        step_s = typical_step_s(medians)
-        if sum(iterations for _, _, iterations in self._windows) < episodes.MIN_STEPS:
-            return None
-        if not step_s > 0:
-            return None
-        groups, slow_groups = peer_groups(medians, step_s)
-        straggler = self._still_slow(medians, groups, step_s)
-        if straggler is None:
-            # Medians do not show a rank that stalls in a minority of its steps.
-            straggler = self._still_slow(means, groups, step_s)
-        before, self._straggler = self._straggler, straggler
-        lines = self._new_findings(
-            [
-                findings.input_bound(means, step_s),
-                findings.stage_imbalance(medians, np.concatenate(groups)),
-                findings.gc_pause(means, step_s),
-                findings.gpu_throttled(means),
-                *(findings.slow_group(medians, group) for group in slow_groups),
-            ]
-        )
-        if straggler and (before is None or before.rank != straggler.rank):
-            lines.insert(0, f"{straggler.headline()} {straggler.evidence}")
-        elif before and straggler is None:
-            lines.insert(0, f"Rank {before.rank} no longer stands out as slow.")
-        return " ".join(lines) or None
+    def _follow_straggler(self, stragglers: list[Straggler]) -> None:
+        before, now = self.straggler, self._table.last_step
+        named = before.rank if before else None
 
-    def _still_slow(self, timings: Timings, groups: list[Ints], step_s: float) -> Straggler | None:
-        """Return the worst rank that is still slow, keeping to the named one in a close call."""
-        named = self._straggler.rank if self._straggler else None
-        current = [
-            suspect
-            for suspect in find_suspects(timings, groups, step_s)
+        def still_slow(each: Straggler) -> bool:
+            if each.intermittent:
+                return now - each.last_step <= max(RECENT_STEPS, (now - each.first_step) / 3)
             # One quiet or missed window does not clear a rank.
-            if suspect.episode.last >= timings.columns - (2 if suspect.row == named else 1)
-            or suspect.episode.intermittent
-        ]
-        if not current:
-            return None
-        worst = max(current, key=lambda s: s.episode.excess_s * (1.5 if s.row == named else 1))
-        return describe(timings, worst)
+            return each.last_step > min(self._last_steps[each.rank != named], now - 10)
 
-    def _new_findings(self, candidates: list[Finding | None]) -> list[str]:
-        """Announce a finding once it has held for two windows, and not again while it hovers."""
-        found = {f.kind: f for f in worst_first([finding for finding in candidates if finding])}
-        settled = found.keys() & self._previous_findings
-        lines = [
-            f"{finding.summary} {finding.evidence}"
-            for kind, finding in found.items()
-            if kind in settled - self._announced_findings
-        ]
-        self._announced_findings &= found.keys() | self._previous_findings
-        self._announced_findings |= settled
-        self._previous_findings = set(found)
-        return lines
+        self.straggler = worst = max(
+            filter(still_slow, stragglers),
+            key=lambda each: each.excess_seconds_per_step * (1.5 if each.rank == named else 1),
+            default=None,
+        )
+        self._last_steps = [self._last_steps[1], now]
+        if worst and worst.rank != named:
+            _log(logging.WARNING, worst.statement())
+        elif before and not worst:
+            logger.warning("otel_train: Rank %d no longer stands out as slow.", before.rank)
+
+    def _follow_findings(self, findings: list[Finding], last: bool) -> None:
+        """Announce a finding once it has held twice in a row, and not again while it hovers."""
+        kinds = {finding.kind for finding in findings}
+        for kind in self.kinds - kinds - self._found_before:
+            del self._announced[kind]
+        self.kinds &= kinds | self._found_before
+        for finding in findings:
+            if (again := finding.kind in self._found_before) or last:
+                self.kinds.add(finding.kind)
+                cost_s = (finding.seconds_per_step or np.inf) * self._table.steps
+                loud = cost_s >= (TRIFLING_S if again else ONCE_S)
+                self._announce(finding.kind, finding.statement(), loud=loud)
+        self._found_before = kinds
+
+    def _follow_stalls(self, stalls: list[Stall]) -> None:
+        for stall in stalls:
+            self._announce(stall.step, stall.statement(), loud=stall.seconds >= ONCE_S)
+
+    def _announce(self, subject: object, statement: Statement, *, loud: bool) -> None:
+        level = logging.WARNING if loud else logging.INFO
+        if level > self._announced.get(subject, logging.NOTSET):
+            self._announced[subject] = level
+            _log(level, statement)
 
 
-def _per_iteration(windows: list[RankWindow]) -> Floats:
-    """Return the fields of `LiveDiagnosis._values`, with a column for each rank's window."""
-    values = np.array(
-        [
-            (
-                *_in_order(_ZEROS | window.median_s),
-                *_in_order(_ZEROS | window.seconds),
-                window.gc_s,
-                np.nan if window.tokens is None else window.tokens,
-                np.nan if window.gpu_temperature_c is None else window.gpu_temperature_c,
-            )
-            for window in windows
-        ]
-    ).T
-    values[~np.isfinite(values)] = np.nan
-    values[_MEANS:_TEMPERATURE] /= [window.iterations for window in windows]
-    without_medians = [not window.median_s for window in windows]
-    values[:_MEANS, without_medians] = values[_MEANS:_GC, without_medians]
-    return values
+def _log(level: int, statement: Statement) -> None:
+    text = " ".join(filter(None, (statement.headline, statement.evidence, statement.advice)))
+    logger.log(level, "otel_train: %s", text)

@@ -45,6 +45,16 @@ def column_maxima(table: Floats) -> Floats:
     return maxima
 
 
+def local_medians(series: Floats, group: int = 50) -> Floats:
+    """Return what is usual around each value: the highest median of its group and the two beside
+    it. So a few outliers are never usual, and a lasting rise is usual from its first value on."""
+    size = max(1, min(group, len(series)))
+    whole = len(series) // size
+    medians = np.pad(row_medians(series[: whole * size].reshape(whole, size)), 1)
+    usual: Floats = np.fmax(np.fmax(medians[:-2], medians[2:]), medians[1:-1])
+    return usual[np.minimum(np.arange(len(series)) // size, whole - 1)]
+
+
 def spread(values: Floats) -> float:
     """Return a standard deviation that a minority of outliers does not move."""
     return MAD_TO_SIGMA * median(np.abs(values - median(values)))

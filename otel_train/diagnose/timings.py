@@ -1,6 +1,6 @@
 """The input of the diagnosis: how long each rank spent in each phase, step by step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,13 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
-BETWEEN = "between_iterations"
-"""No span: the time before an iteration that is neither validation, a checkpoint nor a wait."""
-ITERATION_PHASES = (*schema.WORK_PHASES, *schema.WAIT_PHASES)
-"""These add up to an iteration."""
-OWN_PHASES = (*schema.WORK_PHASES, BETWEEN)
-"""A rank's own work, as opposed to its waiting for others."""
-PHASES = (*ITERATION_PHASES, BETWEEN)
+READINGS = (schema.TOKENS, schema.GPU_TEMPERATURE)
+"""The values of a step that may be unknown. Any other is zero where it does not occur."""
 COMPUTE_PHASES = (schema.FORWARD, schema.BACKWARD)
+MARKED_PHASES = tuple(name for name in schema.WORK_PHASES if schema.PHASES[name].has_span)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Ranks:
     """Who is in each row of a `Timings`, in ascending order of rank."""
 
@@ -31,6 +27,10 @@ class Ranks:
     stages: Ints
     layout_known: bool
 
+    def of_rows(self, rows: Ints) -> "Ranks":
+        hosts = [self.hosts[row] for row in rows.tolist()]
+        return replace(self, numbers=self.numbers[rows], hosts=hosts, stages=self.stages[rows])
+
     def by_stage(self) -> list[Ints]:
         """Return the rows of each pipeline stage."""
         return [np.flatnonzero(self.stages == stage) for stage in np.unique(self.stages)]
@@ -38,64 +38,70 @@ class Ranks:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Timings:
-    """Tables with a row for each rank, and NaN where a rank has no value.
+    """Tables with a row for each rank and a column for each step; NaN where a rank has no step.
 
-    A column is one step in the report, and one metrics window in the live diagnosis. Either way
-    the values are for a single iteration.
+    In a long run a column is the mean of several neighbouring steps.
     """
 
     ranks: Ranks
     first_steps: Ints
     last_steps: Ints
-    seconds: dict[str, Floats]
-    """A table for each of `PHASES`. No phase's time is part of another's."""
-    gc_s: Floats
-    """Garbage collection and compilation are also part of the phase that they interrupted."""
-    compile_s: Floats
-    tokens: Floats
-    temperature_c: Floats
-    throttled: dict[str, Flags]
-    """For each reason, where it held the GPU's clocks down."""
-    steps_per_column: float = 1.0
-    """Above 1 when each value is the median of that many iterations, and so that much surer."""
+    tables: dict[str, Floats]
+    """Those of `rows.COLUMNS` that occur, in seconds. `other` always does."""
+    steps_per_column: int = 1
+
+    def __getitem__(self, name: str) -> Floats:
+        if name in self.tables:
+            return self.tables[name]
+        return self.tables[schema.OTHER] * (np.nan if name in READINGS else 0)
 
     @property
     def columns(self) -> int:
         return len(self.first_steps)
 
-    def total(self, phases: tuple[str, ...]) -> Floats:
-        """Return the table of these phases' sum."""
-        return sum((self.seconds[phase] for phase in phases[1:]), self.seconds[phases[0]])
+    def total(self, names: tuple[str, ...]) -> Floats:
+        """Return the table of their sum."""
+        return sum((self.tables[name] for name in names[1:] if name in self.tables), self[names[0]])
 
     def recorded(self, phases: tuple[str, ...]) -> bool:
         """Say whether any rank spent time in any of these phases."""
-        return any((self.seconds[phase] > 0).any() for phase in phases)
+        return any((self.tables[phase] > 0).any() for phase in phases if phase in self.tables)
 
     def trusted_phases(self) -> tuple[str, ...]:
         """Return the phases that are surely own work. Elsewhere, a wait that has no span of its
         own would pass for work, and get the waiting rank blamed."""
-        phases = (schema.DATALOADING, schema.FORWARD, schema.OPTIMIZER_STEP)
-        return (*phases, schema.BACKWARD) if self.recorded(schema.WAIT_PHASES) else phases
+        waits_known = self.recorded(schema.WAIT_PHASES)
+        return tuple(name for name in MARKED_PHASES if waits_known or name != schema.BACKWARD)
 
     def doubtful_phases(self) -> list[tuple[str, ...]]:
         """Return the wider sets of phases that may be all work, depending on where waits hide."""
         if self.recorded(schema.WAIT_PHASES):
-            return [OWN_PHASES]
+            return [schema.WORK_PHASES]
         # Of two ranks, a wait in `other` for a slow backward looks just like the reverse.
-        unmarked = (BETWEEN, schema.OTHER) if len(self.ranks.numbers) > 2 else (BETWEEN,)
-        return [OWN_PHASES, (*self.trusted_phases(), *unmarked)]
+        unmarked = (schema.BETWEEN, schema.OTHER)[: 1 + (len(self.ranks.numbers) > 2)]
+        return [schema.WORK_PHASES, (*self.trusted_phases(), *unmarked)]
 
-    def select(self, columns: Flags | slice) -> "Timings":
+    def select(self, columns: Flags | Ints | slice) -> "Timings":
         """Return the same ranks' timings in some columns only."""
-        return Timings(
-            ranks=self.ranks,
+        return replace(
+            self,
             first_steps=self.first_steps[columns],
             last_steps=self.last_steps[columns],
-            seconds={phase: table[:, columns] for phase, table in self.seconds.items()},
-            gc_s=self.gc_s[:, columns],
-            compile_s=self.compile_s[:, columns],
-            tokens=self.tokens[:, columns],
-            temperature_c=self.temperature_c[:, columns],
-            throttled={reason: table[:, columns] for reason, table in self.throttled.items()},
-            steps_per_column=self.steps_per_column,
+            tables={name: table[:, columns] for name, table in self.tables.items()},
         )
+
+    def then(self, later: "Timings") -> "Timings":
+        """Return these columns, followed by the `later` ones."""
+        return replace(
+            later,
+            first_steps=np.concatenate([self.first_steps, later.first_steps]),
+            last_steps=np.concatenate([self.last_steps, later.last_steps]),
+            tables={n: np.hstack([self[n], later[n]]) for n in self.tables | later.tables},
+        )
+
+    def of_rows(self, rows: Ints) -> "Timings":
+        """Return the timings of some ranks only."""
+        if len(rows) == len(self.ranks.numbers):
+            return self
+        tables = {name: table[rows] for name, table in self.tables.items()}
+        return replace(self, ranks=self.ranks.of_rows(rows), tables=tables)

@@ -69,8 +69,8 @@ class Journal:
             oldest.path.unlink(missing_ok=True)
 
 
-def segments(folder: Path) -> list[tuple[int, Path]]:
-    """The segments in `folder`, oldest first, each with the number of its first span."""
+def segments(folder: Path) -> list[tuple[int, int, Path]]:
+    """The segments in `folder`, oldest first, each with its first span's number and its format."""
     found = []
     for path in folder.glob("*.journal"):
         if match := _SEGMENT_NAME.fullmatch(path.name):
@@ -79,7 +79,7 @@ def segments(folder: Path) -> list[tuple[int, Path]]:
                     f"{path} is in journal format {match[2]}, and this otel-train reads up to "
                     f"format {frames.VERSION}: upgrade otel-train"
                 )
-            found.append((int(match[1]), path))
+            found.append((int(match[1]), max(1, int(match[2])), path))
     return sorted(found)
 
 
@@ -88,11 +88,11 @@ def read(folder: Path, note: Callable[[str], None], start: int = 0) -> Iterator[
     found = segments(folder)
     while len(found) > 1 and found[1][0] <= start:
         del found[0]
-    for _, path in found:
-        yield from (frame for frame in _read_segment(path, note) if frame.first >= start)
+    for _, version, path in found:
+        yield from (frame for frame in _read_segment(path, version, note) if frame.first >= start)
 
 
-def _read_segment(path: Path, note: Callable[[str], None]) -> Iterator[Frame]:
+def _read_segment(path: Path, version: int, note: Callable[[str], None]) -> Iterator[Frame]:
     name = f"{path.parent.name}/{path.name}"
 
     def on_damage(size: int, at_end: bool) -> None:
@@ -101,7 +101,7 @@ def _read_segment(path: Path, note: Callable[[str], None]) -> Iterator[Frame]:
 
     try:
         with path.open("rb") as file:
-            yield from frames.unpack(file, on_damage)
+            yield from frames.unpack(file, on_damage, version)
     except OSError as error:
         # A live run's cap may have removed it since it was listed.
         note(f"{name} could not be read: {error.strerror}.")

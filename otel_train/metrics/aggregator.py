@@ -2,15 +2,12 @@
 
 import json
 import logging
-import math
-import time
 from collections.abc import Callable
 from typing import Any
 
 from otel_train import schema
 from otel_train.cluster.resource import Resource
 from otel_train.diagnose.live import LiveDiagnosis
-from otel_train.diagnose.shapes import RankWindow
 from otel_train.metrics import rows
 from otel_train.metrics.rows import X_AXIS, DataMix, Row
 from otel_train.metrics.sinks.files import FileSink
@@ -19,9 +16,6 @@ from otel_train.metrics.totals import Totals
 from otel_train.runtime.guard import contained, logger
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.settings import Settings
-
-_BRIEF_S = 0.05
-"""A diagnosis takes a millisecond, so of windows briefer than this only one a second gets one."""
 
 
 class Aggregator:
@@ -44,8 +38,6 @@ class Aggregator:
         self._datasets = DatasetNames()
         self._mix = DataMix(settings.data_stats_every, self._datasets)
         self._diagnosis: LiveDiagnosis | None = None
-        self._verdict: dict[str, Any] = {}
-        self._diagnosed_at = -math.inf
         self._timers: dict[int, Any] = {}
         self._latest: dict[str, Any] = {}
         self._summaries_due = False
@@ -64,9 +56,10 @@ class Aggregator:
                 self._files.add_validation(merged.iteration, row.values)
         else:
             row.values |= self._window_values(merged)
-            with contained("the live diagnosis"):
-                row.values |= self._diagnose(summaries)
             last = all(summary.timers is not None or summary.alone for summary in summaries)
+            with contained("the live diagnosis"):
+                verdict = self._diagnose(summaries, last)
+                row.values |= verdict if "profiler/avg_iteration_time" in row.values else {}
             self._mix.add(merged, row, last=last)
         if len(row.values) > 1:
             self._latest |= row.values
@@ -95,30 +88,20 @@ class Aggregator:
         peak = peak_tflops(self._resource.attributes.get(schema.GPU_NAME, ""))
         return rows.window_values(merged, self._settings.flops_per_token, peak)
 
-    def _diagnose(self, summaries: list[RankSummary]) -> dict[str, Any]:
-        windows = [RankWindow(rank=each.rank, **each.window) for each in summaries if each.window]
-        if not windows:
-            return {}
-        now = time.monotonic()
-        if windows[0].wall_s < _BRIEF_S and now - self._diagnosed_at < 1:
-            return self._verdict
-        self._diagnosed_at = now
+    def _diagnose(self, summaries: list[RankSummary], last: bool) -> dict[str, Any]:
         if self._diagnosis is None:
-            self._diagnosis = LiveDiagnosis(self._resource.attributes[schema.WORLD_SIZE])
-        verdict = self._diagnosis.update(windows)
-        if verdict.announcement:
-            level = logging.INFO if verdict.slowest_rank is None else logging.WARNING
-            logger.log(level, "otel_train: %s", verdict.announcement)
-        for name, value in {
-            schema.METRIC_GOODPUT: verdict.goodput,
-            schema.METRIC_STRAGGLER_RANK: verdict.slowest_rank,
-            schema.METRIC_STRAGGLER_COST: verdict.straggler_cost_s,
-        }.items():
-            if value is None:
-                self._totals.gauges.pop(name, None)
-            else:
-                self._totals.gauges[name] = value
-        self._verdict = rows.known(
-            {"profiler/slowest_rank": verdict.slowest_rank, "profiler/goodput": verdict.goodput}
+            world_size = self._resource.attributes[schema.WORLD_SIZE]
+            self._diagnosis = LiveDiagnosis(world_size, self._settings.skip_first_steps)
+        live = self._diagnosis
+        live.update([each.rows for each in summaries if each.rows], last=last)
+        slowest = live.straggler
+        self._totals.verdict = {
+            schema.METRIC_GOODPUT: live.goodput,
+            schema.METRIC_STRAGGLER_RANK: slowest.rank if slowest else None,
+            schema.METRIC_STRAGGLER_COST: slowest.seconds_per_step if slowest else None,
+        }
+        self._totals.findings = dict.fromkeys(self._totals.findings, False) | dict.fromkeys(
+            live.kinds, True
         )
-        return self._verdict
+        rank = slowest.rank if slowest else None
+        return rows.known({"profiler/slowest_rank": rank, "profiler/goodput": live.goodput})

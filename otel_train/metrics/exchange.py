@@ -162,7 +162,7 @@ class Exchange:
     def _merge(self, gather: Gather, own: list[RankSummary], lines: list[bytes]) -> None:
         for summary in own:
             self._take(gather, summary)
-            if summary.window and self._receiver is None and self._world_size > 1 and not lines:
+            if summary.rows and self._receiver is None and self._world_size > 1 and not lines:
                 warn_once("alone", "without the job's store, the metrics are rank 0's alone")
         for count, line in enumerate(lines, 1):
             with contained("a summary from another rank"):

@@ -3,18 +3,23 @@
 import base64
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from otel_train import schema
 from otel_train.cluster.resource import Resource
-from otel_train.metrics import logged, tally
+from otel_train.diagnose.accounting import Accounting
+from otel_train.diagnose.live import RankRows
+from otel_train.diagnose.rows import PackedRows, RowPacker
+from otel_train.metrics import logged
 from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
 from otel_train.metrics.window import ITERATION, MetricsWindow
 from otel_train.record import records
-from otel_train.record.records import Break, Iteration, Note, Record, Validation
+from otel_train.record.records import Break, Iteration, Note, Record, Validation, ValidationPart
 from otel_train.runtime.guard import warn_once
+from otel_train.sensors import checkpoints
 from otel_train.sensors.nvml import GpuSensors
 from otel_train.settings import Settings
 
@@ -24,7 +29,7 @@ BATCHES = "batches"
 GPU = "gpu"
 
 
-class _ValidationTally:
+class _ValidationCounts:
     def __init__(self) -> None:
         self.own, self.shared = Stats(), Stats()
         self.keys = bytearray()
@@ -46,7 +51,12 @@ class Meter:
         self._sensors = sensors
         self._publish = publish
         self._reader = logged.Reader()
-        self._window = MetricsWindow(None)
+        born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
+        self._accounting = Accounting(born_ns - offset_ns, offset_ns)
+        self._for_journal, self._for_rank_0 = RowPacker(born_ns), RowPacker(born_ns)
+        self._journalled_ns = self._accounting.end_ns
+        self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
+        self._window = MetricsWindow()
         self._window_end = 0
         self._position: Position = (0, 0, 0)
         self._step = settings.first_step
@@ -57,23 +67,38 @@ class Meter:
 
     def add(self, record: Record) -> None:
         """Take in an ended record, and put what was logged into its attributes."""
-        if type(record) is Record:
-            if not record.void and (record.name in tally.TIMED or record.name is schema.GC):
-                tally.count(record)
-                if record.name in tally.INTERLUDES:
-                    self._add_interlude(record)
-        elif isinstance(record, Iteration):
+        if isinstance(record, Iteration):
             self._add_iteration(record)
-        elif isinstance(record, Note):
+            return
+        self._accounting.add(record)
+        if record.name in schema.PAUSES and not record.void and type(record) is not ValidationPart:
+            self._add_pause(record)
+        if record.attributes and schema.CHECKPOINT_PATH in record.attributes:
+            size = checkpoints.measure(record.name, record.attributes)
+            if size is not None and record.name != schema.CHECKPOINT_LOAD:
+                self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size
+        if type(record) is Record:
+            return
+        if isinstance(record, Note):
             self._add_note(record)
         elif isinstance(record, Validation):
-            tally.count(record)
-            self._add_interlude(record)
             self._end_validation(record)
-        elif isinstance(record, Break) or (
-            isinstance(record, records.TraceWindow) and record.last and record.loop.counted
-        ):
+        elif isinstance(record, Break):
             self._end_loop()
+        elif isinstance(record, records.TraceWindow) and record.last and record.loop.counted:
+            self._accounting.end_loop()
+            self._end_loop()
+
+    @property
+    def waiting_rows(self) -> int:
+        return len(self._for_journal.rows)
+
+    def take_rows(self) -> PackedRows | None:
+        """Return what is new in this rank's table of steps, if anything is."""
+        if not self.waiting_rows and self._journalled_ns == self._accounting.end_ns:
+            return None
+        self._journalled_ns = self._accounting.end_ns
+        return self._accounting.pack(self._for_journal)
 
     def fold(self) -> None:
         """Bring the totals up to date."""
@@ -85,13 +110,14 @@ class Meter:
         state = (id(window), window.iterations, open_iteration and len(open_iteration.logs or ()))
         if state == self._peeked or not (window or open_iteration):
             return
-        self._peeked, window = state, window.fork()
+        self._peeked, window = state, copy.deepcopy(window)
         if open_iteration is not None and open_iteration.stepped is not None:
             iteration = copy.copy(open_iteration)
             iteration.end_ns = open_iteration.stepped.end_ns
-            iteration.tally = copy.deepcopy(iteration.tally)
             batches = list(self._reader.batches(list(iteration.logs or ())))
-            window.add_iteration(iteration, batches, not self._warm_up)
+            window.add_iteration(
+                iteration, self._accounting.peek(iteration), batches, not self._warm_up
+            )
         window.fold(None)
         summary = self._describe(window)
         summary.provisional = True
@@ -109,18 +135,23 @@ class Meter:
         if batches:
             iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
         if iteration.validation is not None:
+            self._accounting.add(iteration)
             self._add_validation(iteration.validation, batches, iteration)
             return
         if self._sensors.reading is not None:
             self._note_gpu(iteration)
-        window = iteration.parent
+        window, (account, row) = iteration.parent, self._accounting.close(iteration)
+        if row is not None:
+            self._for_journal.rows.append(row)
         failed = iteration.failure is not None and iteration.stepped is None
         if failed or (isinstance(window, records.TraceWindow) and not window.loop.counted):
             return
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
             self._jump_to(iteration.step)
         self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
-        self._window.add_iteration(iteration, batches, not self._warm_up)
+        self._window.add_iteration(iteration, account, batches, not self._warm_up)
+        if row is not None:
+            self._for_rank_0.rows.append(row)
         if iteration.attributes:
             self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
             self._count(batches)
@@ -179,9 +210,10 @@ class Meter:
             self._window.add_batches(batches, None)
             self._count(batches)
 
-    def _add_interlude(self, record: Record) -> None:
+    def _add_pause(self, record: Record) -> None:
         duration_s = (record.end_ns - record.start_ns) / 1e9
-        self._window.add_interlude(record.name, duration_s)
+        if schema.PHASES[record.name].metric:
+            self._window.own.add(record.name, duration_s)
         self._totals.seconds[record.name] += duration_s
         if record.name is schema.CHECKPOINT_SAVE:
             self._totals.gauges[schema.METRIC_CHECKPOINT_DURATION] = duration_s
@@ -189,7 +221,7 @@ class Meter:
     def _add_validation(
         self, validation: Validation, batches: list[logged.Batch], iteration: Iteration | None
     ) -> None:
-        counts = validation.tally = validation.tally or _ValidationTally()
+        counts = self._validations[validation.id]
         if iteration is not None:
             counts.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
             counts.shared.add(BATCHES, 1)
@@ -208,7 +240,7 @@ class Meter:
             counts.batches += 1
 
     def _end_validation(self, validation: Validation) -> None:
-        counts, validation.tally = validation.tally or _ValidationTally(), None
+        counts = self._validations.pop(validation.id, None) or _ValidationCounts()
         summary = RankSummary(
             iteration=validation.step,
             own=counts.own.pack(),
@@ -232,12 +264,15 @@ class Meter:
         self.fold()
         window = self._window
         end = self._window_end if window.iterations else self._end_of(self._step)
-        self._window = MetricsWindow(None if last else window.end_ns or window.start_ns)
+        self._window = MetricsWindow()
         self._window_end = 0
         summary = self._describe(window)
         summary.alone = alone
+        host, layout = self._resource.attributes[schema.HOST_NAME], self._resource.layout
+        packed = self._accounting.pack(self._for_rank_0)
+        summary.rows = RankRows(summary.rank, host, layout.pipeline_stage, layout.known, packed)
         if last:
-            summary.timers = self._totals.statistics(self._resource.attributes[schema.HOST_NAME])
+            summary.timers = self._totals.statistics(host)
         self._send(summary, end, 0)
 
     def _describe(self, window: MetricsWindow) -> RankSummary:
@@ -253,15 +288,6 @@ class Meter:
         summary = window.summary()
         summary.rank, summary.replica = self._resource.attributes[schema.RANK], layout.replica
         summary.iteration = summary.iteration or self._step
-        if summary.window is not None:
-            summary.window |= {
-                "host": self._resource.attributes[schema.HOST_NAME],
-                "pipeline_stage": layout.pipeline_stage,
-                "layout_known": layout.known,
-            }
-            if reading is not None:
-                summary.window["gpu_temperature_c"] = reading.temperature_c
-                summary.window["gpu_throttled"] = reading.throttled
         return summary
 
     def _send(self, summary: RankSummary, step: int, ordinal: int) -> None:

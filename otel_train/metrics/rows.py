@@ -17,15 +17,8 @@ from otel_train.runtime.guard import warn_once
 X_AXIS = "iteration"
 BAR_CHART_AT = (100, 1000, 2000, 5000, 15000, 30000)
 
-_TIMES = {
-    "profiler/avg_iteration_time": ITERATION,
-    "profiler/data_loading_time": schema.DATALOADING,
-    "profiler/avg_forward_pass_time": schema.FORWARD,
-    "profiler/backward_pass_time": schema.BACKWARD,
-    "profiler/optimizer_step_time": schema.OPTIMIZER_STEP,
-    "profiler/gradient_sync_time": schema.GRADIENT_SYNC,
-    "profiler/checkpoint_save_time": schema.CHECKPOINT_SAVE,
-    "profiler/checkpoint_load_time": schema.CHECKPOINT_LOAD,
+_TIMES = {"profiler/avg_iteration_time": ITERATION} | {
+    f"profiler/{phase.metric}": name for name, phase in schema.PHASES.items() if phase.metric
 }
 
 

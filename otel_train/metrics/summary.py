@@ -9,6 +9,9 @@ from typing import Any
 import numpy
 import orjson
 
+from otel_train.diagnose.live import RankRows
+from otel_train.diagnose.rows import PackedRows
+
 MAX_NAMES = 1000
 OTHER = "other"
 
@@ -94,8 +97,8 @@ class RankSummary:
     """The same for what the ranks of one replica have in common: all about the batches."""
     keys: str = ""
     """In base64, eight bytes for each validation sample's key."""
-    window: dict[str, Any] | None = None
-    """The fields of a `RankWindow`."""
+    rows: RankRows | None = None
+    """The window's part of the table of steps."""
     timers: dict[str, Any] | None = None
     """Only in a loop's last summary: the rank's statistics of the whole run."""
     provisional: bool = False
@@ -105,6 +108,12 @@ class RankSummary:
 
     def dumps(self) -> bytes:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
+        if (rows := self.rows) is not None:
+            fields["rows"] = (
+                *rows[:-1],
+                *rows.packed[:-1],
+                base64.b64encode(rows.packed.data).decode(),
+            )
         return orjson.dumps(fields)
 
     @classmethod
@@ -112,6 +121,9 @@ class RankSummary:
         # The standard parser would be a third of rank 0's work for a window.
         fields = orjson.loads(line)
         fields["position"] = tuple(fields["position"])
+        if rows := fields.get("rows"):
+            packed = PackedRows._make((*rows[4:-1], base64.b64decode(rows[-1])))
+            fields["rows"] = RankRows._make((*rows[:4], packed))
         return cls(**fields)
 
 

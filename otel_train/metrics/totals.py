@@ -7,28 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_train import schema
-from otel_train.metrics.tally import INTERLUDES
 from otel_train.metrics.timers import Timer
 
-DURATION_BOUNDS_S = (
-    0.005,
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    1.5,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-)
-PHASES = (*schema.WORK_PHASES, *schema.WAIT_PHASES)
+BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 60)
 
 
 class Totals:
@@ -36,13 +17,17 @@ class Totals:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.seconds = dict.fromkeys((*PHASES, *sorted(INTERLUDES)), 0.0)
-        self.buckets = [0] * (len(DURATION_BOUNDS_S) + 1)
+        self.seconds = dict.fromkeys(schema.STEP_PHASES + schema.PAUSES, 0.0)
+        self.buckets = [0] * (len(BUCKETS_S) + 1)
         self.iteration_s = 0.0
         self.tokens: float | None = None
         self.samples: float | None = None
         self.gauges: dict[str, float] = {}
         """The latest values, by the metric's name."""
+        self.verdict: dict[str, float | None] = {}
+        """On rank 0: the gauges of the live diagnosis."""
+        self.findings: dict[str, bool] = {}
+        """On rank 0: whether each kind of finding that it has had still holds."""
         self.losses: dict[str, float] = {}
         """The latest finite loss, by mode."""
         self.timers = {name: Timer() for name in ("microsteps", "steps", "epochs")}
@@ -52,7 +37,7 @@ class Totals:
     def add_iterations(self, durations_s: Sequence[float], microsteps_s: Sequence[float]) -> None:
         with self.lock:
             for duration_s in durations_s:
-                self.buckets[bisect.bisect_left(DURATION_BOUNDS_S, duration_s)] += 1
+                self.buckets[bisect.bisect_left(BUCKETS_S, duration_s)] += 1
             self.iteration_s += sum(durations_s)
             self.timers["steps"].extend(durations_s)
             self.timers["microsteps"].extend(microsteps_s)

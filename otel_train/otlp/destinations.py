@@ -7,7 +7,7 @@ from pathlib import Path
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.cluster.identity import Identity
-from otel_train.journal.frames import Frame
+from otel_train.journal.frames import Frame, count_spans
 from otel_train.journal.receipts import Receipts
 from otel_train.journal.writer import Writer
 from otel_train.otlp import endpoint
@@ -50,11 +50,22 @@ class Destinations:
             self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
 
-    def put(self, request: ExportTraceServiceRequest, overflow: int) -> None:
-        """Pass on a request. `overflow` counts all spans so far that never got into one."""
-        if not request.resource_spans and overflow == self._overflow:
+    def put(
+        self,
+        spans: ExportTraceServiceRequest,
+        overflow: int,
+        rows: ExportTraceServiceRequest | None = None,
+        *,
+        eventful: bool = True,
+    ) -> None:
+        """Pass on spans, and rows of the table. `overflow` counts all spans so far that never got
+        into a request. Unless the spans are `eventful`, the report reads only the rows."""
+        if not spans.resource_spans and rows is None and overflow == self._overflow:
             return
-        frame = Frame.of(request, self._spans, overflow)
+        # Two serialized requests in a row are one request.
+        head, count = (b"", 0) if rows is None else (rows.SerializeToString(), count_spans(rows))
+        payload, count = head + spans.SerializeToString(), count + count_spans(spans)
+        frame = Frame(payload, self._spans, count, overflow, 0 if eventful else len(head))
         self._spans, self._overflow = frame.end, overflow
         for taker in (self._writer, self._shipper, self._exporters):
             if taker is not None:

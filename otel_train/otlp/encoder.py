@@ -30,12 +30,13 @@ MAX_STACK_TEXT = 32 << 10
 
 _MICROBATCH_PHASES = frozenset({schema.DATALOADING, schema.FORWARD, schema.BACKWARD})
 _PLAIN_SPAN_BYTES = 150
+_MOST_PLACES = 1000
 
 
 class _Place:
     """What the children of one record have in common."""
 
-    __slots__ = ("counts", "head", "iteration", "sampled", "trace")
+    __slots__ = ("collective_ns", "collectives", "counts", "head", "iteration", "sampled", "trace")
 
     trace: bytes
     """A serialized span with the fields of the whole trace."""
@@ -45,6 +46,9 @@ class _Place:
     iteration: Iteration | None
     counts: dict[str, int]
     """How many of each phase the iteration has had."""
+    collectives: list[Record]
+    """They are kept back until the record ends, when we know how many there were."""
+    collective_ns: int
 
 
 class Encoder:
@@ -67,6 +71,8 @@ class Encoder:
         self._offset_ns = wall_offset_ns
         self._whole = whole
         self._accumulating = False
+        self._places: dict[int, _Place] = {}
+        """By the id of a record whose children have begun to come."""
         self._fragments: dict[tuple[Any, ...], bytes] = {}
         self._start_request()
 
@@ -85,18 +91,19 @@ class Encoder:
         return request
 
     def add(self, record: Record) -> None:
-        if record.collectives is not None:
-            self._add_collectives(record)
+        if (own := self._places.pop(record.id, None)) is not None and own.collectives:
+            self._add_collectives(record, own)
         parent = record.parent
         if record.void or not (self._whole or self._layout.exported(record)):
             return
         if parent is None:
+            self.eventful |= _is_event(record)
             self._add_root(record)
             return
-        place = parent.place or self._place_in(parent)
-        if not place.sampled and record.failure is None and record.name is not schema.HANG:
+        place = self._places.get(parent.id) or self._place_in(parent)
+        if not place.sampled and record.failure is None:
             return
-        if record.name is schema.COLLECTIVE and _gather(record, parent):
+        if record.name is schema.COLLECTIVE and self._gather(record, parent):
             return
         span = self._add_span(record, place.head if place.sampled else self._alone(record, place))
         iteration = place.iteration
@@ -121,6 +128,8 @@ class Encoder:
         scope.scope.name = schema.SCOPE
         self._spans = scope.spans
         self._extra_bytes = 0
+        self.eventful = False
+        """Whether the request has a failure, a hang or the end of a loop."""
         self._stepped = Span()
         self._step = self._stepped.attributes.add(key=schema.STEP).value
 
@@ -147,6 +156,7 @@ class Encoder:
         if record.host_ns is not None:
             span.attributes.add(key=schema.HOST_DURATION).value.double_value = record.host_ns / 1e9
         if record.failure is not None:
+            self.eventful = True
             _describe_failure(record.failure, span)
         self._extra_bytes += span.ByteSize()
 
@@ -174,7 +184,7 @@ class Encoder:
             if record.failure is not None:
                 self._add_failure(record)
         elif wanted:
-            span = self._add_span(record, (record.place or self._place_in(record)).trace)
+            span = self._add_span(record, self._trace(record))
             span.span_id = layout.span_id(record)
             if isinstance(record, TraceWindow):
                 self._add_events(span)
@@ -204,23 +214,36 @@ class Encoder:
         record.failure = window.failure
         self.add(record)
 
-    def _add_collectives(self, record: Record) -> None:
-        collectives, record.collectives = record.collectives or [], None
-        if len(collectives) > MAX_COLLECTIVES:
-            record.set(schema.WAIT, record.collective_ns / 1e9)
+    def _gather(self, collective: Record, parent: Record) -> bool:
+        while parent.void and parent.parent is not None:
+            parent = parent.parent
+        place = self._places.get(parent.id) or self._place_in(parent)
+        if place.iteration is None or collective.failure is not None:
+            return False
+        if len(place.collectives) <= MAX_COLLECTIVES:
+            place.collectives.append(collective)
+        place.collective_ns += collective.end_ns - collective.start_ns
+        return True
+
+    def _add_collectives(self, record: Record, place: _Place) -> None:
+        if len(place.collectives) > MAX_COLLECTIVES:
+            record.set(schema.WAIT, place.collective_ns / 1e9)
         else:
-            for collective in collectives:
-                self._add_span(collective, record.place.head)
+            for collective in place.collectives:
+                self._add_span(collective, place.head)
+
+    def _trace(self, root: Record) -> bytes:
+        trace = Span(trace_id=self._layout.trace_id(root), kind=Span.SPAN_KIND_INTERNAL)
+        return trace.SerializeToString() + self._fragment(schema.RANK, self._rank)
 
     def _place_in(self, parent: Record) -> _Place:
         layout, place = self._layout, _Place()
+        place.collectives, place.collective_ns = [], 0
         if parent.parent is None:
-            trace = Span(trace_id=layout.trace_id(parent), kind=Span.SPAN_KIND_INTERNAL)
-            place.trace = trace.SerializeToString() + self._fragment(schema.RANK, self._rank)
-            place.head, place.sampled = place.trace, layout.sampled(parent)
-            place.iteration, place.counts = None, {}
+            place.head = place.trace = self._trace(parent)
+            place.sampled, place.iteration, place.counts = layout.sampled(parent), None, {}
         else:
-            outer = parent.parent.place or self._place_in(parent.parent)
+            outer = self._places.get(parent.parent.id) or self._place_in(parent.parent)
             place.trace, place.head, place.sampled = outer.trace, outer.head, outer.sampled
             place.iteration, place.counts = outer.iteration, outer.counts
         if not parent.void and (self._whole or layout.exported(parent)):
@@ -232,11 +255,14 @@ class Encoder:
                 own, self._step.int_value = self._stepped, place.iteration.step
                 own.parent_span_id = parent.id.to_bytes(8, "big")
             place.head = place.trace + own.SerializeToString()
-        parent.place = place
+        if len(self._places) >= _MOST_PLACES:
+            # That of a record that gives no span, or has a late child, is never taken out.
+            del self._places[next(iter(self._places))]
+        self._places[parent.id] = place
         return place
 
     def _alone(self, record: Record, place: _Place) -> bytes:
-        """A trace of its own, for a failure or a hang in a trace that is not exported."""
+        """A trace of its own, for a failure in a trace that is not exported."""
         span = Span.FromString(place.head)
         span.trace_id, span.parent_span_id = self._layout.trace_id(record), b""
         return span.SerializeToString()
@@ -253,20 +279,8 @@ class Encoder:
         return fragment
 
 
-def _gather(collective: Record, parent: Record) -> bool:
-    """Keep a collective back until its parent ends, when we know how many there were."""
-    while parent.void and parent.parent is not None:
-        parent = parent.parent
-    if parent.place.iteration is None or collective.failure is not None:
-        return False
-    if parent.collectives is None:
-        parent.collectives = []
-    if len(parent.collectives) <= MAX_COLLECTIVES:
-        parent.collectives.append(collective)
-    parent.collective_ns += collective.end_ns - collective.start_ns
-    # Or the two would keep each other alive until a garbage collection.
-    collective.parent = None
-    return True
+def _is_event(root: Record) -> bool:
+    return root.last if isinstance(root, TraceWindow) else root.name == schema.HANG
 
 
 def _describe_failure(failure: Failure, span: Span) -> None:

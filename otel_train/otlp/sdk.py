@@ -1,5 +1,6 @@
 """The ways between our journal and the OpenTelemetry SDK, in both directions."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ from otel_train.otlp import attributes
 from otel_train.otlp.encoder import MAX_STACK_TEXT
 from otel_train.record.values import shortened
 from otel_train.runtime.background import Background, Backlog, Deadline
-from otel_train.runtime.guard import contained, warn_once
+from otel_train.runtime.guard import contain, contained, warn_once
 
+MAX_WAITING = 20_000
 _MAX_SPAN_BYTES = 1 << 20
 
 
@@ -40,7 +42,33 @@ class JournalProcessor(SpanProcessor):
         return True
 
 
-def encode(spans: Sequence[ReadableSpan], ours: Mapping[str, Any]) -> ExportTraceServiceRequest:
+class UserSpans:
+    """The user's ended SDK spans, until the worker takes them. Any thread may add one."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[ReadableSpan] = deque()
+        self.dropped = 0
+
+    def add(self, span: ReadableSpan) -> None:
+        if len(self.waiting) < MAX_WAITING:
+            self.waiting.append(span)
+        else:
+            self.dropped += 1
+
+    def encoded(
+        self, resource: Callable[[], Mapping[str, Any]]
+    ) -> Iterator[ExportTraceServiceRequest]:
+        """Yield those that wait now, a few at a time."""
+        for left in range(len(self.waiting), 0, -8):
+            spans = [self.waiting.popleft() for _ in range(min(left, 8))]
+            try:
+                yield _encode(spans, resource())
+            except Exception as error:
+                self.dropped += len(spans)
+                contain("encoding the user's spans", error)
+
+
+def _encode(spans: Sequence[ReadableSpan], ours: Mapping[str, Any]) -> ExportTraceServiceRequest:
     """Encode the user's spans within our limits, adding what their resource lacks of `ours`."""
     request: ExportTraceServiceRequest = encode_spans(spans)
     for group in request.resource_spans:
@@ -60,7 +88,7 @@ def decode(request: ExportTraceServiceRequest) -> Iterator[ReadableSpan]:
         resource = Resource(attributes.as_dict(group.resource.attributes))
         for scope in group.scope_spans:
             source = InstrumentationScope(scope.scope.name, scope.scope.version or None)
-            for span in scope.spans:
+            for span in scope.spans if source.name != schema.STEPS_SCOPE else ():
                 yield _readable(span, resource, source)
 
 

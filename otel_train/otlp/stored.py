@@ -16,26 +16,32 @@ _REQUEST_START = '{"resourceSpans"'
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-def read(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
+def read(
+    path: Path, notes: list[str], *, heads: bool = False
+) -> Iterator[ExportTraceServiceRequest]:
     """Yield the requests stored at `path`, and add to `notes` what had to be left out.
 
     `path` is a run's folder, the folder above it (then the newest run), a file of OTLP JSON lines
-    or a folder of such files. Raises Unreadable if it holds no spans.
+    or a folder of such files. Raises Unreadable if it holds no spans. With `heads`, a journal
+    gives only what the report needs.
     """
     folders = journals(path)
     empty = True
-    for request in _from_journals(folders, notes) if folders else _from_json(path, notes):
+    for request in _from_journals(folders, notes, heads) if folders else _from_json(path, notes):
         empty = False
         yield request
     if empty:
         raise Unreadable(" ".join([f"{path} holds no spans.", *notes[:3]]))
 
 
-def _from_journals(folders: list[Path], notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
+def _from_journals(
+    folders: list[Path], notes: list[str], heads: bool
+) -> Iterator[ExportTraceServiceRequest]:
     for folder in folders:
         for frame in journal_frames(folder, notes):
             try:
-                yield frame.request()
+                payload = frame.payload[: frame.head] if heads and frame.head else frame.payload
+                yield ExportTraceServiceRequest.FromString(payload)
             except DecodeError:
                 notes.append(f"{folder.name} has a frame that is not OTLP.")
 

@@ -38,7 +38,7 @@ class TraceIds:
 
     def exported(self, record: Record) -> bool:
         """Whether `record` gives a span at the chosen level of detail."""
-        if record.void or self._detail == "phases" or record.name is schema.HANG:
+        if record.void or self._detail == "phases":
             return not record.void
         if self._detail == "loop" and isinstance(record, Iteration | ValidationPart):
             return False

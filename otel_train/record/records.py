@@ -70,17 +70,8 @@ class Record:
     awaited: tuple[Mark, ...] = ()
     """Marks of the values that are still on their way from the device."""
 
-    # The worker's notes.
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
-    nested_ns: int = 0
-    place: Any = None
-    collectives: "list[Record] | None" = None
-    collective_ns: int = 0
-
-    def release(self) -> None:
-        """Drop the references that form cycles. Garbage would bring on collections in training."""
-        self.place = None
 
     def set(self, key: str, value: Any) -> None:
         if self.attributes is None:
@@ -115,7 +106,6 @@ class Validation(Record):
     iterations: int = 0
     last: "Iteration | None" = None
     part: "ValidationPart | None" = None
-    tally: Any = None
 
 
 class ValidationPart(Record):
@@ -144,11 +134,10 @@ class Iteration(Record):
 
     clues: Any = None
     """The hooks' notes."""
-    tally: Any = None
-    """The meter's notes."""
 
     def release(self) -> None:
-        self.place = self.stepped = None
+        """Drop the reference that forms a cycle. Garbage would bring on collections in training."""
+        self.stepped = None
 
 
 class Note(Record):

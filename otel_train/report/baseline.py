@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from otel_train import schema
-from otel_train.diagnose import episodes, robust, wording
-from otel_train.report.phases import ORDER, PhaseTable
+from otel_train.diagnose import episodes, wording
+from otel_train.report.phases import PhaseTable
 from otel_train.report.run import Run
 
 STANDARD_ERRORS = 4.0
@@ -49,7 +47,7 @@ def compare(run: Run, table: PhaseTable, base: Run, base_table: PhaseTable) -> C
     step_before, step_after = base_table.step_s(), table.step_s()
     enough = min(_timed_steps(run), _timed_steps(base)) >= episodes.MIN_STEPS
     phases = {}
-    for phase in ORDER:
+    for phase in schema.STEP_PHASES:
         if phase in table.means or phase in base_table.means:
             before, after = _level(base, base_table, phase), _level(run, table, phase)
             least = max(
@@ -91,7 +89,7 @@ def _describe(phase: str, change: Change) -> str:
 
 
 def _timed_steps(run: Run) -> int:
-    return sum(int(np.count_nonzero(~launch.warm_up)) for launch in run.launches)
+    return sum(launch.table.steps - launch.table.warm_up.columns for launch in run.launches)
 
 
 def _level(run: Run, table: PhaseTable, phase: str) -> _Level:
@@ -101,14 +99,9 @@ def _level(run: Run, table: PhaseTable, phase: str) -> _Level:
     if not rows:
         return _Level()
     row = (min if phase in schema.WAIT_PHASES else max)(rows, key=lambda row: row.phases[phase])
-    values = np.concatenate(
-        [
-            launch.timings.seconds[phase][launch.timings.ranks.numbers == row.rank][
-                :, ~launch.warm_up
-            ].ravel()
-            for launch in run.launches
-        ]
-    )
-    mean = row.phases[phase]
-    variance = robust.mean((values - mean) ** 2)
-    return _Level(mean, math.sqrt(variance / np.count_nonzero(~np.isnan(values))), row.rank)
+    mean, squares, count = row.phases[phase], 0.0, 0
+    for launch in run.launches:
+        its = launch.table.ranks.numbers == row.rank
+        squares += launch.table.squares[phase][its].sum()
+        count += launch.table.timed_by_rank[its].sum()
+    return _Level(mean, math.sqrt(max(0.0, squares / count - mean**2) / count), row.rank)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from otel_train import schema
 from otel_train.diagnose import robust
-from otel_train.diagnose.diagnosis import typical_step_s
+from otel_train.diagnose.evidence import typical_step_s
+from otel_train.diagnose.table import StepTable
 from otel_train.diagnose.timings import Floats, Ints, Timings
-from otel_train.report.launch import Launch
-from otel_train.report.phases import ORDER
+from otel_train.report.run import Run
+from otel_train.report.waterfalls import Bar, read_bars
 
 MOST_COLUMNS = 400
 MOST_ROWS = 128
@@ -18,70 +20,77 @@ MOST_ROWS = 128
 MOST_BARS = 520_000
 """In all waterfalls together. Each takes 5 bytes, before base64."""
 MOST_BARS_IN_A_STEP = 24_000
+LEAST_BARS = 12
+"""For each rank in a waterfall. To keep them, a large run gets fewer columns."""
+MOST_NAMES, LONGEST_NAME = 256, 100
+"""A name is kept as one byte. Later ones are all called "span"."""
 TICKS = 65_535
 """A waterfall's times are 16-bit fractions of its length."""
 
 
-def chart_data(launches: list[Launch], blamed_phases: set[str]) -> dict[str, Any] | None:
+def chart_data(run: Run, blamed_phases: set[str]) -> dict[str, Any] | None:
     """Return what `page.js` draws; None if there are no steps.
 
     A column stands for several neighbouring steps when there are too many, and its waterfall is
     that of the one among them that was most out of line.
     """
-    launches = [launch for launch in launches if launch.timings.columns]
+    launches = [launch for launch in run.launches if launch.table.steps]
     if not launches:
         return None
-    ranks = np.unique(np.concatenate([launch.timings.ranks.numbers for launch in launches]))
-    per_rank = max(1, MOST_BARS_IN_A_STEP // len(ranks))
-    bars_per_step = max(_bars_per_step(launch, per_rank) for launch in launches)
-    # Each rank also costs its count of bars and its place in the order: about one bar more.
-    room = max(1, min(MOST_COLUMNS, MOST_BARS // (bars_per_step + len(ranks))))
-    launches = launches[-room:]
-    timings = [_shown(launch) for launch in launches]
-    total = sum(len(columns) for _, columns in timings)
-    width = math.ceil(total / (room - len(launches) + 1))
+    ranks = np.unique(np.concatenate([x.table.ranks.numbers[x.table.recorded] for x in launches]))
+    room = max(1, min(MOST_COLUMNS, MOST_BARS // (LEAST_BARS * len(ranks))))
+    timings = {launch.id: _shown(launch.table) for launch in launches[-room:]}
+    width = math.ceil(sum(each.columns for each in timings.values()) / (room - len(timings) + 1))
     ranks_per_row = math.ceil(len(ranks) / MOST_ROWS)
 
-    columns = []
-    for number, (launch, (shown, places)) in enumerate(zip(launches, timings, strict=True), 1):
-        excess = _excess(shown, blamed_phases)
+    columns, opened, wanted = [], [], {}
+    for number, (launch_id, shown) in enumerate(timings.items(), 1):
+        excess, chosen = _excess(shown, blamed_phases), []
         rows = np.searchsorted(ranks, shown.ranks.numbers)
         for start in range(0, shown.columns, width):
-            part = slice(start, start + width)
-            worst = start + int(np.nan_to_num(robust.column_maxima(excess[:, part])).argmax())
+            part = shown.select(where := slice(start, start + width))
+            worst = start + int(np.nan_to_num(robust.column_maxima(excess[:, where])).argmax())
             heat = np.full(len(ranks), np.nan)
-            heat[rows] = robust.row_means(excess[:, part])
+            heat[rows] = robust.row_means(excess[:, where])
+            chosen.append(shown.first_steps[worst])
+            opened.append((launch_id, shown.select(slice(worst, worst + 1)), excess[:, worst]))
             columns.append(
                 {
-                    "launch": number if len(launches) > 1 else None,
-                    "first": int(shown.first_steps[part][0]),
-                    "last": int(shown.first_steps[part][-1]),
-                    "phases": [_ms(robust.mean(shown.seconds[p][:, part])) for p in ORDER],
+                    "launch": number if len(timings) > 1 else None,
+                    "first": int(part.first_steps[0]),
+                    "last": int(part.last_steps[-1]),
+                    "phases": [_ms(robust.mean(part[phase])) for phase in schema.STEP_PHASES],
                     **_heat_cells(heat, ranks, ranks_per_row),
-                    "waterfall": _waterfall(launch, places[worst], excess[:, worst], per_rank),
                 }
             )
+        # The spans of a step that ran twice would be mixed up.
+        back = np.flatnonzero(shown.first_steps[1:] <= shown.last_steps[:-1])
+        wanted[launch_id] = {
+            int(step)
+            for step in chosen
+            if not ((shown.first_steps[back + 1] <= step) & (step <= shown.last_steps[back])).any()
+        }
+
+    bars, names = read_bars(run, wanted), {"span": 0}
+    per_rank = max(1, min(MOST_BARS_IN_A_STEP, MOST_BARS // len(columns)) // len(ranks) - 1)
+    for column, (launch_id, step, excess) in zip(columns, opened, strict=True):
+        spans = [bars.get((launch_id, rank, step.first_steps[0])) for rank in step.ranks.numbers]
+        column["waterfall"] = _waterfall(step, spans, excess, per_rank, names)
     return {
-        "phases": ORDER,
-        "stepMs": _ms(typical_step_s(timings[-1][0])),
+        "phases": schema.STEP_PHASES,
+        "spanNames": [name[:LONGEST_NAME] for name in names],
+        "stepMs": _ms(typical_step_s(shown)),
         "ranks": ranks.tolist(),
         "ranksPerRow": ranks_per_row,
-        "launchRanks": [launch.timings.ranks.numbers.tolist() for launch in launches],
+        "launchRanks": [each.ranks.numbers.tolist() for each in timings.values()],
         "columns": columns,
     }
 
 
-def _shown(launch: Launch) -> tuple[Timings, Ints]:
+def _shown(table: StepTable) -> Timings:
     """Leave the warm-up out, as it would dwarf the rest, unless there is nothing else."""
-    chosen = launch.warm_up if launch.warm_up.all() else ~launch.warm_up
-    return launch.timings.select(chosen), np.flatnonzero(chosen)
-
-
-def _bars_per_step(launch: Launch, per_rank: int) -> int:
-    bars = np.zeros(launch.timings.columns, dtype=int)
-    for rank, columns in zip(launch.ranks, launch.columns, strict=True):
-        bars[columns] += np.minimum(np.bincount(rank.bars.rows, minlength=len(columns)), per_rank)
-    return int(bars.max())
+    whole = table.whole()
+    return whole if whole.columns else table.warm_up.of_rows(table.recorded)
 
 
 def _excess(timings: Timings, blamed_phases: set[str]) -> Floats:
@@ -101,33 +110,36 @@ def _heat_cells(heat: Floats, ranks: Ints, ranks_per_row: int) -> dict[str, Any]
     return {"heat": [_ms(value) for value in heat[worst].tolist()], "who": ranks[worst].tolist()}
 
 
-def _waterfall(launch: Launch, column: int, excess: Floats, per_rank: int) -> dict[str, Any]:
+def _waterfall(
+    step: Timings,
+    spans: list[list[Bar] | None],
+    excess: Floats,
+    per_rank: int,
+    names: dict[str, int],
+) -> dict[str, Any]:
     """Return every rank's spans in one step, each from the start of its own iteration."""
-    counts = np.zeros(len(launch.ranks), dtype=int)
-    codes, offsets, durations, shortened = [], [], [], False
-    for row, (rank, columns) in enumerate(zip(launch.ranks, launch.columns, strict=True)):
-        iteration = columns.searchsorted(column)
-        if iteration == len(columns) or columns[iteration] != column:
-            continue
-        bars = rank.bars
-        start, stop = bars.rows.searchsorted(np.array([iteration, iteration + 1], dtype=np.int32))
-        chosen: slice | Ints = slice(start, stop)
-        if stop - start > per_rank:
-            chosen = start + np.argsort(-bars.durations_s[chosen])[:per_rank]
-            shortened = True
-        counts[row] = min(stop - start, per_rank)
-        codes.append(bars.codes[chosen])
-        offsets.append(bars.offsets_s[chosen])
-        durations.append(bars.durations_s[chosen])
-    starts, lengths = np.maximum(np.concatenate(offsets), 0), np.concatenate(durations)
-    tick_s = max(float((starts + lengths).max()), 1e-9) / TICKS
+    seconds = np.nan_to_num(np.hstack([step[phase] for phase in schema.STEP_PHASES]))
+    counts, codes, times, shortened = [], [], [], False
+    for bars, row in zip(spans, seconds, strict=True):
+        end_to_end = zip(schema.STEP_PHASES, np.cumsum(row) - row, row, strict=True)
+        bars = bars or [bar for bar in end_to_end if bar[2] > 0]
+        shortened |= len(bars) > per_rank
+        counts.append(min(len(bars), per_rank))
+        for name, start_s, length_s in sorted(bars, key=lambda bar: -bar[2])[:per_rank]:
+            full = len(names) >= MOST_NAMES
+            codes.append(names.get(name, 0) if full else names.setdefault(name, len(names)))
+            times.append((start_s, length_s))
+    starts, lengths = np.reshape(times, (-1, 2)).T
+    tick_s = float((starts + lengths).max(initial=1e-9)) / TICKS
     return {
-        "step": int(launch.timings.first_steps[column]),
+        "step": int(step.first_steps[0]),
         "tickMs": tick_s * 1e3,
         "shortened": shortened,
+        "pooled": step.steps_per_column > 1,
+        "fromTable": any(count and not bars for count, bars in zip(counts, spans, strict=True)),
         "order": _packed(np.argsort(-np.nan_to_num(excess), kind="stable"), "<u4"),
-        "counts": _packed(counts, "<u2"),
-        "codes": _packed(np.concatenate(codes), "u1"),
+        "counts": _packed(np.array(counts), "<u2"),
+        "codes": _packed(np.array(codes), "u1"),
         "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
         "lengths": _packed(np.minimum(np.rint(lengths / tick_s), TICKS), "<u2"),
     }

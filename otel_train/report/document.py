@@ -24,9 +24,9 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
             for phase, mean in table.means.items()
         },
         "pauses": {name: asdict(pause) for name, pause in table.pauses.items()},
-        "stragglers": [asdict(straggler) for straggler in summary.stragglers],
-        "findings": [asdict(finding) for finding in summary.findings],
-        "stalls": [asdict(stall) for stall in summary.stalls],
+        "stragglers": [asdict(straggler) for straggler in summary.diagnosis.stragglers],
+        "findings": [asdict(finding) for finding in summary.diagnosis.findings],
+        "stalls": [asdict(stall) for stall in summary.diagnosis.stalls],
         "hangs": [
             asdict(culprit) | {"ended": hang.ended, "evidence": hang.evidence}
             for hang in summary.hangs
@@ -35,7 +35,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "failures": [asdict(failure) for failure in summary.failures],
         "goodput": asdict(summary.goodput) if summary.goodput else None,
         "missing_ranks": summary.missing_ranks,
-        "doubts": summary.doubts,
+        "doubts": summary.diagnosis.doubts,
         "notes": summary.notes,
         "ranks": [asdict(row) for row in table.rows],
     }

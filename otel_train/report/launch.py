@@ -1,24 +1,20 @@
-"""Line up the ranks of one launch step by step, as the diagnosis wants them."""
+"""Builds the table of steps of each launch of a run, from what its ranks have written."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import goodput
+from otel_train.diagnose import goodput, rows
 from otel_train.diagnose.hangs import UNKNOWN, Alarm, Progress
-from otel_train.diagnose.timings import (
-    ITERATION_PHASES,
-    PHASES,
-    Flags,
-    Floats,
-    Ints,
-    Ranks,
-    Timings,
-)
-from otel_train.report.collect import MOST_RANKS, RankFailure, RankSpans
-from otel_train.report.tree import RankSteps
+from otel_train.diagnose.table import StepTable
+from otel_train.diagnose.timings import Ranks
+from otel_train.report import spool
+from otel_train.report.collect import MOST_RANKS, RankFailure, RankInput
+from otel_train.report.spool import SpooledRows
+
+CELLS, LEAST_COLUMNS = 1 << 18, 128
+"""The size of a run's tables together."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -27,168 +23,77 @@ class Launch:
 
     id: str
     world_size: int
-    trace_every: int
-    timings: Timings
-    """Every recorded step, with a row for each rank that finished one."""
-    warm_up: Flags
-    ranks: list[RankSteps]
-    columns: list[Ints]
-    """Where each row's iterations are in `timings`."""
-    timeline: goodput.Timeline
+    table: StepTable
+    time: goodput.LaunchTime
     progress: dict[int, Progress]
     alarms: list[Alarm]
     failures: list[RankFailure]
 
-    def timed(self) -> Timings:
-        """Return the timings without the warm-up."""
-        return self.timings.select(~self.warm_up)
+
+def assemble(by_launch: dict[str, list[RankInput]]) -> list[Launch]:
+    """Return the launches, oldest first, of ranks that all have rows."""
+    launches: list[Launch] = []
+    resumed_at = np.inf
+    for launch_id, inputs in sorted(by_launch.items(), key=lambda item: -_end_ns(item[1])):
+        inputs = sorted(inputs, key=lambda each: each.rank)
+        launches.append(_launch(launch_id, inputs, CELLS // len(by_launch), resumed_at))
+        resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
+    return launches[::-1]
 
 
-def assemble(launch_id: str, ranks: list[tuple[RankSpans, RankSteps]]) -> Launch:
-    """Put a launch together from its ranks, given in ascending order."""
-    active = [(spans, steps) for spans, steps in ranks if steps.steps.size]
-    step_numbers, columns = _columns([steps.steps for _, steps in active])
-    timings = _timings(active, step_numbers, columns)
+def _end_ns(inputs: list[RankInput]) -> int:
+    return max(each.rows.latest.end_ns for each in inputs if each.rows)
 
-    settings = (active or ranks)[0][0]
-    recorded_from = int(step_numbers[0]) if active else 0
-    first_step = min(settings.setting(schema.FIRST_STEP, recorded_from), recorded_from)
-    skipped = settings.setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
-    warm_up = np.arange(len(step_numbers)) < skipped
-    world_size = max(max(s.setting(schema.WORLD_SIZE, 1), s.rank + 1) for s, _ in ranks)
+
+def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: float) -> Launch:
+    spooled = [each.rows for each in inputs if each.rows]
+    names = rows.known_columns(rows.STARTUP, *set().union(*(each.columns for each in spooled)))
+    recorded_from = min(_first_step(each, names) for each in spooled)
+    first_step = min(recorded_from, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs))
+    warm_up_steps = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
+    stages = np.array([each.setting(schema.PIPELINE_STAGE, 0) for each in inputs])
+    ranks = Ranks(
+        numbers=np.array([each.rank for each in inputs]),
+        hosts=[str(each.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host")) for each in inputs],
+        stages=stages,
+        layout_known=bool(stages.any())
+        or any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs),
+    )
+    columns = max(cells // len(inputs), LEAST_COLUMNS)
+    table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at)
+    for places, block in spool.blocks(spooled, names, columns // 4):
+        table.add(places, block, names)
+
+    rest = np.hstack([each.rest(names) for each in spooled])
+    for place, (each, kept) in enumerate(zip(inputs, spooled, strict=True)):
+        born_ns = each.setting(schema.PROCESS_START, 0)
+        born_ns = born_ns if 0 < born_ns < kept.start_ns else kept.start_ns
+        table.starts_s[place], table.ends_s[place] = born_ns / 1e9, kept.latest.end_ns / 1e9
+        # The journal's size cap may have removed the first rows.
+        rest[2 + names.index(rows.STARTUP), place] += (kept.start_ns - born_ns) / 1e9
+    table.add(np.arange(len(inputs)), rest, names)
+
+    world_size = max(max(each.setting(schema.WORLD_SIZE, 1), each.rank + 1) for each in inputs)
     return Launch(
         id=launch_id,
         world_size=min(world_size, MOST_RANKS),
-        trace_every=settings.setting(schema.TRACE_EVERY, 1),
-        timings=timings,
-        warm_up=warm_up,
-        ranks=[steps for _, steps in active],
-        columns=columns,
-        timeline=_timeline(active or ranks, timings, columns, warm_up, recorded_from - first_step),
+        table=table,
+        time=goodput.launch_time(table, first_step),
         progress={
-            spans.rank: Progress(
-                host=_host(spans),
-                last_step=int(steps.steps.max()) if steps.steps.size else None,
-                on_gpu=str(spans.resource.get(schema.DEVICE, "cpu")) != "cpu",
-                loop_end_s=spans.loop_end_s,
+            each.rank: Progress(
+                host=host,
+                last_step=None if last_step < 0 else last_step,
+                on_gpu=str(each.resource.get(schema.DEVICE, "cpu")) != "cpu",
+                loop_end_s=each.loop_end_s,
             )
-            for spans, steps in ranks
+            for each, host, last_step in zip(
+                inputs, ranks.hosts, table.last_steps.tolist(), strict=True
+            )
         },
-        alarms=[alarm for spans, _ in ranks for alarm in spans.alarms.values()],
-        failures=[spans.failure for spans, _ in ranks if spans.failure],
+        alarms=[alarm for each in inputs for alarm in each.alarms.values()],
+        failures=[each.failure for each in inputs if each.failure],
     )
 
 
-def _host(spans: RankSpans) -> str:
-    return str(spans.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host"))
-
-
-def _columns(steps_by_rank: list[Ints]) -> tuple[Ints, list[Ints]]:
-    """Return each column's step, and the columns of each rank's iterations.
-
-    Steps that go back, after a rollback or in a second loop, get columns of their own.
-    """
-    if not steps_by_rank:
-        return np.zeros(0, dtype=np.int64), []
-    steps = np.concatenate(steps_by_rank)
-    passes = np.concatenate([np.cumsum(np.diff(s, prepend=-1) <= 0) for s in steps_by_rank])
-    distinct, places = np.unique(steps, return_inverse=True)
-    keys, columns = np.unique(passes * len(distinct) + places, return_inverse=True)
-    ends = np.cumsum([len(s) for s in steps_by_rank])
-    return distinct[keys % len(distinct)], np.split(columns, ends[:-1])
-
-
-def _timings(ranks: list[tuple[RankSpans, RankSteps]], steps: Ints, columns: list[Ints]) -> Timings:
-    def table(values: Callable[[RankSteps], Floats]) -> Floats:
-        filled = np.full((len(ranks), len(steps)), np.nan)
-        for row, (_, rank) in enumerate(ranks):
-            filled[row, columns[row]] = values(rank)
-        return filled
-
-    def phase_table(phase: str) -> Floats:
-        return table(lambda rank: rank.seconds[phase])
-
-    throttled: dict[str, Flags] = {}
-    for row, (_, rank) in enumerate(ranks):
-        for reason, flags in rank.throttled.items():
-            if reason not in throttled:
-                throttled[reason] = np.zeros((len(ranks), len(steps)), dtype=bool)
-            throttled[reason][row, columns[row]] = flags
-    stages = np.array([spans.setting(schema.PIPELINE_STAGE, 0) for spans, _ in ranks], dtype=int)
-    told = any(spans.resource.get(schema.LAYOUT_KNOWN) is True for spans, _ in ranks)
-    return Timings(
-        ranks=Ranks(
-            numbers=np.array([spans.rank for spans, _ in ranks], dtype=int),
-            hosts=[_host(spans) for spans, _ in ranks],
-            stages=stages,
-            layout_known=told or bool(stages.any()),
-        ),
-        first_steps=steps,
-        last_steps=steps,
-        seconds={phase: phase_table(phase) for phase in PHASES},
-        gc_s=table(lambda rank: rank.gc_s),
-        compile_s=table(lambda rank: rank.compile_s),
-        tokens=table(lambda rank: rank.tokens),
-        temperature_c=table(lambda rank: rank.temperature_c),
-        throttled=throttled,
-    )
-
-
-def _timeline(
-    ranks: list[tuple[RankSpans, RankSteps]],
-    timings: Timings,
-    columns: list[Ints],
-    warm_up: Flags,
-    steps_missing_at_start: int,
-) -> goodput.Timeline:
-    # The rank that paused longest: the others sit out its checkpoints inside their iterations.
-    # A live run's ranks are a few steps apart in the journal, which should not decide it.
-    enough = 0.9 * max(len(steps.steps) for _, steps in ranks)
-    row = max(
-        (row for row, (_, steps) in enumerate(ranks) if len(steps.steps) >= enough),
-        key=lambda row: sum(lengths.sum() for _, lengths in ranks[row][1].pauses.values()),
-    )
-    spans, witness = ranks[row]
-    at = columns[row] if columns else np.zeros(0, dtype=int)
-    iteration_s = sum((witness.seconds[phase] for phase in ITERATION_PHASES), np.zeros(len(at)))
-    iteration_s = np.maximum(iteration_s - witness.compile_s, 0.0)
-    loading_s, straggling_s = goodput.step_losses(timings)
-
-    process_start_s = spans.setting(schema.PROCESS_START, 0) / 1e9
-    if not 0 < process_start_s <= witness.first_s:
-        process_start_s = witness.first_s
-    first_step_s = float(witness.starts_s[0]) if len(at) else witness.last_s
-    # Another rank may have gone on for longer; only its own clock can say by how much.
-    loop_s = max((s.last_s - s.starts_s[0] for _, s in ranks if s.steps.size), default=0.0)
-    missing_s = 0.0
-    if steps_missing_at_start and len(at):
-        pace_s = loop_s / max(1, int(witness.steps.max() - witness.steps[0]) + 1)
-        missing_s = min(steps_missing_at_start * pace_s, first_step_s - process_start_s)
-
-    stops = witness.pauses | {schema.COMPILE: witness.compilations}
-
-    def paused(names: tuple[str, ...], before: bool) -> float:
-        pauses = (stops[name] for name in names)
-        return sum(float(took[(at_s < first_step_s) == before].sum()) for at_s, took in pauses)
-
-    checkpoints = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
-    validation = (schema.VALIDATION_LOOP,)
-    return goodput.Timeline(
-        process_start_s=process_start_s,
-        loop_start_s=first_step_s - missing_s,
-        end_s=first_step_s + float(loop_s),
-        paused_before_loop_s={
-            goodput.CHECKPOINTS: paused(checkpoints, True),
-            goodput.VALIDATION: paused(validation, True),
-            goodput.COMPILE: paused((schema.COMPILE,), True),
-        },
-        checkpoints_s=paused(checkpoints, False),
-        validation_s=paused(validation, False),
-        compile_s=paused((schema.COMPILE,), False),
-        unrecorded_s=witness.unrecorded_s + missing_s,
-        steps=witness.steps,
-        warm_up=warm_up[at],
-        iteration_s=iteration_s,
-        dataloading_s=loading_s[at],
-        straggling_s=straggling_s[at],
-    )
+def _first_step(spooled: SpooledRows, names: list[str]) -> int:
+    return next((int(piece[1, 0]) for piece in spooled.read(names) if piece.size), 2**53)

@@ -4,22 +4,7 @@
 const element = (id) => document.getElementById(id);
 const data = JSON.parse(element("data").textContent);
 
-// In the order of drawing: a phase that can lie inside another comes after it.
-const COLOURS = {
-  other: "#e6dcc8",
-  between_iterations: "#b8a888",
-  optimizer_step: "#009e73",
-  dataloading: "#e69f00",
-  forward: "#56b4e9",
-  backward: "#0072b2",
-  validation_loop: "#cc79a7",
-  checkpoint_save: "#8e6bbf",
-  checkpoint_load: "#8e6bbf",
-  gradient_sync: "#c5ccd3",
-  collective: "#8d98a3",
-  compile: "#f0e442",
-  gc: "#d55e00",
-};
+const COLOURS = data.colours;
 const USER_SPAN = "your spans";
 // The browser takes many seconds to draw the bars of a thousand ranks at once.
 const RANKS_PER_PAGE = 32;
@@ -150,7 +135,7 @@ function stragglerLabels({ ranks, ranksPerRow }) {
   return labels;
 }
 
-function waterfallTraces(waterfall, ranks, rows) {
+function waterfallTraces(waterfall, spanNames, ranks, rows) {
   const counts = unpack(waterfall.counts, Uint16Array);
   const codes = unpack(waterfall.codes, Uint8Array);
   const starts = unpack(waterfall.starts, Uint16Array);
@@ -177,7 +162,7 @@ function waterfallTraces(waterfall, ranks, rows) {
   counts.forEach((count, row) => {
     for (const end = bar + count; bar < end; bar++) {
       if (!places.has(row)) continue;
-      const name = data.spanNames[codes[bar]];
+      const name = spanNames[codes[bar]];
       const trace = traces.get(name === "iteration" ? "other" : name) ?? traces.get(USER_SPAN);
       const ms = lengths[bar] * waterfall.tickMs;
       trace.base.push(starts[bar] * waterfall.tickMs);
@@ -214,7 +199,8 @@ function openStep(steps, index, page = 0) {
   element("waterfall-hint").textContent = [
     "Each rank from the start of its own iteration.",
     many ? "The slowest come first." : "",
-    column.first === column.last ? "" : `This is the most uneven of ${stepsOf(column)}.`,
+    column.first === column.last ? "" : `This is ${waterfall.pooled ? "one" : "the most uneven"} of ${stepsOf(column)}.`,
+    waterfall.fromTable ? "Where its spans were not kept, the phases are laid end to end." : "",
     waterfall.shortened ? "The shortest spans are left out." : "",
   ].join(" ");
   const marker = { type: "rect", x0: opened - 0.5, x1: opened + 0.5, yref: "paper", y0: 0, y1: 1 };
@@ -237,7 +223,8 @@ function openStep(steps, index, page = 0) {
     },
   };
   element("waterfall").style.height = `${height}px`;
-  return Plotly.react("waterfall", waterfallTraces(waterfall, ranks, rows), layout(height, more), CONFIG);
+  const traces = waterfallTraces(waterfall, steps.spanNames, ranks, rows);
+  return Plotly.react("waterfall", traces, layout(height, more), CONFIG);
 }
 
 // A typical step of the worst straggler; without one, the most uneven step.

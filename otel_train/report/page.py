@@ -3,6 +3,9 @@
 from importlib import resources
 from typing import Any
 
+from otel_train import schema
+from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
+from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.goodput import Goodput
 from otel_train.report import charts, tables, verdict
 from otel_train.report.baseline import Comparison
@@ -10,7 +13,6 @@ from otel_train.report.run import Run
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 32
-LONGEST_NAME = 100
 LONGEST_STACK = 20_000
 
 
@@ -26,6 +28,7 @@ def render(run: Run, summary: RunReport, comparison: Comparison | None) -> str:
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
         statements=verdict.statements(summary),
+        innermost_frames=verdict.innermost_frames,
         longest_stack=LONGEST_STACK,
         ranks=tables.phases_by_rank(summary, MOST_ROWS) if summary.table.rows else None,
         pauses=tables.pause_lines(summary),
@@ -40,10 +43,12 @@ def render(run: Run, summary: RunReport, comparison: Comparison | None) -> str:
 
 
 def _data(run: Run, summary: RunReport) -> dict[str, Any]:
-    blamed_phases = {s.phase for s in summary.stragglers} | {s.phase for s in summary.stalls}
+    blamed = {each.phase for each in summary.diagnosis.found if not isinstance(each, Finding)}
+    # In the order of drawing: a phase that can lie inside another comes after it.
+    drawn = (*schema.WORK_PHASES[::-1], *schema.PAUSES, *schema.WAIT_PHASES, *schema.INTERRUPTIONS)
     return {
-        "steps": charts.chart_data(run.launches, blamed_phases),
-        "spanNames": [name[:LONGEST_NAME] for name in run.span_names],
+        "steps": charts.chart_data(run, blamed - set(schema.WAIT_PHASES)),
+        "colours": {name: schema.PHASES[name].colour for name in drawn},
         "stragglers": [
             {
                 "rank": straggler.rank,
@@ -51,7 +56,7 @@ def _data(run: Run, summary: RunReport) -> dict[str, Any]:
                 "last": straggler.last_step,
                 "ms": straggler.excess_seconds_per_step * 1e3,
             }
-            for straggler in summary.stragglers[: verdict.MOST_OF_A_KIND]
+            for straggler in summary.diagnosis.stragglers[:MOST_OF_A_KIND]
         ],
         "goodput": _goodput_bars(summary.goodput) if summary.goodput else [],
     }

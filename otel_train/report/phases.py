@@ -5,16 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose.timings import ITERATION_PHASES, OWN_PHASES, PHASES, Floats
-from otel_train.report.launch import Launch
-from otel_train.report.tree import PAUSES
-
-ORDER = (
-    *(phase for phase in OWN_PHASES if phase in ITERATION_PHASES),
-    *(phase for phase in PHASES if phase not in ITERATION_PHASES),
-    *schema.WAIT_PHASES,
-)
-"""Own work, then waits."""
+from otel_train.diagnose.table import StepTable
+from otel_train.diagnose.timings import Floats
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,11 +20,11 @@ class RankRow:
     """Mean seconds per iteration; empty if all were warm-up."""
 
     def own_work_s(self) -> float:
-        return sum(self.phases.get(phase, 0.0) for phase in OWN_PHASES)
+        return sum(self.phases.get(phase, 0.0) for phase in schema.WORK_PHASES)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Pause:
+class MeanPause:
     count: int
     """On the rank that spent longest in them."""
     mean: float
@@ -43,7 +35,7 @@ class PhaseTable:
     means: dict[str, float]
     """Seconds per iteration over all ranks, for the phases that occur."""
     rows: list[RankRow]
-    pauses: dict[str, Pause]
+    pauses: dict[str, MeanPause]
 
     def step_s(self) -> float:
         return sum(self.means.values())
@@ -55,27 +47,24 @@ class PhaseTable:
         return sorted(self.rows, key=lambda row: (row.rank not in named, -row.own_work_s()))[:most]
 
 
-def phase_table(launches: list[Launch]) -> PhaseTable:
-    ranks = np.unique(np.concatenate([launch.timings.ranks.numbers for launch in launches]))
-    totals = np.zeros((len(ranks), len(ORDER)))
+def phase_table(tables: list[StepTable]) -> PhaseTable:
+    ranks = np.unique(np.concatenate([each.ranks.numbers[each.recorded] for each in tables]))
+    totals = np.zeros((len(ranks), len(schema.STEP_PHASES)))
     timed, iterations = np.zeros((2, len(ranks)), dtype=int)
     places: dict[int, tuple[str, int]] = {}
-    for launch in launches:
-        who, seconds = launch.timings.ranks, launch.timings.seconds
+    for table in tables:
+        who = table.ranks.of_rows(recorded := table.recorded)
         rows = np.searchsorted(ranks, who.numbers)
-        present = ~np.isnan(seconds[schema.OTHER])
-        counted = present & ~launch.warm_up
-        iterations[rows] += present.sum(axis=1)
-        timed[rows] += counted.sum(axis=1)
-        for column, phase in enumerate(ORDER):
-            totals[rows, column] += seconds[phase].sum(axis=1, where=counted)
+        iterations[rows] += table.steps_by_rank[recorded]
+        timed[rows] += table.timed_by_rank[recorded]
+        totals[rows] += np.transpose([table.timed[phase][recorded] for phase in schema.STEP_PHASES])
         stages = who.stages.tolist()
         places.update(zip(who.numbers.tolist(), zip(who.hosts, stages, strict=True), strict=True))
 
     occurring = np.flatnonzero(totals.any(axis=0))
 
     def means(sums: Floats, count: int) -> dict[str, float]:
-        return {ORDER[column]: float(sums[column] / count) for column in occurring if count}
+        return {schema.STEP_PHASES[at]: float(sums[at] / count) for at in occurring if count}
 
     return PhaseTable(
         means=means(totals.sum(axis=0), timed.sum()),
@@ -89,14 +78,11 @@ def phase_table(launches: list[Launch]) -> PhaseTable:
             )
             for row, rank in enumerate(ranks.tolist())
         ],
-        pauses={name: pause for name in PAUSES if (pause := _pause(launches, name))},
+        pauses={name: pause for name in schema.PAUSES if (pause := _mean_pause(tables, name))},
     )
 
 
-def _pause(launches: list[Launch], name: str) -> Pause | None:
-    longest = [
-        max((rank.pauses[name][1] for rank in launch.ranks), key=np.sum, default=np.zeros(0))
-        for launch in launches
-    ]
-    lengths = np.concatenate(longest)
-    return Pause(count=len(lengths), mean=float(lengths.mean())) if lengths.size else None
+def _mean_pause(tables: list[StepTable], name: str) -> MeanPause | None:
+    pauses = [table.pauses()[name] for table in tables]
+    count, seconds = sum(each.count for each in pauses), sum(each.seconds for each in pauses)
+    return MeanPause(count=count, mean=seconds / count) if count else None

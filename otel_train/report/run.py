@@ -1,9 +1,12 @@
 """Read the newest run at a path, and note everything that was left out."""
 
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -11,12 +14,15 @@ from otel_train import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.hangs import JOINING
 from otel_train.journal import reader
+from otel_train.journal.segments import Unreadable
 from otel_train.otlp import stored
-from otel_train.report.collect import Collected, RankSpans
+from otel_train.report.collect import Collected, RankInput
 from otel_train.report.launch import Launch, assemble
-from otel_train.report.tree import rank_steps
 
 PROGRESS_EVERY = 100_000
+_SPOOL_IN_MEMORY_BYTES = 8 << 20
+
+Requests = Iterable[ExportTraceServiceRequest]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,66 +31,60 @@ class Run:
     name: str | None
     launches: list[Launch]
     """Oldest first, and never empty."""
-    span_names: list[str]
-    """By code."""
     notes: list[str]
+    read_again: Callable[[], Requests]
+    """Gives the input with all its spans."""
 
 
 def read_run(path: Path, run_id: str | None = None) -> Run:
-    """Return that run or else the newest, or raise `stored.Unreadable`. Progress goes to stderr."""
+    """Return that run or else the newest, or raise Unreadable. Progress goes to stderr."""
     if run_id is not None and (path / run_id).is_dir():
         path, run_id = path / run_id, None
     notes: list[str] = []
+
+    def read_again() -> Requests:
+        # A pipe can be read only once.
+        return stored.read(path, []) if path.is_dir() or path.is_file() else ()
+
     try:
-        return run_of(stored.read(path, notes), notes, str(path), run_id)
-    except stored.Unreadable as error:
+        return run_of(stored.read(path, notes, heads=True), read_again, notes, str(path), run_id)
+    except Unreadable as error:
         if run_id is not None or path.is_file() or (path.exists() and reader.journals(path)):
             raise
-        raise stored.Unreadable(
+        raise Unreadable(
             f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "
             "its `dir`, and that it calls the function that ot.instrument returned."
         ) from error
 
 
 def run_of(
-    requests: Iterable[ExportTraceServiceRequest],
+    requests: Requests,
+    read_again: Callable[[], Requests],
     notes: list[str],
     source: str,
     run_id: str | None = None,
 ) -> Run:
-    collected = _collect(requests)
-    if not collected.runs:
-        raise stored.Unreadable(
-            f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
-            f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
-        )
-    newest_first = sorted(collected.runs, key=lambda id_: -_last_end(collected.runs[id_].values()))
-    if run_id is None:
-        run_id = newest_first[0]
-        if len(newest_first) > 1:
-            notes.append(f"The input holds {len(newest_first)} runs; this is the newest, {run_id}.")
-    elif run_id not in collected.runs:
-        newest = ", ".join(map(repr, newest_first[:5]))
-        raise stored.Unreadable(f"{source} holds no run {run_id!r}. The newest are: {newest}.")
-    if collected.foreign:
-        notes.append(f"Left out {wording.count(collected.foreign, 'span')} of other programs.")
-
-    by_launch = _join_unmet_ranks(collected.runs[run_id])
-    launches = _launches(by_launch, notes)
+    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES) as spool:
+        collected = _collect(requests, spool)
+        run_id = _choose(collected, run_id, source, notes)
+        by_launch: dict[str, list[RankInput]] = {}
+        for (its_run, launch_id, _), each in collected.ranks.items():
+            if its_run == run_id:
+                by_launch.setdefault(launch_id, []).append(each)
+        for inputs in by_launch.values():
+            _account_spans(inputs, spool)
+        with_rows = {id_: [each for each in ranks if each.rows] for id_, ranks in by_launch.items()}
+        launches = assemble(_join_unmet_ranks(with_rows))
     if not launches:
-        raise stored.Unreadable(f"None of otel_train's spans in {source} has valid times.")
-    name = next(iter(by_launch[launches[-1].id].values())).resource.get(schema.SERVICE_NAME)
-    return Run(
-        id=run_id,
-        name=None if name is None else str(name),
-        launches=launches,
-        span_names=list(collected.names),
-        notes=notes,
-    )
+        raise Unreadable(f"None of otel_train's spans in {source} has valid times.")
+    notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
+    name = by_launch[launches[-1].id][0].resource.get(schema.SERVICE_NAME)
+    name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
+    return Run(id=run_id, name=name, launches=launches, notes=notes, read_again=read_again)
 
 
-def _collect(requests: Iterable[ExportTraceServiceRequest]) -> Collected:
-    collected, shown = Collected(), 0
+def _collect(requests: Requests, spool: IO[bytes]) -> Collected:
+    collected, shown = Collected(spool), 0
     in_place = sys.stderr.isatty()
     for request in requests:
         collected.add(request)
@@ -97,51 +97,63 @@ def _collect(requests: Iterable[ExportTraceServiceRequest]) -> Collected:
     return collected
 
 
-def _last_end(launches: Iterable[dict[int, RankSpans]]) -> int:
-    return max(spans.ends_ns[-1] for ranks in launches for spans in ranks.values())
+def _choose(collected: Collected, run_id: str | None, source: str, notes: list[str]) -> str:
+    by_end = sorted(collected.ranks, key=lambda address: -collected.ranks[address].end_ns)
+    runs = list(dict.fromkeys(address[0] for address in by_end))
+    if not runs:
+        raise Unreadable(
+            f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
+            f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
+        )
+    if run_id is None and len(runs) > 1:
+        notes.append(f"The input holds {len(runs)} runs; this is the newest, {runs[0]}.")
+    if run_id is not None and run_id not in runs:
+        newest = ", ".join(map(repr, runs[:5]))
+        raise Unreadable(f"{source} holds no run {run_id!r}. The newest are: {newest}.")
+    return runs[0] if run_id is None else run_id
 
 
-def _join_unmet_ranks(
-    by_launch: dict[str, dict[int, RankSpans]],
-) -> dict[str, dict[int, RankSpans]]:
+def _account_spans(inputs: list[RankInput], spool: IO[bytes]) -> None:
+    """Give rows to the ranks of a launch that have only spans."""
+    last_windows = {id_ for each in inputs if each.spans for id_ in each.spans.last_windows()}
+    for each in inputs:
+        born_ns = each.setting(schema.PROCESS_START, 0)
+        for packed in each.spans.rows(born_ns, last_windows) if each.spans else ():
+            each.add_rows(packed, spool)
+
+
+def _join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
     """Ranks that are stuck in `init_process_group` have each made up a launch id: undo that."""
-    joined: dict[str, dict[int, RankSpans]] = {}
-    unmet: dict[int, RankSpans] = {}
-    for launch_id, by_rank in sorted(by_launch.items(), key=lambda item: _last_end([item[1]])):
-        [spans, *others] = by_rank.values()
-        stuck = any(alarm.phase == JOINING for alarm in spans.alarms.values())
-        if others or spans.iterations or not stuck:
-            joined[launch_id] = by_rank
-        elif unmet and spans.rank not in unmet:
-            unmet[spans.rank] = spans
+    joined: dict[str, list[RankInput]] = {}
+    unmet: list[RankInput] = []
+    ends = {id_: max(each.end_ns for each in inputs) for id_, inputs in by_launch.items() if inputs}
+    for launch_id in sorted(ends, key=ends.__getitem__):
+        first, *others = inputs = by_launch[launch_id]
+        stuck = any(alarm.phase == JOINING for alarm in first.alarms.values())
+        if others or not stuck or (first.rows and first.rows.has_steps):
+            joined[launch_id] = inputs
+        elif unmet and all(each.rank != first.rank for each in unmet):
+            unmet.append(first)
         else:
-            joined[launch_id] = unmet = by_rank
+            joined[launch_id] = unmet = inputs
     return joined
 
 
-def _launches(by_launch: dict[str, dict[int, RankSpans]], notes: list[str]) -> list[Launch]:
-    launches = []
-    repeated = orphans = invalid = 0
-    for launch_id, by_rank in by_launch.items():
-        ranks = []
-        for _, spans in sorted(by_rank.items()):
-            steps = rank_steps(spans)
-            if steps is None:
-                invalid += len(spans.codes)
-                continue
-            ranks.append((spans, steps))
-            repeated += steps.repeated
-            orphans += steps.orphans
-            invalid += steps.invalid
-        if ranks:
-            launches.append(assemble(launch_id, ranks))
-    for number, noun, reason in (
-        (repeated, "repeated span", ""),
-        (invalid, "span", " without a valid step or times"),
-        (orphans, "span", " of iterations that have not ended, or were lost"),
-    ):
-        if number:
-            notes.append(f"Left out {wording.count(number, noun)}{reason}.")
-    if (every := max((launch.trace_every for launch in launches), default=1)) > 1:
+def _left_out(collected: Collected, inputs: list[RankInput]) -> list[str]:
+    counts = Counter({("span", " of other programs"): collected.foreign})
+    counts["span", " of the table of steps that could not be read"] = collected.unreadable
+    for each in inputs:
+        if spans := each.spans:
+            counts["repeated span", ""] += spans.repeated
+            counts["span", " without a valid step or times"] += spans.invalid
+            counts["span", " of iterations that have not ended, or were lost"] += spans.orphans
+        counts["repeated step", ""] += each.rows.repeated if each.rows else 0
+    notes = [f"Left out {wording.count(n, noun)}{why}." for (noun, why), n in counts.items() if n]
+    if lost := max(each.rows.lost for each in inputs if each.rows):
+        notes.append(
+            f"A rank lacks {wording.count(lost, 'step')}; they are taken to be like the rest."
+        )
+    every = max((each.setting(schema.TRACE_EVERY, 1) for each in inputs if each.spans), default=1)
+    if every > 1:
         notes.append(f"Only one trace in {every} was kept; the other steps are taken to be alike.")
-    return sorted(launches, key=lambda launch: launch.timeline.loop_start_s)
+    return notes

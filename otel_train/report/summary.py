@@ -1,13 +1,12 @@
 """Everything that the report says about a run, whatever form it is then shown in."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from otel_train import schema
-from otel_train.diagnose import findings, goodput, wording
-from otel_train.diagnose.diagnosis import Diagnosis, diagnose, worst_first
-from otel_train.diagnose.findings import Finding
+from otel_train.diagnose import goodput, wording
+from otel_train.diagnose.diagnosis import Diagnosis, diagnose
+from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.hangs import Hang, find_hangs
-from otel_train.diagnose.stragglers import MOST_STALLS, Stall, Straggler
 from otel_train.report.collect import RankFailure
 from otel_train.report.launch import Launch
 from otel_train.report.phases import PhaseTable, phase_table
@@ -22,27 +21,23 @@ class RunReport:
     launches: int
     iterations: int
     table: PhaseTable
-    stragglers: list[Straggler]
-    findings: list[Finding]
-    stalls: list[Stall]
+    diagnosis: Diagnosis
     hangs: list[Hang]
     failures: list[RankFailure]
     goodput: goodput.Goodput | None
     missing_ranks: list[int]
-    doubts: list[str]
     notes: list[str]
 
     def named_ranks(self) -> set[int]:
         stuck = {culprit.rank for hang in self.hangs for culprit in hang.culprits}
-        return stuck | {straggler.rank for straggler in self.stragglers}
+        return stuck | {straggler.rank for straggler in self.diagnosis.stragglers}
 
 
 def summarize(run: Run) -> RunReport:
     """Diagnose each launch by itself, as a rank may be another machine in the next one."""
     launches = run.launches
-    diagnoses = [diagnose(launch.timed()) for launch in launches if launch.timings.columns]
-    table = phase_table(launches)
-    iterations = sum(launch.timings.columns for launch in launches)
+    diagnoses = [diagnose(launch.table) for launch in launches if launch.table.steps]
+    iterations = sum(launch.table.steps for launch in launches)
     missing = sorted({rank for launch in launches for rank in _missing_ranks(launch)})
     doubts = diagnoses[-1].doubts if diagnoses else [_no_steps(launches)]
     if missing:
@@ -60,15 +55,12 @@ def summarize(run: Run) -> RunReport:
         world_size=launches[-1].world_size,
         launches=len(launches),
         iterations=iterations,
-        table=table,
-        stragglers=_stragglers(diagnoses),
-        findings=_findings(diagnoses, table, launches),
-        stalls=sorted(stalls, key=lambda stall: -stall.seconds)[:MOST_STALLS],
+        table=phase_table([launch.table for launch in launches]),
+        diagnosis=Diagnosis([*_stragglers(diagnoses), *_findings(diagnoses), *stalls], doubts),
         hangs=sorted(hangs, key=lambda hang: hang.ended),
         failures=[failure for launch in reversed(launches) for failure in launch.failures],
-        goodput=goodput.account([launch.timeline for launch in launches]) if iterations else None,
+        goodput=goodput.account([launch.time for launch in launches]) if iterations else None,
         missing_ranks=missing,
-        doubts=doubts,
         notes=run.notes,
     )
 
@@ -76,43 +68,30 @@ def summarize(run: Run) -> RunReport:
 def _no_steps(launches: list[Launch]) -> str:
     if any(launch.alarms or launch.failures for launch in launches):
         return "No steps were recorded."
-    return (
-        "No steps were recorded. Check that the loop runs inside the instrumented function, "
-        'and that detail is not "loop".'
-    )
+    return "No steps were recorded. Check that the loop runs inside the instrumented function."
 
 
 def _missing_ranks(launch: Launch) -> set[int]:
-    recorded = set(launch.timings.ranks.numbers.tolist())
+    recorded = set(launch.table.ranks.numbers[launch.table.recorded].tolist())
     return set(range(launch.world_size)) - recorded if recorded else set()
 
 
 def _stragglers(diagnoses: list[Diagnosis]) -> list[Straggler]:
-    merged: dict[tuple[int, str, str], Straggler] = {}
+    """A rank that is slow in the same way in several launches is named once."""
+    merged: dict[tuple[object, ...], Straggler] = {}
     for diagnosis in diagnoses:
-        for straggler in diagnosis.stragglers:
-            key = (straggler.rank, straggler.host, straggler.phase)
-            first_step = min(straggler.first_step, merged.get(key, straggler).first_step)
-            merged[key] = replace(straggler, first_step=first_step)
-    return sorted(
-        merged.values(),
-        key=lambda s: -s.excess_seconds_per_step * (abs(s.last_step - s.first_step) + 1),
-    )
+        seen: Counter[tuple[object, ...]] = Counter()
+        for each in diagnosis.stragglers:
+            seen[way := (each.rank, each.host, each.phase)] += 1
+            if (earlier := merged.get((way, seen[way]))) is not None:
+                first_step = min(each.first_step, earlier.first_step)
+                cost_s = each.cost_seconds + earlier.cost_seconds
+                each = replace(each, first_step=first_step, cost_seconds=cost_s)
+            merged[way, seen[way]] = each
+    return list(merged.values())
 
 
-def _findings(
-    diagnoses: list[Diagnosis], table: PhaseTable, launches: list[Launch]
-) -> list[Finding]:
-    # A later launch's finding replaces an earlier one's of the same kind.
-    by_kind: dict[str, list[Finding]] = {}
-    for diagnosis in diagnoses:
-        for kind in {finding.kind for finding in diagnosis.findings}:
-            by_kind[kind] = [finding for finding in diagnosis.findings if finding.kind == kind]
-    found = [finding for kind in sorted(by_kind) for finding in by_kind[kind]]
-    if saves := table.pauses.get(schema.CHECKPOINT_SAVE):
-        timelines = [launch.timeline for launch in launches]
-        steps = sum(len(timeline.steps) for timeline in timelines)
-        steps_s = sum(float(timeline.iteration_s.sum()) for timeline in timelines)
-        stall = findings.checkpoint_stall(saves.count, saves.count * saves.mean, steps, steps_s)
-        found += [stall] if stall else []
-    return worst_first(found)
+def _findings(diagnoses: list[Diagnosis]) -> list[Found]:
+    """A later launch's findings replace an earlier one's of the same kind."""
+    latest = {finding.kind: diagnosis for diagnosis in diagnoses for finding in diagnosis.findings}
+    return [f for kind, diagnosis in latest.items() for f in diagnosis.findings if f.kind == kind]

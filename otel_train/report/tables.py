@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from otel_train import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.goodput import Goodput
-from otel_train.diagnose.timings import BETWEEN
 from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
@@ -16,12 +15,8 @@ LABELS = {
     "useful": "useful steps",
     "startup": "start-up",
     "stragglers": "waiting for stragglers",
+    "idle": "between training loops",
     "repeated_steps": "repeated steps",
-}
-_PAUSE_NOUNS = {
-    schema.VALIDATION_LOOP: "validation loop",
-    schema.CHECKPOINT_SAVE: "checkpoint save",
-    schema.CHECKPOINT_LOAD: "checkpoint load",
 }
 
 
@@ -38,11 +33,11 @@ class Grid:
 def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     table = summary.table
     step_s = table.step_s()
-    blamed = {(straggler.rank, straggler.phase) for straggler in summary.stragglers}
+    blamed = {(straggler.rank, straggler.phase) for straggler in summary.diagnosis.stragglers}
     phases = [
         phase
         for phase in table.means
-        if phase not in (BETWEEN, schema.COLLECTIVE)
+        if phase not in (schema.BETWEEN, schema.COLLECTIVE)
         or max(row.phases.get(phase, 0.0) for row in table.rows) >= SMALLEST_SHARE * step_s
     ]
     unit, scale = ("seconds", 1.0) if step_s >= 10 else ("milliseconds", 1e3)
@@ -91,7 +86,7 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
 
 def pause_lines(summary: RunReport) -> list[str]:
     parts = [
-        f"{wording.count(pause.count, _PAUSE_NOUNS[name])} of {wording.duration(pause.mean)}"
+        f"{wording.count(pause.count, schema.PHASES[name].label)} of {wording.duration(pause.mean)}"
         for name, pause in summary.table.pauses.items()
     ]
     return [f"Outside the steps: {', '.join(parts)}."] if parts else []

@@ -7,25 +7,19 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_train import schema
-from otel_train.diagnose.timings import BETWEEN
+from otel_train.diagnose import findings
 from otel_train.report import tables, verdict
 from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
-_SHORT_HEADERS = {
-    schema.DATALOADING: "data",
-    schema.OPTIMIZER_STEP: "optim",
-    BETWEEN: "between",
-    schema.GRADIENT_SYNC: "sync",
-    schema.COLLECTIVE: "coll",
-}
+_SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
 _STYLES = {
-    verdict.HANG: "bold red",
-    verdict.FAILURE: "bold red",
-    verdict.STRAGGLER: "bold red",
-    verdict.HEALTHY: "bold green",
-    verdict.STALL: "",
+    findings.HANG: "bold red",
+    findings.FAILURE: "bold red",
+    findings.STRAGGLER: "bold red",
+    findings.HEALTHY: "bold green",
+    findings.STALL: "",
 }
 
 
@@ -45,7 +39,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
         for line in filter(None, (statement.evidence, statement.advice)):
             say(line, indent=2)
-        for line in statement.innermost_frames().splitlines():
+        for line in verdict.innermost_frames(statement).splitlines():
             say(line, "dim", indent=2)
 
     console.print()

@@ -1,21 +1,13 @@
 """The verdict in plain words: the same statements open the terminal, HTML and JSON reports."""
 
 import re
-from dataclasses import dataclass
 
 from otel_train.diagnose import wording
+from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
+from otel_train.diagnose.findings import FAILURE, HANG, Statement
 from otel_train.report.collect import RankFailure
 from otel_train.report.summary import RunReport
 
-HANG = "hang"
-FAILURE = "failure"
-STRAGGLER = "straggler"
-FINDING = "finding"
-INCONCLUSIVE = "inconclusive"
-STALL = "stall"
-HEALTHY = "healthy"
-
-MOST_OF_A_KIND = 5
 MOST_NOTES = 12
 STACK_LINES = 12
 LONGEST_MESSAGE = 500
@@ -23,17 +15,9 @@ LONGEST_MESSAGE = 500
 _LOST_PEER = re.compile(r"gloo[/\\]transport|NCCL|DistBackendError|DistNetworkError")
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Statement:
-    status: str
-    headline: str
-    evidence: str = ""
-    advice: str = ""
-    stack: str = ""
-
-    def innermost_frames(self) -> str:
-        """Return the end of the first thread's stack, which is the training thread's."""
-        return "\n".join(self.stack.split("\nThread ")[0].rstrip().splitlines()[-STACK_LINES:])
+def innermost_frames(statement: Statement) -> str:
+    """Return the end of the first thread's stack, which is the training thread's."""
+    return "\n".join(statement.stack.split("\nThread ")[0].rstrip().splitlines()[-STACK_LINES:])
 
 
 def title(summary: RunReport) -> str:
@@ -48,17 +32,8 @@ def title(summary: RunReport) -> str:
 
 def statements(summary: RunReport) -> list[Statement]:
     """Return at least one statement, the gravest first."""
-    said = _hangs(summary) + _failures(summary.failures) + _stragglers(summary)
-    said += [
-        Statement(status=FINDING, headline=f.summary, evidence=f.evidence, advice=f.advice)
-        for f in summary.findings
-    ]
-    said += [Statement(status=INCONCLUSIVE, headline=doubt) for doubt in summary.doubts]
-    if not said:
-        alone = summary.world_size == 1
-        headline = "Nothing holds this job up." if alone else "No rank is holding the others back."
-        said.append(Statement(status=HEALTHY, headline=headline))
-    return said + [Statement(status=STALL, headline=stall.headline()) for stall in summary.stalls]
+    graver = _hangs(summary) + _failures(summary.failures)
+    return summary.diagnosis.statements([row.host for row in summary.table.rows], graver)
 
 
 def shortened_notes(notes: list[str]) -> list[str]:
@@ -101,18 +76,3 @@ def _failures(failures: list[RankFailure]) -> list[Statement]:
         message = group[0].message[:LONGEST_MESSAGE]
         said.append(Statement(status=FAILURE, headline=headline, evidence=message))
     return said[:MOST_OF_A_KIND]
-
-
-def _stragglers(summary: RunReport) -> list[Statement]:
-    said = [
-        Statement(status=STRAGGLER, headline=s.headline(), evidence=s.evidence, advice=s.advice)
-        for s in summary.stragglers[:MOST_OF_A_KIND]
-    ]
-    if rest := summary.stragglers[MOST_OF_A_KIND:]:
-        headline = f"Also slow: {wording.ranks(s.rank for s in rest)}; see --json."
-        said.append(Statement(status=STRAGGLER, headline=headline))
-    hosts = {straggler.host for straggler in summary.stragglers}
-    if len(summary.stragglers) > 1 == len(hosts) < len({row.host for row in summary.table.rows}):
-        headline = f"All {len(summary.stragglers)} slow ranks are on {min(hosts)}: check that host."
-        said.insert(0, Statement(status=STRAGGLER, headline=headline))
-    return said

@@ -3,7 +3,6 @@
 import itertools
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -55,7 +54,6 @@ class Session:
         self._structures: list[Structure] = []
         self._loops = itertools.count()
         self._tape = Tape()
-        self._wall_offset_ns = time.time_ns() - now_ns()
         self._layout: TraceIds | None = None
         self._events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
         self._gave_up = self._failed = self._first_metrics_sent = False
@@ -69,7 +67,6 @@ class Session:
             metrics.meter,
             self._destinations,
             self.resource,
-            metrics.totals,
             self._on_tick,
         )
         self._watchdog = Watchdog(
@@ -189,7 +186,7 @@ class Session:
 
     def _catch_up(self) -> bool:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
-        if not self.used and not self.worker.has_foreign:
+        if not self.used and not self.worker.user_spans.waiting:
             return False
         self._settle_within(store.PATIENCE_S)
         if (mine := self._mine()) is not None:
@@ -253,7 +250,9 @@ class Session:
 
     def _encoder(self, identity: Identity, layout: TraceIds) -> Encoder:
         whole = self.settings.detail == "phases"
-        return Encoder(layout, identity.rank, self._wall_offset_ns, self._events, whole=whole)
+        return Encoder(
+            layout, identity.rank, self.resource.wall_offset_ns, self._events, whole=whole
+        )
 
     def _context_of(self, record: Record) -> SpanContext | None:
         if self._layout is None and self._membership.proposed is not None:

@@ -1,1 +1,1 @@
-"""Readings of the GPU."""
+"""Readings of the GPU and the disk."""

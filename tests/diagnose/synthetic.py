@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose.shapes import RankWindow
-from otel_train.diagnose.timings import PHASES, Ranks, Timings
+from otel_train.diagnose import diagnosis, rows
+from otel_train.diagnose.live import RankRows
+from otel_train.diagnose.table import StepTable
+from otel_train.diagnose.timings import Ranks, Timings
 
 USUAL_S = {
     "dataloading": 0.005,
@@ -68,7 +70,7 @@ class Job:
         arrivals = sum(self.work[phase] for phase in BEFORE_SYNC)
         arrivals[:, 1:] += sum(self.work[phase] for phase in AFTER_SYNC)[:, :-1]
         waits = arrivals.max(axis=0) - arrivals + self.communication_s
-        nothing = {phase: np.zeros(self.shape) for phase in PHASES}
+        nothing = {phase: np.zeros(self.shape) for phase in schema.STEP_PHASES}
         return nothing | {p: t.copy() for p, t in self.work.items()} | {"gradient_sync": waits}
 
     def step_s(self):
@@ -87,35 +89,43 @@ class Job:
             ),
             first_steps=numbers,
             last_steps=numbers,
-            seconds=self.seconds(),
-            gc_s=self.gc_s,
-            compile_s=np.zeros(self.shape),
-            tokens=self.tokens,
-            temperature_c=self.temperature_c,
-            throttled=self.throttled,
+            tables=self.seconds()
+            | {"gc": self.gc_s, "train.tokens": self.tokens, "gpu.temperature": self.temperature_c}
+            | {rows.THROTTLED[reason]: at * 1.0 for reason, at in self.throttled.items()},
         )
 
-    def windows(self, size):
-        """Yield what rank 0 would merge every `size` steps."""
-        seconds = self.seconds()
-        phases = (*schema.WORK_PHASES, *schema.WAIT_PHASES)
-        for start in range(0, self.shape[1], size):
-            part = np.array([seconds[phase][:, start : start + size] for phase in phases])
-            sums, medians = part.sum(axis=2).T.tolist(), np.median(part, axis=2).T.tolist()
-            yield [
-                RankWindow(
-                    rank=rank,
-                    host=self.host(rank),
-                    pipeline_stage=int(self.stages[rank]),
-                    layout_known=self.layout_known,
-                    first_step=start,
-                    last_step=start + part.shape[2] - 1,
-                    iterations=part.shape[2],
-                    wall_s=sum(sums[rank]),
-                    seconds=dict(zip(phases, sums[rank], strict=True)),
-                    median_s=dict(zip(phases, medians[rank], strict=True)),
-                    gc_s=float(self.gc_s[rank, start : start + size].sum()),
-                    gpu_throttled=tuple(r for r, at in self.throttled.items() if at[rank, start]),
-                )
-                for rank in range(self.shape[0])
-            ]
+
+def table_of(timings, columns=1 << 15, at_once=1000):
+    """Return the table that these timings fill, given `at_once` steps at a time."""
+    table = StepTable(timings.ranks, columns=columns, warm_up_steps=0)
+    lengths = np.nansum(timings.total(schema.STEP_PHASES + schema.PAUSES), axis=1)
+    table.starts_s, table.ends_s = 0 * lengths, lengths
+    for start in range(0, timings.columns, at_once):
+        part = timings.select(slice(start, start + at_once))
+        places, at = np.nonzero(~np.isnan(part["other"]))
+        values = [0 * at, part.first_steps[at], *(t[places, at] for t in part.tables.values())]
+        table.add(places, np.array(values), list(part.tables))
+    return table
+
+
+def diagnose(timings, **options):
+    return diagnosis.diagnose(table_of(timings, **options))
+
+
+def windows(timings, size):
+    """Yield what rank 0 would get from the ranks every `size` steps."""
+    who, names = timings.ranks, [name for name in timings.tables if timings[name].any()]
+    ends_ns = 10**18 + np.cumsum(timings.total(schema.STEP_PHASES + schema.PAUSES) * 1e9, axis=1)
+    packers = [rows.RowPacker(10**18) for _ in who.hosts]
+    for start in range(0, timings.columns, size):
+        part, window = timings.select(slice(start, start + size)), []
+        values = np.stack([part[name] for name in names], axis=2).tolist()
+        for rank, packer in enumerate(packers):
+            for step, row in zip(part.first_steps.tolist(), values[rank], strict=True):
+                known = {name: v for name, v in zip(names, row, strict=True) if v == v}
+                packer.rows.append((0, step, known))
+            end_ns = int(ends_ns[rank, start + part.columns - 1])
+            packed = packer.take({}, end_ns, end_ns)
+            stage = int(who.stages[rank])
+            window.append(RankRows(rank, who.hosts[rank], stage, who.layout_known, packed))
+        yield window

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from otel_train.diagnose import robust
-from otel_train.diagnose.diagnosis import diagnose
-from tests.diagnose.synthetic import USUAL_S, Job
+from tests.diagnose.synthetic import USUAL_S, Job, diagnose
 
 
 def named(diagnosis):
@@ -20,8 +19,8 @@ def kinds(diagnosis):
 def with_waits_in(phase, job):
     """Return the job's timings as they look when nothing records its waits."""
     timings = job.timings()
-    timings.seconds[phase] += timings.seconds["gradient_sync"]
-    timings.seconds["gradient_sync"][:] = 0
+    timings.tables[phase] += timings.tables["gradient_sync"]
+    timings.tables["gradient_sync"][:] = 0
     return timings
 
 
@@ -273,8 +272,8 @@ def test_a_delay_outside_the_phases_is_found_although_backward_hides_the_waits(r
     job = Job.healthy(ranks)
     job.work["other"][1] += 0.1
     timings = with_waits_in("backward", job)
-    timings.seconds["other"][1] -= 0.1
-    timings.seconds[phase][1] += 0.1
+    timings.tables["other"][1] -= 0.1
+    timings.tables[phase][1] += 0.1
 
     assert named(diagnose(timings)) == [(1, phase)]
 
@@ -348,7 +347,7 @@ def test_holes_in_the_timings_do_not_change_the_answer(seed):
     timings = job.timings()
     holes = rng.random(job.shape) < 0.3
     holes[-1, rng.integers(30, 100) :] = True
-    for table in timings.seconds.values():
+    for table in timings.tables.values():
         table[holes] = np.nan
 
     assert named(diagnose(timings)) == [(1, "forward")]

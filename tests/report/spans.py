@@ -120,9 +120,14 @@ def requests_of(ranks):
     return [request for rank in ranks for request in rank.requests]
 
 
+def run_from(ranks):
+    requests = requests_of(ranks)
+    return run_of(requests, lambda: requests, [], "the input")
+
+
 def report_of(ranks):
     """Return what `report --json` would print for these `Rank`s."""
-    return document(summarize(run_of(requests_of(ranks), [], "the input")))
+    return document(summarize(run_from(ranks)))
 
 
 def write_journals(folder, ranks):

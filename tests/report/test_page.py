@@ -6,10 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from otel_train.report import page as report_page
-from otel_train.report.run import run_of
 from otel_train.report.summary import summarize
 from tests.diagnose.synthetic import Job
-from tests.report.spans import ranks_of, requests_of
+from tests.report.spans import ranks_of, run_from
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;"
 PATIENCE_MS = 90_000
@@ -26,7 +25,7 @@ def browser():
 
 
 def write_page(path, ranks):
-    run = run_of(requests_of(ranks), [], "the input")
+    run = run_from(ranks)
     path.write_text(report_page.render(run, summarize(run), None), encoding="utf-8")
     return path
 

@@ -9,10 +9,10 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_C
 
 from otel_train import schema
 from otel_train.cluster.resource import Resource
-from otel_train.metrics.totals import DURATION_BOUNDS_S, Totals
+from otel_train.metrics.totals import BUCKETS_S, Totals
 from otel_train.otlp import attributes, endpoint, transport
 from otel_train.runtime.background import Background, Deadline
-from otel_train.sensors.nvml import THROTTLE_REASONS, GpuSensors
+from otel_train.sensors.nvml import GpuSensors
 
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
@@ -28,6 +28,7 @@ _UNITS = {
     schema.METRIC_GOODPUT: "1",
     schema.METRIC_STRAGGLER_RANK: "{rank}",
     schema.METRIC_STRAGGLER_COST: "s",
+    schema.METRIC_FINDING: "{finding}",
     schema.METRIC_DROPPED: "{span}",
     schema.METRIC_BACKLOG: "{span}",
     schema.METRIC_GPU_TEMPERATURE: "Cel",
@@ -87,7 +88,9 @@ class OtlpSink:
         request.add(schema.METRIC_SAMPLES, totals.samples)
         for mode, loss in totals.losses.copy().items():
             request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
-        for name, value in (totals.gauges | dict(self._health())).items():
+        for kind, holds in totals.findings.items():
+            request.add(schema.METRIC_FINDING, holds, {schema.FINDING_KIND: kind})
+        for name, value in {**totals.gauges, **totals.verdict, **self._health()}.items():
             request.add(name, value)
         if (reading := self._sensors.reading) is not None:
             gpu = {schema.HW_ID: resource[schema.GPU_UUID], schema.HW_TYPE: "gpu"}
@@ -95,7 +98,7 @@ class OtlpSink:
             request.add(schema.METRIC_GPU_UTILIZATION, reading.utilization, gpu)
             request.add(schema.METRIC_GPU_POWER, reading.power_w, gpu)
             request.add(schema.METRIC_GPU_MEMORY, reading.memory_bytes, gpu)
-            for reason in THROTTLE_REASONS:
+            for reason in schema.THROTTLE_REASONS:
                 labels = gpu | {schema.THROTTLE_REASON: reason}
                 request.add(schema.METRIC_GPU_THROTTLED, reason in reading.throttled, labels)
         return request.message
@@ -128,7 +131,7 @@ class _Request:
             count=sum(buckets),
             sum=total_s,
             bucket_counts=buckets,
-            explicit_bounds=DURATION_BOUNDS_S,
+            explicit_bounds=BUCKETS_S,
             **self._times,
         )
 

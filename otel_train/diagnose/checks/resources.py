@@ -1,0 +1,84 @@
+"""Checks of what the steps wait for on each machine: data, garbage collection, the GPU's clocks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from otel_train import schema
+from otel_train.diagnose import robust, wording
+from otel_train.diagnose.causes import GC_ADVICE
+from otel_train.diagnose.evidence import Evidence
+from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.rows import THROTTLED
+
+INPUT_BOUND_SHARE = 0.15
+GC_SHARE = 0.02
+THROTTLED_SHARE = 0.2
+MIN_COST_S = 0.001
+"""Per step. Below this, a share of a tiny step says little."""
+
+
+def input_bound(evidence: Evidence) -> Iterator[Finding]:
+    """Find a job in which even the quicker ranks wait long for data."""
+    timings, step_s = evidence.timings, evidence.step_s
+    loading = timings[schema.DATALOADING]
+    # Capped at the second largest, so that a rank's one longest fetch is not taken for a pattern.
+    loading = np.minimum(loading, np.sort(np.nan_to_num(loading), axis=1)[:, -2:-1])
+    means = np.nan_to_num(robust.row_means(loading))
+    # Only some pipeline stages load data.
+    cost = max(float(np.sort(means[rows])[len(rows) // 4]) for rows in timings.ranks.by_stage())
+    if cost < max(INPUT_BOUND_SHARE * step_s, MIN_COST_S):
+        return
+    yield Finding(
+        kind="input_bound",
+        summary="The job is waiting for data.",
+        evidence=f"Dataloading takes {wording.duration(cost)} a step or more on most ranks; "
+        f"a typical step takes {wording.duration(step_s)}.",
+        advice="Raise the DataLoader's num_workers and prefetch_factor, preprocess ahead of time, "
+        "or move the data to faster storage.",
+        seconds_per_step=cost,
+    )
+
+
+def gc_pause(evidence: Evidence) -> Iterator[Finding]:
+    """Find garbage collection that holds steps up; one rank's pause stops them all."""
+    timings, step_s = evidence.timings, evidence.step_s
+    pauses = np.nan_to_num(robust.column_maxima(timings[schema.GC]))
+    # A single collection is a stall, not a pattern.
+    if (pauses.sum() - pauses.max()) / timings.columns < GC_SHARE * step_s:
+        return
+    ranks = timings.ranks.numbers[(timings[schema.GC] > 0).any(axis=1)].tolist()
+    yield Finding(
+        kind="gc_pause",
+        summary="Python's garbage collector is pausing the job.",
+        evidence=f"Collections on {wording.ranks(ranks)} add {wording.duration(pauses.mean())} "
+        "to the average step.",
+        advice=GC_ADVICE,
+        seconds_per_step=float(pauses.mean()),
+        ranks=ranks,
+    )
+
+
+def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
+    timings = evidence.timings
+    often = {
+        reason: robust.row_means(timings[column]) >= THROTTLED_SHARE
+        for reason, column in THROTTLED.items()
+        if column in timings.tables
+    }
+    reasons = sorted(reason for reason, rows in often.items() if rows.any())
+    if not reasons:
+        return
+    rows = np.any([often[reason] for reason in reasons], axis=0)
+    ranks = timings.ranks.numbers[rows].tolist()
+    hottest = np.fmax.reduce(timings[schema.GPU_TEMPERATURE][rows], axis=None)
+    yield Finding(
+        kind="gpu_throttled",
+        summary=f"GPU clocks are held down on {wording.ranks(ranks)}.",
+        evidence=f"They were throttled ({', '.join(reasons)}) in {THROTTLED_SHARE:.0%} of the "
+        "steps or more" + ("." if np.isnan(hottest) else f", at up to {hottest:.0f} C."),
+        advice="Check cooling and power limits with nvidia-smi -q -d PERFORMANCE. A busy GPU at "
+        "its power limit is normal; thermal and hardware throttling are not.",
+        seconds_per_step=None,
+        ranks=ranks,
+    )

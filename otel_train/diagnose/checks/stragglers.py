@@ -1,0 +1,109 @@
+"""The check for ranks that the others wait for: in which phase, why, and at what cost."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from otel_train import schema
+from otel_train.diagnose import episodes, robust, wording
+from otel_train.diagnose.causes import PeerComparison, likely_cause
+from otel_train.diagnose.evidence import Evidence
+from otel_train.diagnose.findings import Straggler
+from otel_train.diagnose.suspects import Suspect
+
+AGREEMENT = 0.1
+"""Two figures that differ by more than this share are both shown."""
+NEAR_COLUMNS = 50
+"""On each side of the start or the end of an episode, to see how the steps changed there."""
+
+
+def stragglers(evidence: Evidence) -> Iterator[Straggler]:
+    return (_describe(evidence, suspect) for suspect in evidence.suspects)
+
+
+def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
+    timings, episode = evidence.timings, suspect.episode
+    comparison = PeerComparison.of(suspect.row, suspect.group, episode.typical)
+    medians = {phase: comparison.medians(timings[phase]) for phase in suspect.phases}
+    phase = max(medians, key=lambda name: medians[name][0] - medians[name][1])
+    slow_columns, length = int(np.count_nonzero(episode.slow)), episode.last - episode.first + 1
+    cause = likely_cause(timings, comparison, phase, episode.cost_s / slow_columns)
+
+    in_phase, in_all = comparison.means(timings[phase]), comparison.means(evidence.work(suspect))
+    phase_s, excess_s = in_phase[0] - in_phase[1], in_all[0] - in_all[1]
+    text = f"its {phase} takes {_against(in_phase)} on its peer{'s' * (len(suspect.group) > 2)}."
+    if abs(phase_s - excess_s) <= AGREEMENT * excess_s:
+        excess_s = min(excess_s, phase_s)
+    else:
+        text = f"its own work takes {_against(in_all)}. Above all, {text}"
+    saving_s = _saving_s(evidence, suspect, comparison, phase, excess_s)
+    if saving_s < (1 - AGREEMENT) * excess_s:
+        text += " Without it the steps would still wait for a part of that time."
+    if _overlaps(evidence, suspect):
+        text += " To save that much, also fix the ranks that are slow at the same time."
+    if episode.intermittent:
+        width = timings.steps_per_column
+        of = "steps" if width == 1 else f"stretches of {width} steps"
+        text = f"in {slow_columns} of {length} {of}, {text}"
+        saving_s *= slow_columns / length
+    return Straggler(
+        rank=int(timings.ranks.numbers[suspect.row]),
+        host=timings.ranks.hosts[suspect.row],
+        phase=phase,
+        first_step=int(timings.first_steps[episode.first]),
+        last_step=int(timings.last_steps[episode.last]),
+        excess_seconds_per_step=episode.excess_s,
+        seconds_per_step=saving_s,
+        cost_seconds=saving_s * length * timings.steps_per_column,
+        intermittent=episode.intermittent,
+        cause=cause.name,
+        evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
+        advice=cause.advice,
+    )
+
+
+def _saving_s(
+    evidence: Evidence, suspect: Suspect, comparison: PeerComparison, phase: str, excess_s: float
+) -> float:
+    """Return how much shorter a slow step would be if the rank were like its peers.
+
+    A step lasts as long as its slowest rank, which without this one is not the typical rank.
+    """
+    slow, table = comparison.slow, evidence.timings[phase]
+    own = evidence.work(suspect)[suspect.row, slow]
+    rivals = evidence.slowest_healthy(suspect)[slow]
+    in_phase = table[suspect.row, slow] - robust.row_medians(table[comparison.peers][:, slow].T)
+    mended = own - in_phase - (excess_s - robust.mean(in_phase))
+    saving_s = robust.mean(np.fmax(own, rivals) - np.fmax(mended, rivals))
+    return max(0.0, float(np.fmin(saving_s, excess_s * _share_seen(evidence, suspect))))
+
+
+def _share_seen(evidence: Evidence, suspect: Suspect) -> float:
+    """Return the share of the rank's extra work by which the steps grew, where the run shows it.
+
+    It is below 1 when that work overlaps with communication, or leaves a core to the other ranks.
+    """
+    episode, timings = suspect.episode, evidence.timings
+    calm = ~np.any([each.episode.slow for each in evidence.suspects], axis=0)
+    edge = episode.first if episode.first >= 2 * episodes.MIN_STEPS else episode.last
+    near = np.abs(np.arange(timings.columns) - edge) <= NEAR_COLUMNS
+    during, without = near & episode.slow, near & calm
+    if episode.intermittent or min(during.sum(), without.sum()) < 2 * episodes.MIN_STEPS:
+        return 1.0
+    steps = sum(timings[phase][suspect.row] for phase in schema.STEP_PHASES) + np.zeros(len(near))
+    growth_s = robust.median(steps[during]) - robust.median(steps[without])
+    error_s = sum(robust.spread(steps[part]) / np.sqrt(part.sum()) for part in (during, without))
+    own_s, peers_s = PeerComparison.of(suspect.row, suspect.group, during).medians(
+        evidence.work(suspect)
+    )
+    return growth_s / (own_s - peers_s) if 0 < growth_s + 2 * error_s < own_s - peers_s else 1.0
+
+
+def _overlaps(evidence: Evidence, suspect: Suspect) -> bool:
+    others = (other.episode.slow for other in evidence.suspects if other is not suspect)
+    slow = suspect.episode.slow
+    return any(2 * np.count_nonzero(slow & other) > np.count_nonzero(slow) for other in others)
+
+
+def _against(seconds: tuple[float, float]) -> str:
+    return f"{wording.duration(seconds[0])}, against {wording.duration(seconds[1])}"
