@@ -1,5 +1,6 @@
 """Rank 0's share of the exchange, with simulated ranks on a real TCPStore, and validation keys."""
 
+import logging
 import multiprocessing
 import random
 import statistics
@@ -10,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from resource import RUSAGE_SELF, getrusage
 
+import numpy
 import psutil
 
 import otel_train as ot
@@ -28,7 +30,7 @@ from otel_train.metrics.totals import Totals
 from otel_train.runtime import current
 from otel_train.runtime.background import Deadline
 
-WINDOWS = 12
+WINDOWS = 24
 KEYS = 1_000_000
 
 
@@ -58,7 +60,17 @@ def summary_of(line: bytes, rank: int, window: int) -> RankSummary:
     summary.rank = summary.replica = rank
     summary.iteration = end = 50 * (window + 1)
     summary.position = (0, end, 0)
-    summary.window |= {"first_step": end - 50, "last_step": end - 1}
+    # The real rows, as this rank's in this window: steps of a second, and rank 1 is slow.
+    packed = summary.rows.packed
+    names = packed.columns.split(",")
+    rows = numpy.frombuffer(packed.data, [("key", "<f8", 2), ("s", "<f4", len(names))]).copy()
+    rows["key"][:-1, 1] += end - 50
+    noise = numpy.random.default_rng([rank, window]).normal(0, 0.01, 50)
+    rows["s"][:-1, names.index("forward")] += 0.8 + noise + 0.1 * (rank == 1)
+    rows["s"][:-1, names.index("gradient_sync")] += 0.2 - noise - 0.1 * (rank == 1)
+    rows["s"][:, names.index("startup")] *= window == 0
+    packed = packed._replace(data=rows.tobytes(), end_ns=packed.end_ns + end * 10**9)
+    summary.rows = summary.rows._replace(rank=rank, packed=packed)
     return summary
 
 
@@ -84,6 +96,7 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     """The milliseconds of CPU for each window, and the keys left in the store."""
     import torch.distributed  # noqa: F401
 
+    logging.disable(logging.WARNING)
     pipe, theirs = multiprocessing.Pipe()
     context = multiprocessing.get_context("spawn")
     peers = context.Process(target=other_ranks, args=(theirs, world_size, line))
@@ -112,6 +125,8 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
         files.close(Deadline(10))
     if any(row.values["profiler/ranks_reporting"] != world_size for row in rows):
         raise SystemExit("a rank is missing from a row")
+    if any(row.values.get("profiler/slowest_rank") != 1 for row in rows):
+        raise SystemExit("the live diagnosis missed the planted straggler")
     pipe.send(None)
     return times[2:], pipe.recv()
 

@@ -1,7 +1,7 @@
 """The report's time and memory on large runs, beside the cost of merely reading the spans.
 
-Also the page's size and the live diagnosis's CPU time at 1,024 ranks. Every measurement of a report
-is a new process. Run as `python -m benchmarks.report`; it fails if a target is missed.
+Also the page's size at 1,024 ranks. Every measurement is a new process.
+Run as `python -m benchmarks.report`; it fails if a target is missed.
 """
 
 import argparse
@@ -17,17 +17,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measuring import verdict
+from benchmarks.runs import SPANS_PER_STEP, write_run
 from otel_train.cli.report import report
-from otel_train.diagnose.live import LiveDiagnosis
 from otel_train.otlp import stored
 from tests.diagnose.synthetic import Job
 from tests.report.spans import ranks_of, write_journals
 
-SPANS_PER_STEP = 6
-RATIO_TARGET = 5.0
-MEMORY_TARGET_MB = 1000
-GROWTH_TARGET = 13.0
-"""For ten times the spans."""
+RATIO_TARGET = 0.5
+MEMORY_TARGET_MB = 300
 PAGE_TARGET_MB = 10
 
 
@@ -82,60 +80,62 @@ def measure(tasks: list[str], path: Path, repeats: int) -> list[dict[str, float]
 def slow_job(ranks: int, steps: int) -> Job:
     job = Job.healthy(ranks, steps, spikes=0.001)
     job.work["dataloading"][1] += 0.05
-    job.tokens[:] = 4096
     return job
-
-
-def live_ms(job: Job) -> float:
-    diagnosis, costs = LiveDiagnosis(job.shape[0]), []
-    for windows in job.windows(50):
-        started = time.process_time()
-        diagnosis.update(windows)
-        costs.append(time.process_time() - started)
-    return statistics.median(costs[len(costs) // 2 :]) * 1e3
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--spans", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--spans", type=int, default=10_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         measure_here(options.measure[0], Path(options.measure[1]))
         return 0
 
-    missed, seconds = False, []
-    print("    spans  ranks  parse (s)  report (s)  ratio  peak (MB)")
-    for spans, ranks in ((options.spans // 10, 8), (options.spans, 8), (options.spans, 1024)):
-        steps = -(-spans // (ranks * SPANS_PER_STEP))
+    met, peaks_mb = [], {}
+    print("      spans  ranks  parse (s)  report (s)  ratio  peak (MB)")
+
+    def compare(path: Path, ranks: int, steps: int, note: str = "") -> float:
+        parsed, reported = measure(["parse", "report"], path, options.repeats)
+        ratio, peaks_mb[ranks, steps] = reported["seconds"] / parsed["seconds"], reported["peak_mb"]
+        print(
+            f"{steps * ranks * SPANS_PER_STEP:>11,}{ranks:>7,}{parsed['seconds']:>11.2f}"
+            f"{reported['seconds']:>12.2f}{ratio:>7.2f}{reported['peak_mb']:>11.0f}  {note}",
+            flush=True,
+        )
+        return ratio
+
+    steps = options.spans // (8 * SPANS_PER_STEP)
+    for ranks, count in ((8, steps // 10), (8, steps), (1024, steps // 128)):
         with tempfile.TemporaryDirectory() as folder:
-            path = write_journals(Path(folder), ranks_of(slow_job(ranks, steps)))
-            parsed, reported = measure(["parse", "report"], path, options.repeats)
-            ratio = reported["seconds"] / parsed["seconds"]
-            seconds.append(reported["seconds"])
-            print(
-                f"{steps * ranks * SPANS_PER_STEP:>9,}{ranks:>7,}{parsed['seconds']:>11.2f}"
-                f"{reported['seconds']:>12.2f}{ratio:>7.1f}{reported['peak_mb']:>11.0f}"
-            )
-            if spans == options.spans:
-                missed |= ratio > RATIO_TARGET or reported["peak_mb"] > MEMORY_TARGET_MB
+            write_run(path := Path(folder), slow_job(ranks, count))
+            ratio = compare(path, ranks, count)
+            if count != steps // 10:
+                met.append(ratio <= RATIO_TARGET and peaks_mb[ranks, count] < MEMORY_TARGET_MB)
             if ranks == 1024:
                 [page] = measure(["html"], path, 1)
                 page_mb = (path / "report.html").stat().st_size / 1e6
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_journals(Path(folder), ranks_of(slow_job(8, steps // 10)))
+        compare(path, 8, steps // 10, "spans alone, as in format 1")
+    print(verdict(all(met), f"{RATIO_TARGET} of the parse, and under {MEMORY_TARGET_MB} MB"))
 
-    growth = seconds[1] / seconds[0]
-    print(f"targets: a ratio of {RATIO_TARGET:.0f} or less, under {MEMORY_TARGET_MB:,} MB")
-    print(f"ten times the spans take {growth:.1f} times as long")
+    with tempfile.TemporaryDirectory() as folder:
+        # The report reads only the table, and the spans would take half an hour to write.
+        write_run(path := Path(folder), slow_job(8, steps), repeats=10, with_spans=False)
+        [longer] = measure(["report"], path, 1)
+    growth = longer["peak_mb"] / peaks_mb[8, steps]
+    met += [growth < 2, page_mb < PAGE_TARGET_MB]
     print(
-        f"with --html at 1,024 ranks: {page['seconds']:.2f} s, {page['peak_mb']:.0f} MB, "
-        f"a page of {page_mb:.1f} MB (target: under {PAGE_TARGET_MB})"
+        f"Ten times the steps, as a table alone: {longer['peak_mb']:.0f} MB, {growth:.2f} times "
+        f"the memory {verdict(met[-2], 'under 2')}"
     )
     print(
-        f"live diagnosis at 1,024 ranks: {live_ms(Job.healthy(1024, 1000)):.1f} ms a window when "
-        f"healthy, {live_ms(slow_job(1024, 1000)):.1f} ms with a straggler"
+        f"With --html at 1,024 ranks: {page['seconds']:.1f} s, {page['peak_mb']:.0f} MB, a page of "
+        f"{page_mb:.1f} MB {verdict(met[-1], f'under {PAGE_TARGET_MB} MB')}"
     )
-    return int(missed or growth > GROWTH_TARGET or page_mb >= PAGE_TARGET_MB)
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 import sys
 
-from otel_train.cli.main import main
+from otel_train.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

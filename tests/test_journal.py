@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.cli.main import main
+from otel_train.cli import main
 from otel_train.journal import frames
 from otel_train.journal.frames import Frame
 from otel_train.journal.segments import Journal

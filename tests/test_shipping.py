@@ -11,7 +11,7 @@ from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 import otel_train as ot
-from otel_train.cli.main import main
+from otel_train.cli import main
 from otel_train.otlp import attributes, steps, stored
 from otel_train.runtime import current
 from tests import jobs

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_train as ot
-from otel_train.cli.main import main
+from otel_train.cli import main
 from otel_train.runtime import watchdog
 from tests import jobs
 from tests.models import loader, setup, update

@@ -17,8 +17,9 @@ from otel_train.runtime.guard import logger
 
 CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
 """The size of the table. Rank 0 is training too."""
-CPU_SHARE = 0.01
-"""Of the job's time. Windows that come faster than this allows share one diagnosis."""
+CPU_SHARES = (0.01, 0.002)
+"""Of the job's time, in its first minute and later. Windows that come faster share a diagnosis."""
+WAITING_BYTES = 1 << 18
 ONCE_S = 5.0
 """What is seen only once, a stall or a finding at the very end, must cost this for a warning."""
 
@@ -49,7 +50,8 @@ class LiveDiagnosis:
         )
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
-        self._waiting: list[list[RankRows]] = []
+        self._waiting: list[RankRows] = []
+        self._waiting_bytes = 0
         self._due_ns = 0.0
         self._last_steps = [rows.NO_STEP] * 2
         """As of the last two diagnoses."""
@@ -60,15 +62,20 @@ class LiveDiagnosis:
     def update(self, window: list[RankRows], *, last: bool = False) -> None:
         """Take the ranks that reported one window; `last` if it ends a training loop."""
         window = [each for each in window if 0 <= each.rank < len(self._table.ranks.hosts)]
-        self._waiting.append(window)
-        if not window or (window[0].packed.end_ns < self._due_ns and not last):
+        if not window:
             return
-        started_ns = time.thread_time_ns()
-        self._add([each for waiting in self._waiting for each in waiting])
-        self._waiting.clear()
-        if self._table.steps:
+        self._waiting += window
+        self._waiting_bytes += len(window) * len(window[0].packed.data)
+        now_ns = window[0].packed.end_ns
+        due = last or now_ns >= self._due_ns
+        if due or self._waiting_bytes >= WAITING_BYTES:
+            waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+            self._add(waiting)
+        if due and self._table.steps:
+            started_ns = time.thread_time_ns()
             self._judge(last)
-        self._due_ns = window[0].packed.end_ns + (time.thread_time_ns() - started_ns) / CPU_SHARE
+            share = CPU_SHARES[bool(now_ns / 1e9 - self._table.starts_s[window[0].rank] > 60)]
+            self._due_ns = now_ns + (time.thread_time_ns() - started_ns) / share
 
     def _add(self, reports: list[RankRows]) -> None:
         table, by_columns = self._table, defaultdict(list)

@@ -22,13 +22,13 @@ def journals(path: Path) -> list[Path]:
     return []
 
 
-def journal_frames(folder: Path, notes: list[str]) -> Iterator[Frame]:
+def journal_frames(folder: Path, notes: list[str], *, heads: bool = False) -> Iterator[Frame]:
     """Yield one journal's frames, and note its damage and its losses."""
     end = missing = dropped = 0
-    for frame in segments.read(folder, notes.append):
-        missing += max(0, frame.first - end)
-        end, dropped = frame.end, frame.dropped
-        if frame.count:
+    for frame in segments.read(folder, notes.append, heads=heads):
+        missing += frame.first - end if frame.first > end else 0
+        end, dropped = frame.first + frame.count, frame.dropped
+        if frame.payload:
             yield frame
     if missing:
         notes.append(f"{folder.name} lacks {missing:,} spans: over the size cap, or lost on disk.")

@@ -83,25 +83,22 @@ def segments(folder: Path) -> list[tuple[int, int, Path]]:
     return sorted(found)
 
 
-def read(folder: Path, note: Callable[[str], None], start: int = 0) -> Iterator[Frame]:
-    """Yield the sound frames in `folder` from span `start` on, and `note` any damage."""
+def read(
+    folder: Path, note: Callable[[str], None], start: int = 0, *, heads: bool = False
+) -> Iterator[Frame]:
+    """Yield the sound frames in `folder`, from the segment with span `start`, and `note` damage."""
+
+    def on_damage(size: int, at_end: bool) -> None:
+        kind = "a torn or unfinished end" if at_end else "damage"
+        note(f"{folder.name}/{path.name} has {kind}: {size:,} bytes left out.")
+
     found = segments(folder)
     while len(found) > 1 and found[1][0] <= start:
         del found[0]
     for _, version, path in found:
-        yield from (frame for frame in _read_segment(path, version, note) if frame.first >= start)
-
-
-def _read_segment(path: Path, version: int, note: Callable[[str], None]) -> Iterator[Frame]:
-    name = f"{path.parent.name}/{path.name}"
-
-    def on_damage(size: int, at_end: bool) -> None:
-        kind = "a torn or unfinished end" if at_end else "damage"
-        note(f"{name} has {kind}: {size:,} bytes left out.")
-
-    try:
-        with path.open("rb") as file:
-            yield from frames.unpack(file, on_damage, version)
-    except OSError as error:
-        # A live run's cap may have removed it since it was listed.
-        note(f"{name} could not be read: {error.strerror}.")
+        try:
+            with path.open("rb") as file:
+                yield from frames.unpack(file, on_damage, version, heads=heads)
+        except OSError as error:
+            # A live run's cap may have removed it since it was listed.
+            note(f"{folder.name}/{path.name} could not be read: {error.strerror}.")

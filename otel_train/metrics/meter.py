@@ -11,11 +11,12 @@ from otel_train import schema
 from otel_train.cluster.resource import Resource
 from otel_train.diagnose.accounting import Accounting
 from otel_train.diagnose.live import RankRows
-from otel_train.diagnose.rows import PackedRows, RowPacker
+from otel_train.diagnose.rows import RowPacker
 from otel_train.metrics import logged
 from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
 from otel_train.metrics.window import ITERATION, MetricsWindow
+from otel_train.otlp.steps import JournalRows
 from otel_train.record import records
 from otel_train.record.records import Break, Iteration, Note, Record, Validation, ValidationPart
 from otel_train.runtime.guard import warn_once
@@ -53,8 +54,8 @@ class Meter:
         self._reader = logged.Reader()
         born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
         self._accounting = Accounting(born_ns - offset_ns, offset_ns)
-        self._for_journal, self._for_rank_0 = RowPacker(born_ns), RowPacker(born_ns)
-        self._journalled_ns = self._accounting.end_ns
+        self.journal_rows = JournalRows(self._accounting, born_ns)
+        self._for_rank_0 = RowPacker(born_ns)
         self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
         self._window = MetricsWindow()
         self._window_end = 0
@@ -88,17 +89,6 @@ class Meter:
         elif isinstance(record, records.TraceWindow) and record.last and record.loop.counted:
             self._accounting.end_loop()
             self._end_loop()
-
-    @property
-    def waiting_rows(self) -> int:
-        return len(self._for_journal.rows)
-
-    def take_rows(self) -> PackedRows | None:
-        """Return what is new in this rank's table of steps, if anything is."""
-        if not self.waiting_rows and self._journalled_ns == self._accounting.end_ns:
-            return None
-        self._journalled_ns = self._accounting.end_ns
-        return self._accounting.pack(self._for_journal)
 
     def fold(self) -> None:
         """Bring the totals up to date."""
@@ -142,7 +132,7 @@ class Meter:
             self._note_gpu(iteration)
         window, (account, row) = iteration.parent, self._accounting.close(iteration)
         if row is not None:
-            self._for_journal.rows.append(row)
+            self.journal_rows.add(row)
         failed = iteration.failure is not None and iteration.stepped is None
         if failed or (isinstance(window, records.TraceWindow) and not window.loop.counted):
             return

@@ -2,17 +2,19 @@
 
 import shlex
 import time
+from collections.abc import Mapping
 from pathlib import Path
-
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from typing import Any
 
 from otel_train.cluster.identity import Identity
 from otel_train.journal.frames import Frame, count_spans
 from otel_train.journal.receipts import Receipts
 from otel_train.journal.writer import Writer
 from otel_train.otlp import endpoint
+from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import Exporters
 from otel_train.otlp.shipper import Shipper
+from otel_train.otlp.steps import JournalRows
 from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings, run_folder
@@ -51,21 +53,17 @@ class Destinations:
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
 
     def put(
-        self,
-        spans: ExportTraceServiceRequest,
-        overflow: int,
-        rows: ExportTraceServiceRequest | None = None,
-        *,
-        eventful: bool = True,
+        self, encoder: Encoder, rows: JournalRows | None, resource: Mapping[str, Any], overflow: int
     ) -> None:
-        """Pass on spans, and rows of the table. `overflow` counts all spans so far that never got
-        into a request. Unless the spans are `eventful`, the report reads only the rows."""
-        if not spans.resource_spans and rows is None and overflow == self._overflow:
+        """Make a frame of what is new. `overflow` counts all spans that never got into one."""
+        eventful = encoder.eventful
+        table, interim = rows.take(resource, batch=eventful) if rows else (None, False)
+        if not encoder.size and table is None and overflow == self._overflow:
             return
         # Two serialized requests in a row are one request.
-        head, count = (b"", 0) if rows is None else (rows.SerializeToString(), count_spans(rows))
-        payload, count = head + spans.SerializeToString(), count + count_spans(spans)
-        frame = Frame(payload, self._spans, count, overflow, 0 if eventful else len(head))
+        head, spans = table.SerializeToString() if table else b"", encoder.take(resource)
+        payload, count = head + spans.SerializeToString(), count_spans(spans) + bool(head)
+        frame = Frame(payload, self._spans, count, overflow, 0 if eventful else len(head), interim)
         self._spans, self._overflow = frame.end, overflow
         for taker in (self._writer, self._shipper, self._exporters):
             if taker is not None:

@@ -115,5 +115,5 @@ class Shipper:
         frame = next((f for f in self._stored if f.count and f.first >= self._done), None)
         if frame is None:
             self._stored = segments.read(folder, lambda note: None, self._done)
-            frame = next((f for f in self._stored if f.count), None)
+            frame = next((f for f in self._stored if f.count and f.first >= self._done), None)
         return frame

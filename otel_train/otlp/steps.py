@@ -8,8 +8,35 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_train import schema
-from otel_train.diagnose.rows import PackedRows, row_bytes
+from otel_train.diagnose.accounting import Accounting
+from otel_train.diagnose.rows import PackedRows, Row, RowPacker, row_bytes
 from otel_train.otlp import attributes
+
+BATCH_ROWS = 250
+
+
+class JournalRows:
+    """Each frame carries the new rows, so that a kill loses none. Now and then one repeats them
+    all as a batch, because the report reads a few large parts much faster than many small ones."""
+
+    def __init__(self, accounting: Accounting, start_ns: int) -> None:
+        self.new, self._batch = RowPacker(start_ns), RowPacker(start_ns)
+        self._accounting = accounting
+        self._taken_until_ns = accounting.end_ns
+
+    def add(self, row: Row) -> None:
+        self.new.rows.append(row)
+        self._batch.rows.append(row)
+
+    def take(
+        self, resource: Mapping[str, Any], *, batch: bool
+    ) -> tuple[ExportTraceServiceRequest | None, bool]:
+        """Return what is new, if anything is, and whether a later batch will repeat it."""
+        accounting, batch = self._accounting, batch or len(self._batch.rows) >= BATCH_ROWS
+        if not (batch or self.new.rows or self._taken_until_ns != accounting.end_ns):
+            return None, True
+        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)
+        return encode(accounting.pack(self._batch) if batch else rows, resource), not batch
 
 
 def encode(rows: PackedRows, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:

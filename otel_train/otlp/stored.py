@@ -38,10 +38,9 @@ def _from_journals(
     folders: list[Path], notes: list[str], heads: bool
 ) -> Iterator[ExportTraceServiceRequest]:
     for folder in folders:
-        for frame in journal_frames(folder, notes):
+        for frame in journal_frames(folder, notes, heads=heads):
             try:
-                payload = frame.payload[: frame.head] if heads and frame.head else frame.payload
-                yield ExportTraceServiceRequest.FromString(payload)
+                yield frame.request()
             except DecodeError:
                 notes.append(f"{folder.name} has a frame that is not OTLP.")
 

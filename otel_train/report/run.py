@@ -147,7 +147,6 @@ def _left_out(collected: Collected, inputs: list[RankInput]) -> list[str]:
             counts["repeated span", ""] += spans.repeated
             counts["span", " without a valid step or times"] += spans.invalid
             counts["span", " of iterations that have not ended, or were lost"] += spans.orphans
-        counts["repeated step", ""] += each.rows.repeated if each.rows else 0
     notes = [f"Left out {wording.count(n, noun)}{why}." for (noun, why), n in counts.items() if n]
     if lost := max(each.rows.lost for each in inputs if each.rows):
         notes.append(

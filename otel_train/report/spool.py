@@ -20,8 +20,8 @@ class SpooledRows:
         self.start_ns = first.start_ns
         self.latest = first
         self.columns: set[str] = set()
-        self.repeated = self.lost = 0
-        """Rows that came twice, and rows that never came. `read` counts them."""
+        self.lost = 0
+        """Rows that never came. `read` counts them."""
         self._file = file
         self._pieces: list[tuple[int, str, int, int]] = []
         """The first row, the columns, and the place and size in the file."""
@@ -50,12 +50,11 @@ class SpooledRows:
     def read(self, names: list[str]) -> Iterator[Floats]:
         """Yield the rows of the steps, in order and each once, as `rows.unpack` gives them."""
         self._write()
-        self.repeated = self.lost = next_row = 0
+        self.lost = next_row = 0
         for first_row, columns, place, size in sorted(self._pieces):
             self._file.seek(place)
             piece = rows.unpack(columns, self._file.read(size), names)
             seen = min(max(0, next_row - first_row), piece.shape[1])
-            self.repeated += seen
             self.lost += max(0, first_row - next_row)
             next_row = max(next_row, first_row + piece.shape[1])
             yield piece[:, seen:][:, piece[1, seen:] >= 0]

@@ -325,5 +325,5 @@ class Session:
         destinations.open(identity)
         encoder = self._encoder(identity, TraceIds(identity, self.settings))
         encoder.add(hang)
-        destinations.put(encoder.take(resource.current()), 0)
+        destinations.put(encoder, None, resource.current(), 0)
         destinations.close(Deadline(EXIT_S))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from otel_train.cluster.resource import Resource
 from otel_train.metrics.meter import Meter
-from otel_train.otlp import steps
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import UserSpans
@@ -108,10 +107,7 @@ class Worker:
             self.encoder.add(self._last_roots.pop(0))
 
     def _write(self, encoder: Encoder, *, if_full: bool = False) -> None:
-        if if_full and encoder.size < FRAME_BYTES and self._meter.waiting_rows < FRAME_ROWS:
-            return
-        rows, dropped = self._meter.take_rows(), self._tape.dropped + self.user_spans.dropped
-        if encoder.size or rows or dropped:
-            resource, eventful = self._resource.current(), encoder.eventful
-            table = steps.encode(rows, resource) if rows else None
-            self._destinations.put(encoder.take(resource), dropped, table, eventful=eventful)
+        rows = self._meter.journal_rows
+        if not if_full or encoder.size >= FRAME_BYTES or len(rows.new.rows) >= FRAME_ROWS:
+            dropped = self._tape.dropped + self.user_spans.dropped
+            self._destinations.put(encoder, rows, self._resource.current(), dropped)

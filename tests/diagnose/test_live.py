@@ -12,7 +12,7 @@ from tests.diagnose.synthetic import Job, windows
 @pytest.fixture
 def verdicts(caplog, monkeypatch):
     """Call it for what rank 0 says after each window of a job."""
-    monkeypatch.setattr(live_module, "CPU_SHARE", np.inf)
+    monkeypatch.setattr(live_module, "CPU_SHARES", (np.inf, np.inf))
 
     def follow(job, window=50):
         timings = job.timings() if isinstance(job, Job) else job

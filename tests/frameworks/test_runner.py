@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train.cli.main import main
+from otel_train.cli import main
 from tests import jobs
 from tests.frameworks import language
 from tests.frameworks.reading import in_updates, inside, updates

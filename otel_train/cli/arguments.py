@@ -1,4 +1,4 @@
-"""The `otel-train` command."""
+"""Reads the arguments of `otel-train`, and calls the command that they name."""
 
 import argparse
 import importlib

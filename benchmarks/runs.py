@@ -1,0 +1,86 @@
+"""Writes the journals of a simulated job, with the accounting, encoder and writer of a real one."""
+
+import itertools
+from collections import deque
+from pathlib import Path
+
+from otel_train import schema, settings
+from otel_train.cluster.identity import Identity
+from otel_train.cluster.resource import Resource
+from otel_train.diagnose.accounting import Accounting
+from otel_train.otlp import steps
+from otel_train.otlp.destinations import Destinations
+from otel_train.otlp.encoder import Encoder
+from otel_train.otlp.trace_ids import TraceIds
+from otel_train.record.records import Iteration, Loop, Record, TraceWindow
+from otel_train.runtime.background import Deadline
+from tests.diagnose.synthetic import Job
+
+SPANS_PER_STEP = 6
+_PHASES = ("dataloading", "forward", "backward", "gradient_sync", "optimizer_step", "other")
+
+
+def write_run(folder: Path, job: Job, *, repeats: int = 1, with_spans: bool = True) -> None:
+    """Each rank does the job's steps `repeats` times over, and writes a frame each second."""
+    seconds = job.seconds()
+    loaded = settings.load({"dir": folder, "endpoint": "none", "max_journal_mb": 10_000})
+    for rank in range(job.shape[0]):
+        identity = Identity(
+            run_id="run",
+            launch_id="launch",
+            rank=rank,
+            local_rank=rank % 8,
+            world_size=job.shape[0],
+            host=job.host(rank),
+        )
+        columns = [(seconds[phase][rank] * 1e9).astype(int).tolist() for phase in _PHASES]
+        rows = itertools.chain.from_iterable([list(zip(*columns, strict=True))] * repeats)
+        _write_rank(loaded, identity, rows, with_spans)
+
+
+def _write_rank(loaded, identity, rows, with_spans):
+    resource, destinations = Resource(loaded, first_in_process=False), Destinations(loaded)
+    resource.identify(identity)
+    destinations.open(identity)
+    now = written = resource.attributes[schema.PROCESS_START]
+    encoder = Encoder(TraceIds(identity, loaded), identity.rank, 0, deque(), whole=True)
+    accounting = Accounting(now)
+    table = steps.JournalRows(accounting, now)
+    ids, loop = itertools.count(1 + (identity.rank << 40)), Loop(0, counted=True)
+
+    def record(kind, name, parent, start_ns, end_ns):
+        made = kind()
+        made.name, made.id, made.parent = name, next(ids), parent
+        made.start_ns, made.end_ns = start_ns, end_ns
+        return made
+
+    for step, (loading, forward, backward, sync, update, other) in enumerate(rows):
+        if step % 20 == 0:
+            window = record(TraceWindow, schema.TRAINING_LOOP, None, now, now)
+            window.loop, window.ordinal = loop, step // 20
+        if step % 1000 == 999:
+            destinations.flush(Deadline(60))
+        t = list(itertools.accumulate((now, loading, forward, backward, sync, update, other)))
+        iteration = record(Iteration, schema.ITERATION, window, now, now := t[6])
+        iteration.step, iteration.attributes = step, {schema.LOSS: 1 / t[6], schema.TOKENS: 4096}
+        both = record(Record, schema.BACKWARD, iteration, t[2], t[4])
+        for phase in (
+            record(Record, schema.DATALOADING, iteration, t[0], t[1]),
+            record(Record, schema.FORWARD, iteration, t[1], t[2]),
+            record(Record, schema.GRADIENT_SYNC, both, t[3], t[4]),
+            both,
+            record(Record, schema.OPTIMIZER_STEP, iteration, t[4], t[5]),
+        ):
+            accounting.add(phase)
+            if with_spans:
+                encoder.add(phase)
+        table.add(accounting.close(iteration)[1])
+        if with_spans:
+            encoder.add(iteration)
+        if now - written >= (10**9 if with_spans else 10**11):
+            written = now
+            destinations.put(encoder, table, resource.current(), 0)
+    window.last, window.end_ns = True, now
+    encoder.add(window)
+    destinations.put(encoder, table, resource.current(), 0)
+    destinations.close(Deadline(60))
