@@ -47,7 +47,7 @@ class Accounting:
         self._step, self._rewinds, self._step_end_ns = rows.NO_STEP, 0, start_ns
         self._gap: dict[str, float] = {}
         """What has happened since the last step."""
-        self._explained_s = 0.0
+        self._explained_s = self._waited_s = 0.0
         self._gap_is = rows.STARTUP
 
     def add(self, record: Record) -> None:
@@ -92,8 +92,8 @@ class Accounting:
             if name in _PAUSES:
                 _move(values, None, rows.COUNTS[name], 1)
             self._explained_s += 0 if source else seconds
-        elif name in schema.WAIT_PHASES and pause is None and self._gap_is == schema.BETWEEN:
-            self._add_outside(seconds)
+        elif name in schema.WAIT_PHASES and pause is None:
+            self._waited_s += seconds
 
     def close(self, iteration: Iteration) -> tuple[StepAccount, Row | None]:
         """Take in a training iteration. One that did not run to its end gives no row."""
@@ -108,6 +108,8 @@ class Accounting:
                 _move(self._gap, None, name, values[name])
                 self._explained_s += values[name] if name in _NOT_IN_THE_STEP else 0
             return account, None
+        if self._waited_s and self._gap_is == schema.BETWEEN:
+            self._add_outside(self._waited_s)
         for name, seconds in self._gap.items():
             _move(values, None, name, seconds)
         if self._complete or step <= self._step + 1 or self._gap_is == rows.STARTUP:
@@ -116,7 +118,7 @@ class Accounting:
             _add_readings(values, iteration.attributes)
         self._rewinds += step <= self._step
         self._step, self._step_end_ns = step, max(self._step_end_ns, iteration.end_ns)
-        self._gap, self._explained_s, self._gap_is = {}, 0.0, schema.BETWEEN
+        self._gap, self._gap_is, self._explained_s, self._waited_s = {}, schema.BETWEEN, 0.0, 0.0
         return account, (self._rewinds, step, values)
 
     def peek(self, iteration: Iteration) -> StepAccount:

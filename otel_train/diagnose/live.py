@@ -102,8 +102,10 @@ class LiveDiagnosis:
         self._follow_straggler(diagnosis.stragglers)
         self._follow_findings(diagnosis.findings, last)
         self._follow_stalls(diagnosis.stalls)
-        for statement in diagnosis.statements(table.ranks.hosts) if last else ():
-            logger.info("otel_train: verdict: %s", statement.headline)
+        if last:
+            for statement in diagnosis.statements(table.ranks.hosts):
+                logger.info("otel_train: verdict: %s", statement.headline)
+            logger.info("otel_train: goodput: %.2f%%", 100 * (self.goodput or 0))
 
     def _follow_straggler(self, stragglers: list[Straggler]) -> None:
         before, now = self.straggler, self._table.last_step

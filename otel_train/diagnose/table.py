@@ -8,7 +8,7 @@ import numpy as np
 from otel_train import schema
 from otel_train.diagnose import losses, robust, rows
 from otel_train.diagnose.pool import Pool
-from otel_train.diagnose.timings import Floats, Ints, Ranks, Timings
+from otel_train.diagnose.timings import READINGS, Floats, Ints, Ranks, Timings
 
 RECENT_STEPS = 500
 LONGEST_STEPS = 32
@@ -135,7 +135,7 @@ class StepTable:
         numbers[columns] = steps
         tables, cells = {}, places * len(distinct) + columns
         for name, values in zip(names, unpacked[2:], strict=True):
-            if name == schema.OTHER or values.any():
+            if name == schema.OTHER or name in READINGS or values.any():
                 tables[name] = np.full((len(self.steps_by_rank), len(distinct)), np.nan, np.float32)
                 tables[name].ravel()[cells] = values
         return self._lined_up(numbers, tables)

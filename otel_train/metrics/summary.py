@@ -1,6 +1,5 @@
 """What one rank has to say about one window or validation loop, in a form that merges."""
 
-import base64
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy
 import orjson
+import pybase64
 
 from otel_train.diagnose.live import RankRows
 from otel_train.diagnose.rows import PackedRows
@@ -47,7 +47,7 @@ class Stats(dict[str, list[float]]):
         if not self:
             return ""
         numbers = numpy.array(list(self.values()), "<f8").tobytes()
-        return f"{base64.b64encode(numbers).decode()} {json.dumps(list(self))}"
+        return f"{pybase64.b64encode_as_string(numbers)} {json.dumps(list(self))}"
 
     def total(self, name: str) -> float | None:
         return self[name][0] if name in self else None
@@ -112,7 +112,7 @@ class RankSummary:
             fields["rows"] = (
                 *rows[:-1],
                 *rows.packed[:-1],
-                base64.b64encode(rows.packed.data).decode(),
+                pybase64.b64encode_as_string(rows.packed.data),
             )
         return orjson.dumps(fields)
 
@@ -122,7 +122,7 @@ class RankSummary:
         fields = orjson.loads(line)
         fields["position"] = tuple(fields["position"])
         if rows := fields.get("rows"):
-            packed = PackedRows._make((*rows[4:-1], base64.b64decode(rows[-1])))
+            packed = PackedRows._make((*rows[4:-1], pybase64.b64decode(rows[-1], validate=True)))
             fields["rows"] = RankRows._make((*rows[:4], packed))
         return cls(**fields)
 
@@ -170,7 +170,7 @@ def _add_up(packed: Iterable[str]) -> Stats:
     groups: dict[str, list[bytes]] = {}
     for each in filter(None, packed):
         numbers, _, names = each.partition(" ")
-        groups.setdefault(names, []).append(base64.b64decode(numbers))
+        groups.setdefault(names, []).append(pybase64.b64decode(numbers, validate=True))
     stats = Stats()
     for names, rows in groups.items():
         table = numpy.frombuffer(b"".join(rows), "<f8").reshape(len(rows), -1, 4)

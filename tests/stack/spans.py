@@ -19,7 +19,7 @@ class Span(NamedTuple):
     step: int | None
 
 
-def stored_spans(path):
+def stored_spans(path, *, with_table=True):
     """The spans of a run's folder, or of a folder of the Collector's files."""
     try:
         requests = list(stored.read(path, []))
@@ -28,6 +28,8 @@ def stored_spans(path):
     found = set()
     for resource in (resource for request in requests for resource in request.resource_spans):
         for span in (span for scope in resource.scope_spans for span in scope.spans):
+            if span.name == "otel_train.steps" and not with_table:
+                continue
             numbers = {pair.key: pair.value.int_value for pair in span.attributes}
             ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex() or None
             found.add(Span(*ids, span.name, numbers.get("train.rank"), numbers.get("train.step")))
@@ -72,7 +74,7 @@ def jaeger_spans(traces):
 def whole_in_jaeger(stack, run):
     """Assert that Jaeger has exactly the spans of the job's journals, and return its traces."""
     traces = search(stack, run.name, 0, {"train.run.id": run.run_id})
-    recorded = stored_spans(run.runs)
+    recorded = stored_spans(run.runs, with_table=False)
     assert recorded
     assert jaeger_spans(traces) == sorted(recorded)
     return traces

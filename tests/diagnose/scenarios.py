@@ -1,0 +1,193 @@
+"""A real job for each kind of verdict, and the check that all three ways to it agree.
+
+A check that is added to `CHECKS` needs a function of its name here.
+"""
+
+import contextlib
+import gc
+import logging
+import re
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import otel_train as ot
+from otel_train.diagnose.diagnosis import CHECKS
+from otel_train.report.document import document
+from otel_train.report.run import read_run
+from otel_train.report.summary import summarize
+from tests import jobs
+from tests.fake_gpu import FakeGpu
+from tests.receiver import eventually
+
+KINDS = [*CHECKS, "healthy", "inconclusive", "hang", "failure"]
+STEPS = 16
+USUAL_S = 0.04
+_THERMAL = 0x40
+
+
+class Model(torch.nn.Linear):
+    def forward(self, x, during):
+        time.sleep(USUAL_S)
+        during()
+        return super().forward(x)
+
+
+def train(rank, *, ranks=1, steps=STEPS, load=None, forward=None, after=None):
+    """Each of the three functions is called with the step."""
+    model = Model(4, 1)
+    model = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def collate(indices):
+        if load:
+            load(indices[0])
+        return torch.ones(1, 4)
+
+    for step, x in enumerate(DataLoader(range(steps), collate_fn=collate)):
+        model(x, lambda step=step: forward and forward(step)).sum().backward()
+        optimizer.step()
+        if after:
+            after(step)
+
+
+def on_ranks(count):
+    def mark(scenario):
+        scenario.ranks = count
+        return scenario
+
+    return mark
+
+
+@on_ranks(2)
+def straggler(rank):
+    train(rank, ranks=2, load=lambda step: time.sleep(0.1 * rank))
+
+
+def stall(rank):
+    train(rank, forward=lambda step: time.sleep(1.0 * (step == 9)))
+
+
+def input_bound(rank):
+    train(rank, load=lambda step: time.sleep(0.06))
+
+
+def gc_pause(rank):
+    class Litter:
+        def __del__(self):
+            time.sleep(0.04)
+
+    def collect(step):
+        litter = Litter()
+        litter.cycle = litter
+        del litter
+        gc.collect(0)
+
+    train(rank, forward=collect)
+
+
+def gpu_throttled(rank):
+    from otel_train.runtime import current
+
+    train(rank, after=lambda step: eventually(lambda: current.session.metrics.sensors.reading))
+
+
+@on_ranks(2)
+def workload_imbalance(rank):
+    train(rank, ranks=2, forward=lambda step: time.sleep(0.08 * (step % 2 == rank)))
+
+
+@on_ranks(2)
+def stage_imbalance(rank):
+    ot.set_layout(pipeline_stage=rank)
+    train(rank, ranks=2, forward=lambda step: time.sleep(0.06 * rank))
+
+
+def pausing(phase):
+    def after(step):
+        if step % 4 == 3:
+            with phase():
+                time.sleep(0.4)
+
+    return after
+
+
+@on_ranks(2)
+def checkpoint_stall(rank):
+    train(rank, ranks=2, after=None if rank else pausing(ot.checkpoint_save))
+
+
+def validation_heavy(rank):
+    train(rank, after=pausing(ot.validation))
+
+
+def healthy(rank):
+    train(rank)
+
+
+def inconclusive(rank):
+    train(rank, steps=3)
+
+
+def hang(rank):
+    from otel_train.runtime import current
+
+    def get_stuck(step):
+        if step == 9:
+            eventually(lambda: current.session.health()["train.hung"])
+            time.sleep(0.5)
+
+    train(rank, forward=get_stuck)
+
+
+def failure(rank):
+    train(rank, forward=lambda step: 1 / (9 - step))
+
+
+def _rank(rank, kind, settings):
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+    gc.disable()
+    gpu = FakeGpu(throttle_bits=_THERMAL).installed()
+    with gpu if kind == "gpu_throttled" else contextlib.nullcontext():
+        with contextlib.suppress(ZeroDivisionError):
+            ot.instrument(wandb=False, log_every=4, steps_per_trace=2, **settings)(globals()[kind])(
+                rank
+            )
+        ot.shutdown(60)
+
+
+def report_of(path, run_id=None):
+    return document(summarize(read_run(Path(path), run_id)))
+
+
+def assert_one_verdict(kind, trace_every, endpoint, collectors_files):
+    """Run that kind's job. `collectors_files()` gives the path of what `endpoint` has written."""
+    assert kind in globals(), f"write a job in {__name__} in which the check {kind!r} fires"
+    run_id = uuid.uuid4().hex
+    settings = {"endpoint": endpoint, "run_id": run_id, "trace_every": trace_every}
+    settings |= {"hang_timeout": 1.5} if kind == "hang" else {}
+    log = jobs.run(_rank, getattr(globals()[kind], "ranks", 1), kind, settings).output(0)
+
+    report = report_of("otel_runs")
+    assert report_of(collectors_files(), run_id) | {"notes": []} == report
+    found = {report["status"], *(finding["kind"] for finding in report["findings"])}
+    assert kind in found | ({"stall"} if report["stalls"] else set()), report["verdict"]
+
+    live = re.findall(r"otel_train: verdict: (.*)", log)
+    if kind == "hang":
+        # Rank 0's checks know of no hang or failure: the watchdog, or Python, logs those.
+        assert re.search(r"WARNING .* rank 0 has made no progress .* in forward at step 9", log)
+        assert report["verdict"][0].startswith("Rank 0 got stuck in forward at step 9.")
+    elif kind == "failure":
+        assert report["verdict"][0] == "Rank 0 failed at step 9."
+    else:
+        assert live == report["verdict"]
+    if kind in CHECKS and kind != "stall":
+        [headline] = [f["summary"] for f in report["findings"] if f["kind"] == kind] or ["Rank 1 "]
+        assert f"WARNING otel_train: {headline}" in log
+    [percent] = re.findall(r"otel_train: goodput: (.*)%", log)
+    assert float(percent) == pytest.approx(100 * report["goodput"]["ratio"], abs=0.01)
