@@ -107,7 +107,7 @@ def test_endless_starts_keep_the_stack_bounded():
     with capture() as captured:
         for number in range(300):
             ot.span(f"span {number}").start()
-        assert len(current.threads.structure.recorder.stack) == 100
+        assert len(current.threads.machine.recorder.stack) == 100
     assert len(captured.spans) == 300
 
 
@@ -436,9 +436,9 @@ def test_exporters_get_the_same_spans_and_may_fail(warned):
 @pytest.mark.parametrize(
     "broken",
     [
-        "otel_train.record.structure.Structure.log",
-        "otel_train.record.structure.Structure.close_iteration",
-        "otel_train.hooks.finder.Finder.begin_forward",
+        "otel_train.record.machine.LoopMachine.log",
+        "otel_train.record.machine.LoopMachine._close_iteration",
+        "otel_train.record.machine.LoopMachine.begin_forward",
         "otel_train.metrics.meter.Meter.add",
         "otel_train.otlp.encoder.Encoder.take",
         "otel_train.journal.segments.Journal.append",
@@ -462,7 +462,7 @@ def test_a_bug_of_ours_warns_and_training_goes_on(broken, monkeypatch, warned):
 
 
 def test_capture_raises_a_contained_fault(monkeypatch):
-    monkeypatch.setattr("otel_train.record.structure.Structure.log", lambda *args: 1 / 0)
+    monkeypatch.setattr("otel_train.record.machine.LoopMachine.log", lambda *args: 1 / 0)
     with pytest.raises(AssertionError, match="contained"), capture(), ot.iteration():
         ot.log(loss=1)
     guard.faults.clear()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from typing_extensions import Unpack
 
-from otel_train import schema, settings
+from otel_train import settings
 from otel_train.api import phases
 from otel_train.api.phase import Phase, require_plain
 from otel_train.runtime import current
@@ -27,21 +27,7 @@ _METHODS = {
     "save_checkpoint": "checkpoint_save",
     "load_checkpoint": "checkpoint_load",
 }
-_PHASES: dict[str, Callable[..., Phase]] = {
-    phase.__name__: phase
-    for phase in (
-        phases.training_loop,
-        phases.validation,
-        phases.iteration,
-        phases.dataloading,
-        phases.forward,
-        phases.backward,
-        phases.optimizer_step,
-        phases.optimizer_init,
-        phases.checkpoint_save,
-        phases.checkpoint_load,
-    )
-} | {schema.VALIDATION_LOOP: phases.validation}
+_PHASES = phases.BY_NAME | {"validation": phases.validation}
 
 
 @overload
@@ -90,13 +76,13 @@ def instrument(
 @contextmanager
 def hooked() -> Iterator[None]:
     """Let torch's hooks find this thread's phases for the length of the block."""
-    structure = current.attach()
+    machine = current.attach()
     lease = None
-    if structure is not None:
+    if machine is not None and not machine.hooked:
         with contained("installing the hooks"):
             from otel_train.hooks.install import Lease
 
-            lease = Lease(structure)
+            lease = Lease(machine)
     try:
         yield
     finally:

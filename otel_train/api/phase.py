@@ -6,22 +6,13 @@ import itertools
 import multiprocessing
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from otel_train import schema
-from otel_train.record.records import Failure, Iteration, Record, now_ns
 from otel_train.runtime import current, dynamo
-from otel_train.runtime.guard import UNBALANCED, contain, contained, warn_once
-
-if TYPE_CHECKING:
-    from otel_train.record.structure import Structure
+from otel_train.runtime.guard import contain, contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = TypeVar("P", bound="Phase")
-
-MAX_DEPTH = 100
-
-_BACKWARD, _OPTIMIZER_STEP = schema.BACKWARD, schema.OPTIMIZER_STEP
 
 
 class Phase:
@@ -31,36 +22,21 @@ class Phase:
     called on another object of the same name than `start` was.
     """
 
-    __slots__ = ("_attributes", "_bare", "name")
+    __slots__ = ("_attributes", "_step", "name")
 
-    def __init__(self, name: str, attributes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, attributes: Mapping[str, Any] | None = None, step: int | None = None
+    ) -> None:
         self.name = name
         self._attributes = attributes
-        self._bare = not attributes and type(self) is Phase
+        self._step = step
 
     def __enter__(self: P) -> P:
-        structure = current.threads.structure or current.attach()
-        if structure is None:
-            return self
-        try:
-            recorder, iteration, name = structure.recorder, structure.iteration, self.name
-            stack = recorder.stack
-            if recorder.observer is not None:
-                recorder.observer.before(name)
-            elif self._bare and stack and stack[-1] is iteration and not recorder.on_device:
-                # `open_phase` written out for the commonest case: its calls cost more than it does.
-                record = Record()
-                record.name, record.parent, record.id = name, iteration, next(recorder.ids)
-                if name is _BACKWARD:
-                    iteration.backwards += 1
-                elif name is _OPTIMIZER_STEP:
-                    iteration.stepped = record
-                stack.append(record)
-                record.start_ns = now_ns()
-                return self
-            self._open(structure)
-        except Exception as error:
-            contain(self.name, error)
+        if (machine := current.threads.machine or current.attach()) is not None:
+            try:
+                machine.enter(self.name, self._attributes, self._step)
+            except Exception as fault:
+                contain(self.name, fault)
         return self
 
     def __exit__(
@@ -69,32 +45,17 @@ class Phase:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        structure = current.threads.structure
-        if structure is None:
-            return
-        try:
-            recorder = structure.recorder
-            stack = recorder.stack
-            if error is None and len(stack) > 1 and recorder.observer is None:
-                record = stack[-1]
-                if record.name is self.name and self._bare and not recorder.on_device:
-                    # Likewise for `Recorder.close`.
-                    recorder.moved_ns = record.end_ns = now_ns()
-                    recorder.publish(stack.pop())
-                    return
-                if record is structure.iteration and self.name is record.name:
-                    structure.close_iteration(record)
-                    return
-            self._close(structure, error)
-        except Exception as fault:
-            contain(self.name, fault)
+        if (machine := current.threads.machine) is not None:
+            try:
+                machine.exit(self.name, error)
+            except Exception as fault:
+                contain(self.name, fault)
 
     def start(self: P) -> P:
         """Open the span, for code whose start and end are in different callbacks."""
-        structure = current.threads.structure
-        if structure is not None:
+        if (machine := current.threads.machine) is not None:
             with contained(self.name):
-                self._mend(structure)
+                machine.end_forgotten(self.name)
         return self.__enter__()
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -113,46 +74,9 @@ class Phase:
 
         return cast(F, traced)
 
-    def _open(self, structure: "Structure") -> None:
-        stack = structure.recorder.stack
-        if stack and stack[-1].name is self.name and not stack[-1].void:
-            self._open_void(structure)
-        else:
-            structure.open_phase(self.name, self._attributes)
-
-    def _open_void(self, structure: "Structure") -> None:
-        """A phase inside itself is one thing, and gets one span."""
-        record = Record()
-        record.name, record.void = self.name, True
-        structure.recorder.open(record)
-
-    def _close(self, structure: "Structure", error: BaseException | None) -> None:
-        record = self._innermost(structure)
-        if record is not None:
-            structure.close(record, Failure.of(error))
-        elif self.name is schema.ITERATION and structure.cut:
-            structure.cut -= 1
-        else:
-            warn_once(UNBALANCED, f"{self.name!r} was stopped, but was not open")
-
-    def _innermost(self, structure: "Structure") -> Record | None:
-        for record in reversed(structure.recorder.stack):
-            if record.name == self.name and not record.auto:
-                return record
-        return None
-
-    def _mend(self, structure: "Structure") -> None:
-        stack = structure.recorder.stack
-        forgotten = self._innermost(structure)
-        if forgotten is None and len(stack) >= MAX_DEPTH:
-            forgotten = stack[-1]
-        if forgotten is not None:
-            warn_once(UNBALANCED, f"{forgotten.name!r} was never stopped, so it ends here")
-            structure.close(forgotten)
-
 
 class Span(Phase):
-    """A span with a name of the user's, which may well be inside another of that name."""
+    """A span with a name of the user's."""
 
     __slots__ = ()
 
@@ -161,83 +85,6 @@ class Span(Phase):
         if current.session is None and multiprocessing.current_process().daemon:
             return self
         return super().__enter__()
-
-    def _open(self, structure: "Structure") -> None:
-        structure.open_phase(self.name, self._attributes)
-
-
-class Checkpoint(Phase):
-    __slots__ = ()
-
-    def _open(self, structure: "Structure") -> None:
-        if structure.recorder.innermost(self.name):
-            self._open_void(structure)
-        else:
-            structure.open_checkpoint(self.name, self._attributes or {})
-
-
-class TrainingLoop(Phase):
-    __slots__ = ()
-
-    def _open(self, structure: "Structure") -> None:
-        if structure.window is not None and structure.window.auto:
-            structure.close(structure.window)
-        if structure.window is not None or structure.validation is not None:
-            self._open_void(structure)
-        else:
-            structure.open_loop(self._attributes)
-
-    def _mend(self, structure: "Structure") -> None:
-        """A framework's callback may start its loop inside an instrumented function."""
-
-
-class ValidationLoop(Phase):
-    __slots__ = ()
-
-    def _open(self, structure: "Structure") -> None:
-        if structure.validation is not None:
-            self._open_void(structure)
-        else:
-            structure.open_validation(self._attributes)
-
-    def _mend(self, structure: "Structure") -> None:
-        """A framework's callback may start its loop inside an instrumented method."""
-
-
-class OneIteration(Phase):
-    __slots__ = ("_step",)
-
-    def __init__(self, step: int | None = None, attributes: Mapping[str, Any] | None = None):
-        super().__init__(schema.ITERATION, attributes)
-        self._step = step
-
-    def _open(self, structure: "Structure") -> None:
-        iteration = structure.iteration
-        if iteration is None:
-            iteration = structure.open_iteration(self._attributes)
-        elif not iteration.decided:
-            self._take_over(structure, iteration)
-        else:
-            self._open_void(structure)
-        if self._step is not None:
-            if iteration.validation is None:
-                iteration.step = self._step
-            else:
-                iteration.set(schema.BATCH, self._step)
-
-    def _take_over(self, structure: "Structure", iteration: Iteration) -> None:
-        """The hooks began this iteration at its fetch, just before the user's block."""
-        iteration.auto, iteration.clues = False, None
-        if structure.validation is None or structure.validation.auto:
-            structure.make_training(iteration)
-        else:
-            structure.make_validation(iteration)
-        structure.recorder.describe(iteration, self._attributes or {})
-
-    def _mend(self, structure: "Structure") -> None:
-        # An iteration outside an open validation loop is not this one's predecessor.
-        if structure.iteration is not None:
-            super()._mend(structure)
 
 
 class _Off(Phase):

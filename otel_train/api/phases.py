@@ -1,21 +1,13 @@
 """The phases that a training script places by hand."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Literal, TypeVar
 
 from otel_train import schema
 from otel_train.api.batches import Iterations
-from otel_train.api.phase import (
-    OFF,
-    Checkpoint,
-    OneIteration,
-    Phase,
-    Span,
-    TrainingLoop,
-    ValidationLoop,
-)
+from otel_train.api.phase import OFF, Phase, Span
 from otel_train.api.run import whole_number
 from otel_train.record.values import shortened
 from otel_train.runtime import current, dynamo
@@ -25,7 +17,7 @@ PathLike = str | os.PathLike[str]
 
 # Inside compiled code a phase must be a literal nullcontext, or the graph breaks. The shared
 # objects spare the common call, which has no attributes, an allocation.
-_ITERATION = OneIteration()
+_ITERATION = Phase(schema.ITERATION)
 _DATALOADING = Phase(schema.DATALOADING)
 _FORWARD = Phase(schema.FORWARD)
 _BACKWARD = Phase(schema.BACKWARD)
@@ -36,14 +28,14 @@ def training_loop(**attributes: Any) -> Phase:
     """The whole of training: the root of each trace. Its end writes the last metrics."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
-    return TrainingLoop(schema.TRAINING_LOOP, attributes)
+    return Phase(schema.TRAINING_LOOP, attributes)
 
 
 def validation(**attributes: Any) -> Phase:
     """A validation loop. The iterations in it, and what they log, count as validation."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
-    return ValidationLoop(schema.VALIDATION_LOOP, attributes)
+    return Phase(schema.VALIDATION_LOOP, attributes)
 
 
 def iteration(step: int | None = None, **attributes: Any) -> Phase:
@@ -54,7 +46,8 @@ def iteration(step: int | None = None, **attributes: Any) -> Phase:
         return OFF
     if step is None and not attributes:
         return _ITERATION
-    return OneIteration(None if step is None else whole_number("step", step, 0), attributes)
+    step = None if step is None else whole_number("step", step, 0)
+    return Phase(schema.ITERATION, attributes, step)
 
 
 def iterations(loader: Iterable[T], accumulate: int = 1) -> Iterations[T]:
@@ -115,14 +108,14 @@ def checkpoint_save(
     if word not in ("sync", "async"):
         raise ValueError(f"mode must be 'sync' or 'async', not {mode!r}")
     attributes[schema.CHECKPOINT_MODE] = word
-    return Checkpoint(schema.CHECKPOINT_SAVE, _with_path(attributes, path))
+    return Phase(schema.CHECKPOINT_SAVE, _with_path(attributes, path))
 
 
 def checkpoint_load(path: PathLike | None = None, **attributes: Any) -> Phase:
     """The reading of a checkpoint."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
-    return Checkpoint(schema.CHECKPOINT_LOAD, _with_path(attributes, path))
+    return Phase(schema.CHECKPOINT_LOAD, _with_path(attributes, path))
 
 
 def span(name: str, /, **attributes: Any) -> Phase:
@@ -130,10 +123,10 @@ def span(name: str, /, **attributes: Any) -> Phase:
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
     name = shortened(str(name), 256) or "span"
-    return _BY_NAME[name](**attributes) if name in _BY_NAME else Span(name, attributes)
+    return BY_NAME[name](**attributes) if name in BY_NAME else Span(name, attributes)
 
 
-_BY_NAME: dict[str, Any] = {
+BY_NAME: dict[str, Callable[..., Phase]] = {
     schema.TRAINING_LOOP: training_loop,
     schema.VALIDATION_LOOP: validation,
     schema.ITERATION: iteration,

@@ -59,14 +59,14 @@ def log(
     """
     if dynamo.compiling():
         return
-    structure = current.threads.structure or (current.attach() if current.session else None)
-    if structure is not None:
+    machine = current.threads.machine or (current.attach() if current.session else None)
+    if machine is not None:
         known = (loss, tokens, samples, dataset, keys, assistant_tokens)
         for name, value in zip(_LOGGED, known, strict=True):
             if value is not None:
                 numbers[name] = value
         try:
-            structure.log(numbers)
+            machine.log(numbers)
         except Exception as error:
             contain("log", error)
 
@@ -74,10 +74,10 @@ def log(
 def set_step(step: int) -> None:
     """Make the next iteration step `step`. After a resume, pass the updates done so far."""
     step = whole_number("step", step, 0)
-    structure = current.attach()
-    if structure is not None and current.session is not None:
+    machine = current.attach()
+    if machine is not None and current.session is not None:
         current.session.first_step = step
-        structure.set_step(step)
+        machine.set_step(step)
 
 
 def set_layout(

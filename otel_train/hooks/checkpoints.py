@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from otel_train import schema
-from otel_train.hooks.finder import Finder
-from otel_train.hooks.patching import Patches, safely, threads, timed
-from otel_train.hooks.writes import Write
+from otel_train.hooks.patching import Patches, followed, safely, threads, timed
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
 from otel_train.runtime.guard import contained
 
@@ -30,18 +29,18 @@ def install(patches: Patches) -> None:
     patches.when_imported("accelerate.accelerator", _install_accelerate)
 
 
-def _begin(finder: Finder, name: str, target: Any, mode: str = "sync") -> Record | None:
+def _begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
     attributes = {schema.CHECKPOINT_MODE: mode} if name is _SAVE else {}
     path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
     if isinstance(path, str | os.PathLike):
         attributes[schema.CHECKPOINT_PATH] = os.fsdecode(path)
-    return finder.begin_checkpoint(name, attributes)
+    return machine.begin_checkpoint(name, attributes)
 
 
 @contextmanager
 def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
-    finder = threads.finder
-    record = safely(_begin, finder, name, target)
+    machine = threads.machine
+    record = safely(_begin, machine, name, target)
     error = None
     try:
         with opener() as file:
@@ -50,14 +49,14 @@ def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[A
         error = raised
         raise
     finally:
-        if finder is not None and record is not None:
-            safely(finder.end, record, error)
+        if machine is not None and record is not None:
+            safely(machine.end, record, error)
 
 
 def _zip_writer(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
     def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
         opener = functools.partial(original, target, *args, **kwargs)
-        return _while_open(_SAVE, target, opener) if threads.finder else opener()
+        return _while_open(_SAVE, target, opener) if threads.machine else opener()
 
     return open_writer
 
@@ -65,7 +64,7 @@ def _zip_writer(original: Callable[..., Any]) -> Callable[..., AbstractContextMa
 def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
     def open_file(target: Any, mode: str) -> Any:
         # Pickling a tensor goes through here too, always in memory.
-        if threads.finder is None or isinstance(target, io.BytesIO):
+        if threads.machine is None or isinstance(target, io.BytesIO):
             return original(target, mode)
         name = _SAVE if "w" in mode else _LOAD
         return _while_open(name, target, lambda: original(target, mode))
@@ -74,30 +73,30 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
 
 
 def _install_safetensors(patches: Patches, module: Any) -> None:
-    def save(finder: Finder, /, tensors: Any, filename: Any, **_: Any) -> Record | None:
-        return _begin(finder, _SAVE, filename)
+    def save(machine: LoopMachine, /, tensors: Any, filename: Any, **_: Any) -> Record | None:
+        return _begin(machine, _SAVE, filename)
 
     def loader(original: Callable[..., Any]) -> Callable[..., Any]:
         def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
             opener = functools.partial(original, filename, *args, **kwargs)
             # Only load_file is sure to use the result in a `with` block.
             in_load_file = sys._getframe(1).f_globals is vars(module)
-            timing = in_load_file and threads.finder is not None
+            timing = in_load_file and threads.machine is not None
             return _while_open(_LOAD, filename, opener) if timing else opener()
 
         return safe_open
 
-    patches.wrap(module, "serialize_file", lambda f: timed(f, save))
+    patches.time(module, "serialize_file", save)
     patches.wrap(module, "safe_open", loader)
 
 
 def _install_distributed(patches: Patches, module: Any) -> None:
     def begin(name: str) -> Callable[..., Record | None]:
-        return lambda finder, /, *args, **kwargs: _begin(finder, name, _folder(kwargs))
+        return lambda machine, /, *args, **kwargs: _begin(machine, name, _folder(kwargs))
 
     for owner in (module, module.state_dict_saver, module.state_dict_loader):
-        patches.wrap(owner, "save", lambda f: timed(f, begin(_SAVE)), aliases=True)
-        patches.wrap(owner, "load", lambda f: timed(f, begin(_LOAD)), aliases=True)
+        patches.time(owner, "save", begin(_SAVE), aliases=True)
+        patches.time(owner, "load", begin(_LOAD), aliases=True)
         patches.wrap(owner, "async_save", _async_save, aliases=True)
 
 
@@ -105,13 +104,13 @@ def _install_accelerate(patches: Patches, module: Any) -> None:
     """Its state is several files, and one checkpoint."""
 
     def begin(name: str, keyword: str) -> Callable[..., Record | None]:
-        def folder(finder: Finder, _: Any, /, *args: Any, **kwargs: Any) -> Record | None:
-            return _begin(finder, name, args[0] if args else kwargs.get(keyword))
+        def folder(machine: LoopMachine, _: Any, /, *args: Any, **kwargs: Any) -> Record | None:
+            return _begin(machine, name, args[0] if args else kwargs.get(keyword))
 
         return folder
 
-    patches.wrap(module.Accelerator, "save_state", lambda f: timed(f, begin(_SAVE, "output_dir")))
-    patches.wrap(module.Accelerator, "load_state", lambda f: timed(f, begin(_LOAD, "input_dir")))
+    patches.time(module.Accelerator, "save_state", begin(_SAVE, "output_dir"))
+    patches.time(module.Accelerator, "load_state", begin(_LOAD, "input_dir"))
 
 
 def _folder(kwargs: dict[str, Any]) -> Any:
@@ -120,26 +119,17 @@ def _folder(kwargs: dict[str, Any]) -> Any:
 
 
 def _async_save(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def save(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if threads.finder is not None:
-            safely(_follow_write, threads.finder, getattr(result, "upload_completion", result))
-        return result
-
-    return timed(save, lambda finder, /, *_, **kw: _begin(finder, _SAVE, _folder(kw), "async"))
+    save = followed(original, _follow_write)
+    return timed(save, lambda machine, /, *_, **kw: _begin(machine, _SAVE, _folder(kw), "async"))
 
 
-def _follow_write(finder: Finder, future: "Future[Any]") -> None:
-    save = finder.recorder.innermost(_SAVE)
-    if save is None:
+def _follow_write(result: Any, /, *args: Any, **kwargs: Any) -> None:
+    if threads.machine is None or (write := threads.machine.begin_write()) is None:
         return
-    save.set(schema.CHECKPOINT_MODE, "async")
-    write = Write(finder.recorder, save)
 
     @contained("a torch hook")
     def done(future: "Future[Any]") -> None:
         cancelled = Failure(message="cancelled", interrupted=True)
         write.end(cancelled if future.cancelled() else Failure.of(future.exception()))
 
-    future.add_done_callback(done)
+    getattr(result, "upload_completion", result).add_done_callback(done)

@@ -1,17 +1,15 @@
 """Hooks for the waits for other ranks, the device mesh, and the end of the process group."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_dynamo_compiling
 
 from otel_train.hooks import layout
-from otel_train.hooks.finder import Finder
-from otel_train.hooks.patching import Patches, safely, threads, timed, uncompiled
+from otel_train.hooks.modules import modules
+from otel_train.hooks.patching import Begin, Patches, threads
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import current
 
@@ -48,78 +46,55 @@ def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     for name in _COLLECTIVES:
-        patches.wrap(dist, name, functools.partial(waiting, name), aliases=True)
-    patches.wrap(dist.Work, "wait", functools.partial(waiting, "wait"))
+        patches.time(dist, name, _waiting(name), aliases=True)
+    patches.time(dist.Work, "wait", _waiting("wait"))
     patches.when_imported("torch.distributed._functional_collectives", _install_functional)
     ddp = torch.nn.parallel.DistributedDataParallel
-    patches.wrap(ddp, "_sync_buffers", functools.partial(waiting, "broadcast_buffers"))
-    patches.wrap(ddp, "_pre_forward", lambda f: timed(f, _begin_rebuild))
-    patches.wrap(ddp, "_post_forward", _noting_sync)
-    patches.wrap(dist.device_mesh.DeviceMesh, "__init__", _noting_mesh)
+    patches.time(ddp, "_sync_buffers", _waiting("broadcast_buffers"))
+    patches.time(ddp, "_pre_forward", _begin_rebuild)
+    patches.time(ddp, "_post_forward", _note_sync)
+    patches.after(dist.device_mesh.DeviceMesh, "__init__", _note_mesh)
     # Unlike destroy_process_group itself, this cannot have been imported by name.
-    patches.wrap(dist.distributed_c10d, "_update_default_pg", _noting_destruction)
+    patches.time(dist.distributed_c10d, "_update_default_pg", _note_destruction)
 
 
-def waiting(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function in which this rank waits for others."""
+def _waiting(operation: str) -> Begin:
+    def begin(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+        return None if kwargs.get("async_op") else machine.begin_wait(operation)
 
-    def begin(finder: Finder, /, *args: Any, **kwargs: Any) -> Record | None:
-        return None if kwargs.get("async_op") else finder.begin_wait(operation)
-
-    return timed(original, begin, Finder.end_wait)
+    return begin
 
 
 def _install_functional(patches: Patches, module: Any) -> None:
     """DTensor's collectives return at once, and the first use of their result waits."""
 
-    def begin(finder: Finder, tensor: Any) -> Record | None:
-        return None if tensor.completed else finder.begin_wait("wait_tensor")
+    def begin(machine: LoopMachine, tensor: Any) -> Record | None:
+        return None if tensor.completed else machine.begin_wait("wait_tensor")
 
     for name in ("trigger_wait", "wait"):
-        patches.wrap(module.AsyncCollectiveTensor, name, lambda f: timed(f, begin, Finder.end_wait))
+        patches.time(module.AsyncCollectiveTensor, name, begin)
 
 
-def _noting_sync(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    @uncompiled
-    def post_forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (finder := threads.finder) is not None:
-            safely(_note_sync, finder, ddp)
-        return original(ddp, *args, **kwargs)
-
-    return post_forward
-
-
-def _note_sync(finder: Finder, ddp: Any) -> None:
+def _note_sync(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
     if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-        finder.will_sync = True
+        modules.will_sync = True
         if not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters):
             _will_rebuild.add(ddp)
 
 
-def _begin_rebuild(finder: Finder, ddp: Any, /, *args: Any, **kwargs: Any) -> Record | None:
+def _begin_rebuild(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any) -> Record | None:
     """After its first synchronized backward pass, DDP agrees with its peers on new buckets."""
     if not _will_rebuild or ddp not in _will_rebuild or not torch.is_grad_enabled():
         return None
     _will_rebuild.discard(ddp)
-    return finder.begin_wait("rebuild_buckets")
+    return machine.begin_wait("rebuild_buckets")
 
 
-def _noting_mesh(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def init(mesh: Any, *args: Any, **kwargs: Any) -> None:
-        original(mesh, *args, **kwargs)
-        if not is_dynamo_compiling() and threads.finder is not None:
-            safely(layout.from_mesh, mesh)
-
-    return init
+def _note_mesh(_: None, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+    if threads.machine is not None:
+        layout.from_mesh(mesh)
 
 
-def _noting_destruction(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def update(group: Any) -> None:
-        if group is None and (finder := threads.finder) is not None and current.session is not None:
-            safely(current.session.before_group_ends, finder.structure)
-        original(group)
-
-    return update
+def _note_destruction(machine: LoopMachine, group: Any) -> None:
+    if group is None and current.session is not None:
+        current.session.before_group_ends(machine)

@@ -1,5 +1,6 @@
 """Keeps the hooks in place for as long as an instrumented call runs, in any thread."""
 
+import gc
 import os
 import threading
 
@@ -12,10 +13,10 @@ from otel_train.hooks import (
     pipelines,
     training,
 )
-from otel_train.hooks.finder import Finder, warn_of_no_iterations
+from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, threads
 from otel_train.hooks.pauses import Collections
-from otel_train.record.structure import Structure
+from otel_train.record.machine import LoopMachine
 from otel_train.runtime.guard import contained
 
 _MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines)
@@ -26,40 +27,30 @@ _leases = 0
 
 
 class Lease:
-    """The hooks, for this thread, until `release`. A lease inside another does nothing."""
+    """The hooks, for this thread and a machine that has none, until `release`."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, machine: LoopMachine, *, opens_loop: bool = False) -> None:
         global _leases
-        self.finder: Finder | None = None
-        if structure.recorder.observer is not None:
-            return
         with _lock:
             _leases += 1
             if _leases == 1:
                 _install()
-        self._previous = threads.finder
-        self._loops = structure.loops
-        self.finder = structure.recorder.observer = Finder(structure)
-        threads.finder = threads.outside_modules = self.finder
-        self._collections = Collections(self.finder)
+        self.machine, self._previous = machine, threads.machine
+        machine.hooks_on(opens_loop=opens_loop)
+        modules.forget()
+        threads.machine = threads.outside_modules = machine
+        self._collections = Collections(machine)
+        gc.callbacks.append(self._collections)
 
-    def release(self, *, advise: bool = True) -> None:
-        """With `advise`, warn if a loop has run in which the hooks found no iterations."""
+    def release(self) -> None:
         global _leases
-        finder, self.finder = self.finder, None
-        if finder is None:
-            return
-        self._collections.close()
-        threads.finder = threads.outside_modules = self._previous
-        finder.recorder.observer = None
+        gc.callbacks.remove(self._collections)
+        threads.machine = threads.outside_modules = self._previous
         with _lock:
             _leases -= 1
             if _leases == 0:
                 _patches.close()
-        finder.settle()
-        looped = finder.structure.loops > self._loops and not finder.structure.failed
-        if advise and looped and not finder.trained:
-            warn_of_no_iterations()
+        self.machine.hooks_off()
 
 
 def _install() -> None:
@@ -72,7 +63,7 @@ def _install() -> None:
 def _forget_in_child() -> None:
     global _lock
     _lock = threading.Lock()
-    threads.finder = threads.outside_modules = None
+    threads.machine = threads.outside_modules = None
     in_backward.clear()
 
 

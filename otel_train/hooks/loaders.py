@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import is_grad_enabled
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from otel_train.hooks.finder import Finder
 from otel_train.hooks.patching import Patches, timed
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -23,14 +24,14 @@ def install(patches: Patches) -> None:
 def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
     """Make each `next` of these iterators a fetch. Their `counter` is 0 at the start of a pass."""
 
-    def begin(finder: Finder, iterator: Any) -> Record | None:
+    def begin(machine: LoopMachine, iterator: Any) -> Record | None:
         # A stateful loader resumes in mid-pass, and persistent workers use one iterator for all.
         first = iterator not in _started or getattr(iterator, counter, None) == 0
         if first:
             _started.add(iterator)
-        return finder.begin_fetch(iterator, first=first)
+        return _begin_fetch(machine, iterator, first=first)
 
-    patches.wrap(iterator_class, "__next__", lambda f: timed(f, begin, Finder.end_fetch))
+    patches.time(iterator_class, "__next__", begin)
 
 
 def _install_nodes(patches: Patches, module: Any) -> None:
@@ -43,11 +44,11 @@ def _install_accelerate(patches: Patches, module: Any) -> None:
         patches.wrap(getattr(module, name), "__iter__", _timed_generator)
 
 
-def _begin_next(finder: Finder, batches: Iterator[Any], *, first: bool) -> Record | None:
-    return finder.begin_fetch(batches, first=first)
+def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], *, first: bool) -> Record | None:
+    return machine.begin_fetch(id(batches), first=first, grad=is_grad_enabled())
 
 
-_next = timed(lambda batches, first: next(batches), _begin_next, Finder.end_fetch)
+_next = timed(lambda batches, first: next(batches), _begin_fetch)
 
 
 def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:

@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
 
 from otel_train import schema
 from otel_train.hooks.compiled import note_optimizer_step
-from otel_train.hooks.finder import Finder
-from otel_train.hooks.patching import Patches, safely, threads, timed, uncompiled
+from otel_train.hooks.patching import Patches, safely, threads, uncompiled
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
 # Not any callable: some optimizers take a model in the closure's place.
@@ -23,24 +23,20 @@ _FUNCTIONS = (FunctionType, MethodType, partial)
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch.optim.Optimizer, "__init__", lambda f: timed(f, _optimizer_init))
-    patches.wrap(torch.amp.GradScaler, "step", lambda f: timed(f, _scaler_step))
+    patches.time(torch.optim.Optimizer, "__init__", _optimizer_init)
+    patches.time(torch.amp.GradScaler, "step", _scaler_step)
     patches.callback(register_optimizer_step_pre_hook(_before_step).remove)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
 
 
-def _optimizer_init(finder: Finder, /, *args: Any, **kwargs: Any) -> Record | None:
-    return None if finder.inside() else finder.begin(schema.OPTIMIZER_INIT)
+def _optimizer_init(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+    return machine.begin(schema.OPTIMIZER_INIT)
 
 
 def _scaler_step(
-    finder: Finder, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    machine: LoopMachine, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Record | None:
-    # An update ends the iteration even when the scaler skips it for infinite gradients.
-    record = finder.begin_step(optimizer)
-    if record is not None:
-        record.set(schema.SKIPPED, True)
-    return record
+    return machine.begin_scaled_step(id(optimizer))
 
 
 class _Closure:
@@ -50,9 +46,9 @@ class _Closure:
     """
 
     @uncompiled
-    def __init__(self, closure: Callable[..., Any], finder: Finder, optimizer: Any) -> None:
+    def __init__(self, closure: Callable[..., Any], machine: LoopMachine, optimizer: Any) -> None:
         self.__wrapped__ = closure
-        self.pending: tuple[Finder, Any] | None = (finder, optimizer)
+        self.pending: Callable[[], None] | None = partial(machine.begin_step, id(optimizer))
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +63,7 @@ class _Closure:
     def begin_step(self) -> None:
         pending, self.pending = self.pending, None
         if pending is not None:
-            _begin_step(*pending)
+            pending()
 
 
 @uncompiled
@@ -75,38 +71,19 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | No
     if is_dynamo_compiling():
         note_optimizer_step()
         return None
-    if (finder := threads.finder) is None:
+    if (machine := threads.machine) is None:
         return None
     if callable(closure := kwargs.get("closure")):
-        return args, {**kwargs, "closure": _Closure(closure, finder, optimizer)}
+        return args, {**kwargs, "closure": _Closure(closure, machine, optimizer)}
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):
-        return (args[0], _Closure(args[1], finder, optimizer)), kwargs
-    safely(_begin_step, finder, optimizer)
+        return (args[0], _Closure(args[1], machine, optimizer)), kwargs
+    safely(machine.begin_step, id(optimizer))
     return None
 
 
 @uncompiled
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling() and (finder := threads.finder) is not None:
-        safely(_end_step, finder, kwargs.get("closure") or args[-1])
-
-
-def _begin_step(finder: Finder, optimizer: Any) -> None:
-    # One optimizer can wrap another, or call its base class's step.
-    if finder.step is not None:
-        finder.optimizer_depth += 1
-        return
-    finder.step = finder.begin_step(optimizer)
-    outer = finder.recorder.innermost(schema.OPTIMIZER_STEP)
-    if outer is not None and outer.auto and outer.attributes:
-        outer.attributes.pop(schema.SKIPPED, None)
-
-
-def _end_step(finder: Finder, closure: object) -> None:
-    if isinstance(closure, _Closure):
-        closure.begin_step()
-    if finder.optimizer_depth:
-        finder.optimizer_depth -= 1
-    elif (step := finder.step) is not None:
-        finder.step = None
-        finder.end(step, None)
+    if not is_dynamo_compiling() and (machine := threads.machine) is not None:
+        if isinstance(closure := kwargs.get("closure") or args[-1], _Closure):
+            safely(closure.begin_step)
+        safely(machine.end_step)

@@ -14,28 +14,28 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
-from otel_train.hooks.finder import Finder
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime.guard import contain, contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
-End = Callable[[Finder, Record, BaseException | None], None]
+End = Callable[[LoopMachine, Record, BaseException | None], None]
 
 _MISSING = object()
 _NOT_THE_USERS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "otel_train"})
 
 
 class _Threads(threading.local):
-    finder: Finder | None = None
+    machine: LoopMachine | None = None
     """Set in the threads that run an instrumented call. In all others the patches do nothing."""
-    outside_modules: Finder | None = None
+    outside_modules: LoopMachine | None = None
     """The same, but None during a module's call, so that the calls inside it cost one look-up."""
 
 
 threads = _Threads()
-in_backward: list[Finder] = []
-"""The finders of the threads that are waiting for the autograd engine."""
+in_backward: list[LoopMachine] = []
+"""The machines of the threads that are waiting for the autograd engine."""
 
 
 def uncompiled(function: F) -> F:
@@ -60,32 +60,46 @@ def safely(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 @uncompiled
-def current_finder() -> Finder | None:
-    """This thread's finder, or that of the thread whose backward pass it runs, as on a GPU."""
-    if threads.finder is not None:
-        return threads.finder
-    finders = in_backward[:]
-    return finders[0] if len(finders) == 1 and torch._C._current_graph_task_id() != -1 else None
+def current_machine() -> LoopMachine | None:
+    """This thread's machine, or that of the thread whose backward pass it runs, as on a GPU."""
+    if threads.machine is not None:
+        return threads.machine
+    machines = in_backward[:]
+    return machines[0] if len(machines) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
-def timed(original: F, begin: Begin, end: End = Finder.end) -> F:
-    """Wrap `original` in the record that `begin(finder, *args, **kwargs)` opens, if any."""
+def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
+    """Wrap `original` in the record that `begin(machine, *args, **kwargs)` opens, if any."""
 
     @functools.wraps(original)
     @uncompiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        finder = threads.finder or current_finder()
-        record = finder and safely(begin, finder, *args, **kwargs)
+        machine = threads.machine or current_machine()
+        record = machine and safely(begin, machine, *args, **kwargs)
         if record is None:
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            safely(end, finder, record, error)
+            safely(end, machine, record, error)
             raise
-        safely(end, finder, record, None)
+        safely(end, machine, record, None)
+        return result
+
+    return wrapper  # type: ignore[return-value]
+
+
+def followed(original: F, listener: Callable[..., None]) -> F:
+    """Wrap `original`, so that `listener` gets its result and then its arguments."""
+
+    @functools.wraps(original)
+    @uncompiled
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not is_dynamo_compiling():
+            safely(listener, result, *args, **kwargs)
         return result
 
     return wrapper  # type: ignore[return-value]
@@ -111,6 +125,12 @@ class Patches(ExitStack):
             self._replace(owner, name, wrapper)
             if aliases:
                 self._aliased[id(original)] = (original, wrapper)
+
+    def time(self, owner: Any, name: str, begin: Begin, *, aliases: bool = False) -> None:
+        self.wrap(owner, name, lambda original: timed(original, begin), aliases=aliases)
+
+    def after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
+        self.wrap(owner, name, lambda original: followed(original, listener))
 
     def when_imported(self, name: str, patch: Callable[["Patches", Any], None]) -> None:
         """Patch a module now or when the user imports it, so that we never pay for its import."""

@@ -8,8 +8,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train import schema
-from otel_train.hooks.finder import Finder
+from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime.guard import contained
 
@@ -26,23 +27,23 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (finder := threads.outside_modules) is None:
+        if is_dynamo_compiling() or (machine := threads.outside_modules) is None:
             # Doing the work of torch's own wrapper saves a frame for each of hundreds of modules.
             if torchs_own and module._compiled_call_impl is None:
                 return module._call_impl(*args, **kwargs)
             return original(module, *args, **kwargs)
-        record = safely(finder.begin_forward, module)
+        record = safely(modules.begin_forward, machine, module)
         threads.outside_modules = None
         try:
             result = original(module, *args, **kwargs)
         except BaseException as error:
             if record is not None:
-                safely(finder.end_forward, record, error)
+                safely(machine.end, record, error)
             raise
         finally:
-            threads.outside_modules = threads.finder
+            threads.outside_modules = threads.machine
         if record is not None:
-            safely(finder.end_forward, record, None)
+            safely(machine.end, record)
         return result
 
     return call
@@ -52,29 +53,29 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def with_sync(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (finder := threads.finder) is None or finder in in_backward:
+        if is_dynamo_compiling() or (machine := threads.machine) is None or machine in in_backward:
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
-        sync = safely(_GradientSync, finder, roots) if finder.will_sync else None
-        in_backward.append(finder)
+        sync = safely(_GradientSync, machine, roots) if modules.will_sync else None
+        in_backward.append(machine)
         try:
             return original(*args, **kwargs)
         finally:
-            in_backward.remove(finder)
+            in_backward.remove(machine)
             if sync is not None:
                 safely(sync.end)
 
     return timed(with_sync, _begin_backward, _end_backward)
 
 
-def _begin_backward(finder: Finder, /, *args: Any, **kwargs: Any) -> Record | None:
-    return finder.begin_backward()
+def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+    return machine.begin_backward()
 
 
-def _end_backward(finder: Finder, backward: Record, error: BaseException | None) -> None:
-    finder.end(backward, error)
+def _end_backward(machine: LoopMachine, backward: Record, error: BaseException | None) -> None:
+    machine.end(backward, error)
     # If a module's call holds this backward pass, the calls that follow in it are a new forward.
-    threads.outside_modules = threads.finder
+    threads.outside_modules = threads.machine
 
 
 class _GradientSync:
@@ -84,9 +85,9 @@ class _GradientSync:
     before the one in which DDP waits.
     """
 
-    def __init__(self, finder: Finder, roots: Any) -> None:
-        finder.will_sync = False
-        self._finder = finder
+    def __init__(self, machine: LoopMachine, roots: Any) -> None:
+        modules.will_sync = False
+        self._machine = machine
         self._record: Record | None = None
         roots = roots if isinstance(roots, list | tuple) else [roots]
         losses = [root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad]
@@ -98,10 +99,10 @@ class _GradientSync:
     def _begin(self) -> None:
         # On a GPU this is one of the engine's threads, while the training thread waits for it.
         with contained("a torch hook"):
-            self._record = self._finder.begin(schema.GRADIENT_SYNC)
+            self._record = self._machine.begin(schema.GRADIENT_SYNC)
 
     def end(self) -> None:
         for handle in self._handles:
             handle.remove()
         if self._record is not None:
-            self._finder.end(self._record, None)
+            self._machine.end(self._record)

@@ -1,19 +1,35 @@
-"""The base of our callbacks, which become subclasses of a framework's only when one is made."""
+"""All that a framework's file may use: the base classes, the trainer's loop, and batch counts."""
 
 import functools
 from typing import Any, TypeVar
 
 from typing_extensions import Unpack
 
-from otel_train import settings
-from otel_train.integrations.loop import TrainerLoop
-from otel_train.settings import SettingKeywords
+from otel_train.api import phases
+from otel_train.integrations.counts import count_samples, log_batch, loss_in
+from otel_train.integrations.loop import TrainerLoop, Write, guarded
+from otel_train.settings import SettingKeywords, check
+
+__all__ = [
+    "Callback",
+    "ConfiguredCallback",
+    "TrainerLoop",
+    "Write",
+    "count_samples",
+    "guarded",
+    "log_batch",
+    "loss_in",
+    "phases",
+]
 
 C = TypeVar("C", bound="Callback")
 
 
 class Callback:
-    """Frameworks check the type of a callback, and importing ours must not import them."""
+    """Becomes a subclass of the framework's callback only when one is made.
+
+    Frameworks check the type of a callback, and importing ours must not import them.
+    """
 
     def __new__(cls: type[C], *args: Any, **kwargs: Any) -> C:
         bases = tuple(base for base in cls._framework_classes() if not issubclass(cls, base))
@@ -21,7 +37,7 @@ class Callback:
         return object.__new__(_derive(declared, bases) if bases else cls)
 
     def __init__(self, **arguments: Unpack[SettingKeywords]) -> None:
-        settings.check(arguments)
+        check(arguments)
         self._settings = arguments
         self._loop: TrainerLoop | None = None
 
@@ -42,14 +58,53 @@ class Callback:
 
 
 class ConfiguredCallback(Callback):
-    """For trainers that hand each callback their `config`, and call every hook on it."""
+    """What Cosmos and FastGen share: they hand a callback their `config`, and call every hook."""
 
     config: Any = None
+    every_n: int | None = None
+    """The metrics window, if the config names none."""
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("on_"):
             raise AttributeError(name)
         return _ignore
+
+    def on_optimizer_init_start(self, model: Any = None) -> None:
+        self._running().switch(phases.optimizer_init())
+
+    def on_load_checkpoint_start(self, model: Any = None) -> None:
+        self._running().switch(phases.checkpoint_load())
+
+    def on_training_step_end(self, *_: Any, **__: Any) -> None:
+        # One of Cosmos's checkpointers never says that its save has ended.
+        self._end_phase()
+        self._running().end_update()
+
+    def on_validation_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._end_phase()
+        self._log(data_batch, output_batch, *args, **kwargs)
+        self._running().end_validation_batch()
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        self._running().end_validation()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._stop()
+
+    def _end_phase(self, *_: Any, **__: Any) -> None:
+        self._running().switch(None)
+
+    on_optimizer_init_end = on_load_checkpoint_end = on_save_checkpoint_end = _end_phase
+
+    def _begin_validation_batch(self, *_: Any, **__: Any) -> None:
+        self._running().begin_validation_batch()
+        self._running().switch(phases.forward())
+
+    def _log(self, batch: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+        """Log a batch. The trainer passes its loss next."""
+        raise NotImplementedError
 
     def _configured(self, section: str, name: str, default: Any = None) -> Any:
         return getattr(getattr(self.config, section, None), name, default)
@@ -57,12 +112,9 @@ class ConfiguredCallback(Callback):
     def _running(self) -> TrainerLoop:
         """Optimizers are made and checkpoints read before training is said to start."""
         if self._loop is None:
-            log_every = self._configured("trainer", "logging_iter") or self._default_window()
+            log_every = self._configured("trainer", "logging_iter") or self.every_n
             self._loop = TrainerLoop({"log_every": log_every} | self._settings)
         return self._loop
-
-    def _default_window(self) -> int | None:
-        return None
 
 
 @functools.cache

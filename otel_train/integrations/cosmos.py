@@ -7,13 +7,15 @@ from typing import Any
 from typing_extensions import Unpack
 
 from otel_train import schema
-from otel_train.api import phases
-from otel_train.hooks.writes import Write
-from otel_train.integrations.base import ConfiguredCallback
-from otel_train.integrations.counts import count_samples, log_batch, loss_in
-from otel_train.record.records import Record
-from otel_train.runtime import current
-from otel_train.runtime.guard import contained
+from otel_train.integrations.base import (
+    ConfiguredCallback,
+    Write,
+    count_samples,
+    guarded,
+    log_batch,
+    loss_in,
+    phases,
+)
 from otel_train.settings import SettingKeywords
 
 _MAX_WRITES = 8
@@ -24,7 +26,6 @@ class TelemetryCallback(ConfiguredCallback):
 
     def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         super().__init__(**settings)
-        self._fetch: Record | None = None
         self._writes: dict[int, Write] = {}
 
     @classmethod
@@ -33,15 +34,6 @@ class TelemetryCallback(ConfiguredCallback):
         names = [name for name in list(sys.modules) if name.endswith("utils.callback")]
         modules = [sys.modules[name] for name in names]
         return list({m.Callback: None for m in modules if hasattr(m, "CallBackGroup")})
-
-    def on_optimizer_init_start(self) -> None:
-        self._running().switch(phases.optimizer_init())
-
-    def on_optimizer_init_end(self) -> None:
-        self._running().switch(None)
-
-    def on_load_checkpoint_start(self, model: Any = None) -> None:
-        self._running().switch(phases.checkpoint_load())
 
     def on_load_checkpoint_end(
         self, model: Any = None, iteration: int = 0, checkpoint_path: Any = None
@@ -53,61 +45,36 @@ class TelemetryCallback(ConfiguredCallback):
         self._running().set_step(iteration)
 
     def on_before_dataloading(self, iteration: int = 0) -> None:
-        self._fetch = None
         self._running().switch(phases.dataloading())
 
     def on_after_dataloading(self, iteration: int = 0) -> None:
         # It also follows the fetch that ends an epoch, or training. Those get no span.
-        self._fetch = self._running().hold_phase()
+        self._running().hold_fetch()
 
     def on_training_step_batch_start(self, *_: Any, **__: Any) -> None:
-        self._use_fetch()
+        self._running().use_fetch()
 
     def on_before_forward(self, iteration: int = 0) -> None:
-        self._use_fetch()
+        self._running().use_fetch()
         self._running().switch(phases.forward())
-
-    def on_after_forward(self, iteration: int = 0) -> None:
-        self._running().switch(None)
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
         self._running().switch(phases.backward())
 
-    def on_after_backward(self, *_: Any, **__: Any) -> None:
-        self._running().switch(None)
-
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._running().switch(phases.optimizer_step())
 
-    def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
-        self._running().switch(None)
+    on_after_forward = on_after_backward = on_before_zero_grad = ConfiguredCallback._end_phase
 
     def on_training_step_batch_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
     ) -> None:
-        _log(data_batch, output_batch, loss)
-
-    def on_training_step_end(self, *_: Any, **__: Any) -> None:
-        # One of the checkpointers never says that its save has ended.
-        self._running().switch(None)
-        self._running().end_update()
+        self._log(data_batch, output_batch, loss)
 
     def on_validation_start(self, *_: Any, **__: Any) -> None:
         self._running().begin_validation()
 
-    def on_validation_step_start(self, *_: Any, **__: Any) -> None:
-        self._running().begin_validation_batch()
-        self._running().switch(phases.forward())
-
-    def on_validation_step_end(
-        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
-    ) -> None:
-        self._running().switch(None)
-        _log(data_batch, output_batch, loss)
-        self._running().end_validation_batch()
-
-    def on_validation_end(self, model: Any = None, iteration: int = 0) -> None:
-        self._running().end_validation()
+    on_validation_step_start = ConfiguredCallback._begin_validation_batch
 
     def on_save_checkpoint_start(self, model: Any = None, iteration: int = 0) -> None:
         # With no `type`, the checkpointer is the plain one, which writes in a thread.
@@ -118,50 +85,31 @@ class TelemetryCallback(ConfiguredCallback):
         self._running().switch(
             phases.checkpoint_save(mode="async" if later else "sync", **attributes)
         )
-        if later:
-            self._expect_write(iteration)
+        if later and (write := self._running().begin_write()) is not None:
+            # Ranks that write nothing hear of no success.
+            for stale in list(self._writes)[:-_MAX_WRITES]:
+                self._writes.pop(stale, None)
+            self._writes[iteration] = write
 
-    def on_save_checkpoint_end(self, model: Any = None, iteration: int = 0) -> None:
-        self._running().switch(None)
-
-    @contained("a callback")
+    @guarded
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         """This can come from the writer's thread, or as late as the next save."""
         if (write := self._writes.pop(iteration, None)) is not None:
             write.end(duration_s=elapsed_time or None)
 
-    def on_train_end(self, model: Any = None, iteration: int = 0) -> None:
-        self._stop()
-
     def on_app_end(self) -> None:
         self._stop()
 
-    @contained("a callback")
-    def _use_fetch(self) -> None:
-        fetch, self._fetch = self._fetch, None
-        if fetch is not None and (structure := current.threads.structure) is not None:
-            structure.recorder.publish(fetch)
-
-    @contained("a callback")
-    def _expect_write(self, iteration: int) -> None:
-        structure = current.threads.structure
-        if structure and (save := structure.recorder.innermost(schema.CHECKPOINT_SAVE)):
-            # Ranks that write nothing hear of no success.
-            for stale in list(self._writes)[:-_MAX_WRITES]:
-                self._writes.pop(stale, None)
-            self._writes[iteration] = Write(structure.recorder, save)
-
-
-@contained("a callback")
-def _log(batch: Any, output: Any, loss: Any) -> None:
-    """A model may give the mean, least and greatest number of tokens in its samples."""
-    output = output if isinstance(output, Mapping) else {}
-    samples = count_samples(batch) or 1
-    known: dict[str, Any] = {}
-    for ours, theirs in (("tokens", "real"), ("assistant_tokens", "assistant")):
-        if (mean := output.get(f"avg_num_{theirs}_tokens")) is not None:
-            known |= {ours: mean * samples, "samples": samples}
-    for extreme in ("min", "max"):
-        if (length := output.get(f"{extreme}_num_real_tokens")) is not None:
-            known[f"{extreme}_tokens"] = length
-    log_batch(batch, loss_in(loss), **known)
+    @guarded
+    def _log(self, batch: Any, output: Any, loss: Any, *_: Any, **__: Any) -> None:
+        """A model may give the mean, least and greatest number of tokens in its samples."""
+        output = output if isinstance(output, Mapping) else {}
+        samples = count_samples(batch) or 1
+        known: dict[str, Any] = {}
+        for ours, theirs in (("tokens", "real"), ("assistant_tokens", "assistant")):
+            if (mean := output.get(f"avg_num_{theirs}_tokens")) is not None:
+                known |= {ours: mean * samples, "samples": samples}
+        for extreme in ("min", "max"):
+            if (length := output.get(f"{extreme}_num_real_tokens")) is not None:
+                known[f"{extreme}_tokens"] = length
+        log_batch(batch, loss_in(loss), **known)

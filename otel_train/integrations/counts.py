@@ -13,12 +13,12 @@ _IGNORED_LABEL = -100
 @contained("reading a batch")
 def log_batch(batch: Any, loss: Any = None, **known: Any) -> None:
     """Log what `batch` shows. What the trainer has counted itself, `known`, comes first."""
-    structure = current.threads.structure
-    if structure is None:
+    machine = current.threads.machine
+    if machine is None:
         return
     fields = _fields(batch)
     values = {"samples": count_samples(batch), "dataset": _dataset(fields), **_tokens(fields)}
-    if structure.validation is not None:
+    if machine.validation is not None:
         values["keys"] = _keys(fields)
     run.log(loss=loss, **values | known)
 
@@ -34,12 +34,17 @@ def count_samples(batch: Any) -> int | None:
     return next((count for count in map(count_samples, batch) if count is not None), None)
 
 
-def loss_in(output: Any, name: str = "loss") -> Any:
-    """A step's loss, if it has returned one number, alone or under `name`."""
+def loss_in(output: Any, name: str = "loss", *, shares: int = 1) -> Any:
+    """A step's loss, if it has returned one number, alone or under `name`.
+
+    `shares` undoes a trainer's division of the loss by the number of batches in an update.
+    """
     loss: Any = output.get(name) if isinstance(output, Mapping) else output
-    if isinstance(loss, float):
-        return loss
-    return loss.detach() if hasattr(loss, "detach") and loss.numel() == 1 else None
+    if hasattr(loss, "detach") and loss.numel() == 1:
+        loss = loss.detach()
+    elif not isinstance(loss, float):
+        return None
+    return loss if shares == 1 else loss * shares
 
 
 def _fields(batch: Any) -> Mapping[str, Any]:

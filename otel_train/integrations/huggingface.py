@@ -8,11 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from otel_train.api import phases
-from otel_train.integrations.base import Callback
-from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import TrainerLoop
-from otel_train.runtime.guard import contained
+from otel_train.integrations.base import Callback, TrainerLoop, guarded, log_batch, loss_in, phases
 from otel_train.settings import SettingKeywords
 
 _followed: set[type] = set()
@@ -56,9 +52,7 @@ class TelemetryCallback(Callback):
             loop = self._running()
             loop.set_epoch(int(state.epoch) if loop.epoch is None else loop.epoch + 1)
 
-    def on_step_begin(
-        self, args: Any = None, state: Any = None, control: Any = None, **_: Any
-    ) -> None:
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._running().begin_update()
 
     def on_step_end(
@@ -66,15 +60,11 @@ class TelemetryCallback(Callback):
     ) -> None:
         self._running().end_update(state.global_step if state else None)
 
-    def on_epoch_end(
-        self, args: Any = None, state: Any = None, control: Any = None, **_: Any
-    ) -> None:
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
         if self._loop is not None:
             self._loop.cut_iteration()
 
-    def on_train_end(
-        self, args: Any = None, state: Any = None, control: Any = None, **_: Any
-    ) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._stop()
 
     def _running(self) -> TrainerLoop:
@@ -93,21 +83,19 @@ class TelemetryCallback(Callback):
             return
         self._loop = loop = self._start(trains=trains)
         try:
-            with contained("a callback"):
-                self._watch(loop, trainer)
+            self._watch(loop, trainer)
             yield
         except BaseException as error:
             self._stop(error)
             raise
         self._stop()
 
+    @guarded
     def _watch(self, loop: TrainerLoop, trainer: Any) -> None:
         def trained(loss: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
-            # The step returns its share of the update's loss.
             shares = getattr(trainer, "current_gradient_accumulation_steps", None)
             shares = shares or trainer.args.gradient_accumulation_steps
-            loss = loss_in(loss)
-            log_batch(inputs, loss if loss is None or shares == 1 else loss * shares)
+            log_batch(inputs, loss_in(loss, shares=shares))
 
         def predicted(outputs: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
             log_batch(inputs, loss_in(outputs[0]))
@@ -154,14 +142,15 @@ def _callbacks(trainer: Any) -> list[Any]:
 def _entry(
     original: Callable[..., Any], callbacks: Callable[[Any], list[Any]], *, trains: bool
 ) -> Callable[..., Any]:
+    @guarded
+    def find(trainer: Any) -> TelemetryCallback | None:
+        return next((c for c in callbacks(trainer) if isinstance(c, TelemetryCallback)), None)
+
     @functools.wraps(original)
     def entry(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = []
-        with contained("a callback"):
-            ours = [each for each in callbacks(trainer) if isinstance(each, TelemetryCallback)]
         with ExitStack() as blocks:
-            if ours:
-                blocks.enter_context(ours[0]._around(trainer, trains=trains))
+            if (ours := find(trainer)) is not None:
+                blocks.enter_context(ours._around(trainer, trains=trains))
                 if not trains:
                     blocks.enter_context(phases.validation())
             return original(trainer, *args, **kwargs)

@@ -1,18 +1,15 @@
 """Tracing for Lightning's `Trainer`."""
 
-import functools
 import importlib.util
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from otel_train.api import phases
-from otel_train.integrations.base import Callback
-from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import TrainerLoop
-from otel_train.runtime.guard import contained
+import wrapt
+
+from otel_train.integrations.base import Callback, TrainerLoop, guarded, log_batch, loss_in, phases
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FETCHER = "_PrefetchDataFetcher"
 
 
 class TelemetryCallback(Callback):
@@ -40,13 +37,10 @@ class TelemetryCallback(Callback):
         loop.time(
             trainer, "save_checkpoint", lambda filepath, *_, **__: phases.checkpoint_save(filepath)
         )
-        with contained("a callback"):
-            from otel_train.hooks.loaders import time_fetches
-
-            # One fetch for a batch of several loaders, and for iterables that are no DataLoader.
-            for name in PACKAGES:
-                if fetchers := sys.modules.get(f"{name}.loops.fetchers"):
-                    time_fetches(loop.patches, fetchers._PrefetchDataFetcher, "fetched")
+        # One fetch for a batch of several loaders, and for iterables that are no DataLoader.
+        for name in PACKAGES:
+            if fetcher := getattr(sys.modules.get(f"{name}.loops.fetchers"), _FETCHER, None):
+                loop.time_fetches(fetcher, "fetched")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop()
@@ -73,15 +67,13 @@ class TelemetryCallback(Callback):
         if self._loop is not None:
             self._loop.begin_update()
 
-    @contained("a callback")
+    @guarded
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._loop is None:
             return
-        # The trainer has divided the loss by the number of batches in an update.
-        loss, shares = loss_in(outputs), trainer.accumulate_grad_batches
-        log_batch(batch, loss if loss is None or shares == 1 else loss * shares)
+        log_batch(batch, loss_in(outputs, shares=trainer.accumulate_grad_batches))
         if trainer.global_step != self._updates:
             self._updates = trainer.global_step
             self._loop.end_update(self._updates)
@@ -94,7 +86,7 @@ class TelemetryCallback(Callback):
         if self._loop is not None:
             self._loop.begin_validation_batch()
 
-    @contained("a callback")
+    @guarded
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
@@ -109,15 +101,16 @@ class TelemetryCallback(Callback):
 
 def attach_to_every_trainer(module: Any) -> None:
     """For `otel-train run`, once the module of the trainer's callback connector is imported."""
-    connector = module._CallbackConnector
-    original: Callable[[Any], None] = connector._attach_model_callbacks
 
-    @functools.wraps(original)
-    def attach(self: Any) -> None:
-        original(self)
-        with contained("a callback"):
-            callbacks = self.trainer.callbacks
-            if not any(isinstance(each, TelemetryCallback) for each in callbacks):
-                callbacks.insert(0, TelemetryCallback())
+    def attach(original: Any, connector: Any, args: Any, kwargs: Any) -> None:
+        original(*args, **kwargs)
+        _add_callback(connector)
 
-    connector._attach_model_callbacks = attach
+    wrapt.wrap_function_wrapper(module, "_CallbackConnector._attach_model_callbacks", attach)
+
+
+@guarded
+def _add_callback(connector: Any) -> None:
+    callbacks = connector.trainer.callbacks
+    if not any(isinstance(each, TelemetryCallback) for each in callbacks):
+        callbacks.insert(0, TelemetryCallback())

@@ -3,18 +3,25 @@
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from otel_train import schema
 from otel_train.api import phases, run
 from otel_train.api.decorator import hooked
 from otel_train.api.phase import Phase
-from otel_train.record.records import Record
+from otel_train.record.machine import LoopMachine
+from otel_train.record.writes import Write
 from otel_train.runtime import current
+from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import contained
 
-if TYPE_CHECKING:
-    from otel_train.hooks.finder import Finder
+T = TypeVar("T")
+
+_TIMERS_S = 0.5
+"""The longest wait for our worker to count the latest steps."""
+
+guarded = contained("a callback")
+"""A decorator for code of ours whose faults must not reach the trainer."""
 
 
 class TrainerLoop:
@@ -36,17 +43,16 @@ class TrainerLoop:
         self._validation: Phase | None = None
         self._batch: Phase | None = None
         self._span = phases.training_loop() if trains else None
-        if self._span is not None and not _adopt_loop():
+        if self._span is not None and not _report(LoopMachine.adopt_loop):
             self._span.start()
 
-    @contained("a callback")
+    @guarded
     def stop(self, error: BaseException | None = None) -> None:
         with self._hooks:
             self.end_validation(error)
             if self._span is not None:
                 self._span.stop(error)
-            if (finder := _finder()) is not None:
-                finder.boundaries.counts_epochs = True
+            _report(LoopMachine.set_epoch, None)
 
     def switch(self, phase: Phase | None, error: BaseException | None = None) -> None:
         """End the phase that the last call began, and begin this one."""
@@ -54,37 +60,33 @@ class TrainerLoop:
             self.phase.stop(error)
         self.phase = phase and phase.start()
 
-    def hold_phase(self) -> Record | None:
-        """End the phase that `switch` began. It gets a span only if its record is published."""
-        structure = current.threads.structure
-        with contained("a callback"):
-            if self.phase and structure and structure.recorder.stack[-1].name is self.phase.name:
-                self.phase, record = None, structure.recorder.stack[-1]
-                structure.recorder.pause(record)
-                return record
+    def hold_fetch(self) -> None:
+        """End the fetch that `switch` began. It gets a span only if `use_fetch` follows."""
+        if self.phase is not None and _report(LoopMachine.hold_fetch):
+            self.phase = None
         self.switch(None)
-        return None
 
-    @contained("a callback")
+    def use_fetch(self) -> None:
+        _report(LoopMachine.use_fetch)
+
     def describe_checkpoint(self, path: Any) -> None:
         """Trainers name the path only at the end."""
-        structure, phase = current.threads.structure, self.phase
-        if path and phase and structure and (record := structure.recorder.innermost(phase.name)):
-            structure.recorder.describe(record, {schema.CHECKPOINT_PATH: path})
+        if path and self.phase:
+            _report(LoopMachine.describe, self.phase.name, {schema.CHECKPOINT_PATH: path})
 
-    @contained("a callback")
+    def begin_write(self) -> Write | None:
+        """The open save goes on in the background, until the result's `end`."""
+        return _report(LoopMachine.begin_write)
+
     def begin_update(self) -> None:
         """The trainer starts on an update, or on one of its batches."""
-        if (finder := _finder()) is not None:
-            finder.begin_update()
+        _report(LoopMachine.begin_update)
 
-    @contained("a callback")
     def end_update(self, updates: int | None = None) -> None:
         """An update is done, which makes `updates` by the trainer's count."""
-        if (finder := _finder()) is not None:
-            finder.end_update()
-            if updates is not None:
-                finder.structure.set_step(updates)
+        _report(LoopMachine.end_update)
+        if updates is not None:
+            _report(LoopMachine.set_step, updates)
 
     def begin_validation(self) -> None:
         self.switch(None)
@@ -106,28 +108,19 @@ class TrainerLoop:
         if validation is not None:
             validation.stop(error)
 
-    @contained("a callback")
+    @guarded
     def set_step(self, updates: int) -> None:
         run.set_step(updates)
 
-    @contained("a callback")
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        if (finder := _finder()) is not None:
-            finder.boundaries.counts_epochs = False
-            structure = finder.structure
-            structure.epoch = epoch
-            if structure.iteration is not None and not structure.iteration.decided:
-                structure.iteration.epoch = structure.epoch
+        _report(LoopMachine.set_epoch, epoch)
 
-    @contained("a callback")
     def cut_iteration(self) -> None:
         """What follows is no part of the last update."""
-        if (finder := _finder()) is not None:
-            finder.paused.end()
-            finder.structure.cut_iteration()
+        _report(LoopMachine.cut_iteration)
 
-    @contained("a callback")
+    @guarded
     def time(
         self, owner: object, method: str, phase: Callable[..., AbstractContextManager[Any]]
     ) -> None:
@@ -145,37 +138,48 @@ class TrainerLoop:
 
         self.patches.wrap(owner, method, make)
 
-    @contained("a callback")
+    @guarded
     def after(self, owner: object, method: str, listener: Callable[..., None]) -> None:
         """Give `listener` the method's result, and then its arguments, if `owner` has it."""
+        self.patches.after(owner, method, listener)
 
-        def make(original: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def followed(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                with contained("a callback"):
-                    listener(result, *args, **kwargs)
-                return result
+    @guarded
+    def time_fetches(self, iterator_class: type, counter: str) -> None:
+        """Make each `next` of these iterators a fetch. `counter` is 0 at the start of a pass."""
+        from otel_train.hooks.loaders import time_fetches
 
-            return followed
+        time_fetches(self.patches, iterator_class, counter)
 
-        self.patches.wrap(owner, method, make)
+    # The run's metrics
+
+    def timers(self) -> tuple[int, dict[str, Any]] | None:
+        """This rank and its summary of timers, with the last update counted."""
+        if (session := current.session) is None:
+            return None
+        self.cut_iteration()
+        session.worker.catch_up(Deadline(_TIMERS_S), session.metrics.meter.fold)
+        rank = session.resource.attributes.get(schema.RANK, 0)
+        return rank, session.metrics.totals.statistics("")
+
+    def keep_trainer_logs(self, logs: Mapping[str, Any]) -> None:
+        """The trainer's latest logs go into the summary files."""
+        if current.session is not None:
+            plain = {key: each for key, each in logs.items() if isinstance(each, int | float | str)}
+            current.session.metrics.aggregator.trainer_logs = plain
+
+    def write_summaries(self, folder: str | None, *, all_ranks: bool) -> None:
+        if current.session is not None:
+            files = current.session.metrics.files
+            files.summary_dir, files.all_ranks = folder or files.summary_dir, all_ranks
+
+    def limit_wandb(self, keys: frozenset[str]) -> None:
+        if current.session and (mirror := current.session.metrics.mirror):
+            mirror.only = keys
 
 
-def _finder() -> "Finder | None":
-    from otel_train.hooks.patching import threads
-
-    finder = threads.finder
-    return finder if finder is not None and finder.structure is current.threads.structure else None
-
-
-def _adopt_loop() -> bool:
-    """Under `otel-train run`, the loop has begun already if the script has made an optimizer."""
+def _report(event: Callable[..., T], *arguments: Any) -> T | None:
+    """Tell this thread's machine, unless tracing is off or its run has ended."""
+    machine = current.threads.machine
     with contained("a callback"):
-        finder = _finder()
-        window = finder.structure.window if finder else None
-        if finder and window and window.auto and not window.loop.iterations:
-            finder.end_validation()
-            window.auto = False
-            return True
-    return False
+        return event(machine, *arguments) if machine is not None and machine.hooked else None
+    return None

@@ -4,19 +4,11 @@ import os
 import sys
 from typing import Any
 
-from otel_train import schema
-from otel_train.api import phases
 from otel_train.integrations import huggingface
-from otel_train.integrations.counts import log_batch, loss_in
-from otel_train.integrations.loop import TrainerLoop
-from otel_train.runtime import current
-from otel_train.runtime.background import Deadline
-from otel_train.runtime.guard import contained
+from otel_train.integrations.base import TrainerLoop, guarded, log_batch, loss_in, phases
 from otel_train.settings import check
 
 _OWN_TRAINER = "oumi.core.trainers.oumi_trainer"
-_TIMERS_S = 0.5
-"""The longest wait for our worker to count the latest steps."""
 
 
 class TelemetryCallback(huggingface.TelemetryCallback):
@@ -44,36 +36,29 @@ class TelemetryCallback(huggingface.TelemetryCallback):
         if (module := sys.modules.get(_OWN_TRAINER)) is not None:
             huggingface.follow(module.Trainer, lambda trainer: trainer.callbacks)
 
-    @contained("a callback")
+    @guarded
     def on_log(
         self, args: Any = None, state: Any = None, control: Any = None, logs: Any = None, **_: Any
     ) -> None:
-        session, wanted = current.session, self._logs_timers or self._logs_temperature
-        if logs is None or session is None or self._loop is None:
+        if logs is None or self._loop is None:
             return
-        if wanted:
-            self._loop.cut_iteration()
-            session.worker.catch_up(Deadline(_TIMERS_S), session.metrics.meter.fold)
-        rank = session.resource.attributes.get(schema.RANK, 0)
-        if wanted and (rank == 0 or not self._rank_zero_only):
-            summary = session.metrics.totals.statistics("")
+        if (self._logs_timers or self._logs_temperature) and (timers := self._loop.timers()):
+            rank, summary = timers
             measured = dict(summary["timers"]) if self._logs_timers else {}
             if self._logs_temperature and "gpu_temperature" in summary:
                 measured["gpu_temperature"] = summary["gpu_temperature"]
-            for name, statistics in measured.items():
-                for statistic, value in statistics.items():
-                    logs[f"telemetry_rank{rank:03}_{name}_{statistic}"] = float(value)
-        plain = {key: value for key, value in logs.items() if isinstance(value, int | float | str)}
-        session.metrics.aggregator.trainer_logs = plain
+            if rank == 0 or not self._rank_zero_only:
+                for name, statistics in measured.items():
+                    for statistic, value in statistics.items():
+                        logs[f"telemetry_rank{rank:03}_{name}_{statistic}"] = float(value)
+        self._loop.keep_trainer_logs(logs)
 
     def _start(self, *, trains: bool) -> TrainerLoop:
         loop = super()._start(trains=trains)
-        if current.session is not None:
-            files = current.session.metrics.files
-            files.all_ranks = not self._rank_zero_only
-            files.summary_dir = self._output_dir or files.summary_dir
+        loop.write_summaries(self._output_dir, all_ranks=not self._rank_zero_only)
         return loop
 
+    @guarded
     def _watch(self, loop: TrainerLoop, trainer: Any) -> None:
         if hasattr(trainer, "callback_handler"):
             super()._watch(loop, trainer)
@@ -82,7 +67,7 @@ class TelemetryCallback(huggingface.TelemetryCallback):
         def resumed(*_: Any, **__: Any) -> None:
             loop.set_step(trainer.state.global_step)
 
-        @contained("a callback")
+        @guarded
         def forwarded(model: Any, args: Any, batch: Any, output: Any) -> None:
             log_batch(batch, loss_in(output))
 

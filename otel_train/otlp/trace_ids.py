@@ -7,7 +7,7 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from otel_train import schema
 from otel_train.cluster.identity import Identity
 from otel_train.record.records import Iteration, Record, TraceWindow, ValidationPart
-from otel_train.record.structure import RANKS_PER_TRACE
+from otel_train.record.traces import RANKS_PER_TRACE
 from otel_train.settings import Settings
 
 

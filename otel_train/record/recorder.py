@@ -5,19 +5,20 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from opentelemetry.trace import SpanContext
 
 from otel_train import schema
 from otel_train.record import values
 from otel_train.record.bridge import Bridge
-from otel_train.record.records import Failure, Record, now_ns
+from otel_train.record.records import Record, now_ns
 from otel_train.runtime.guard import contained, warn_once
 from otel_train.sensors import cuda
 from otel_train.sensors.cuda import Mark
 
 R = TypeVar("R", bound=Record)
+Attributes = Mapping[str, Any] | None
 
 MAX_WAITING = 200_000
 """Records that may wait for the worker; further ones are dropped and counted."""
@@ -39,18 +40,8 @@ class Tape:
             self.dropped += 1
 
 
-class Observer(Protocol):
-    """Follows the phases that are placed by hand, to fill in those that are not."""
-
-    def before(self, name: str) -> None: ...
-
-    def settle(self, failure: Failure | None = None) -> None: ...
-
-    def end_validation(self) -> None: ...
-
-
 class Recorder:
-    """A stack of open records. `Structure` builds loops and iterations from them."""
+    """A stack of open records. `LoopState` builds loops and iterations from them."""
 
     def __init__(
         self,
@@ -63,20 +54,20 @@ class Recorder:
         self.thread = threading.current_thread()
         self.stack: list[Record] = []
         self.publish: Callable[[Record], None] = tape.put
-        self.observer: Observer | None = None
+        self.held: list[Record] = []
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
         self.timeline: cuda.DeviceTimeline | None = None
-        self.ids = tape.ids
+        self._ids = tape.ids
         self._context_of = context_of
         self._bridge: Bridge | None = None
         self._timing: cuda.DeviceTimeline | None = None
         self._nvtx = nvtx
         self._ranges: dict[int, int] = {}
-        self.on_device = nvtx
+        self._on_device = nvtx
         self._awaited: list[Mark] = []
 
-    def open(self, record: R, attributes: Mapping[str, Any] | None = None) -> R:
+    def open(self, record: R, attributes: Attributes = None) -> R:
         """Start `record` inside the innermost open one."""
         stack = self.stack
         if stack:
@@ -84,24 +75,19 @@ class Recorder:
             record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
         else:
             self._bridge = Bridge(self._context)
-        record.id = next(self.ids)
+        record.id = next(self._ids)
         if attributes:
             self.describe(record, attributes)
         stack.append(record)
-        if self.on_device:
+        if self._on_device:
             self._start_on_device(record)
         record.start_ns = now_ns()
         return record
 
-    def close(self, record: Record) -> None:
-        """End `record` now, and pass it on."""
-        self.pause(record)
-        self.publish(record)
-
     def pause(self, record: Record) -> None:
-        """End `record` now, but keep it back. Records above it stay open."""
+        """End `record` now, but do not publish it. Records above it stay open."""
         self.moved_ns = record.end_ns = now_ns()
-        if self.on_device:
+        if self._on_device:
             self._end_on_device(record)
         stack = self.stack
         if stack[-1] is record:
@@ -110,6 +96,16 @@ class Recorder:
             stack.remove(record)
         if not stack and self._bridge is not None:
             self._bridge.close()
+
+    def hold(self) -> None:
+        """Keep back what is published from now on, until `release`."""
+        self.publish = self.held.append
+
+    def release(self) -> None:
+        self.publish = put = self.tape.put
+        for record in self.held:
+            put(record)
+        self.held.clear()
 
     def disconnect(self) -> Tape:
         """Pass nothing on any more, and return the tape that we were writing to."""
@@ -127,7 +123,7 @@ class Recorder:
 
     def adopt(self, record: R, parent: Record | None, start: Record | None = None) -> R:
         """Give `record` its id and place without opening it. It starts with `start`, or now."""
-        record.id = next(self.ids)
+        record.id = next(self._ids)
         record.parent = parent
         record.start_ns = start.start_ns if start else now_ns()
         record.start_mark = start.start_mark if start else None
@@ -156,7 +152,7 @@ class Recorder:
         if self.timeline is None and (index := cuda.device_in_use()) is not None:
             self.timeline = cuda.DeviceTimeline(index)
         if timed and self.timeline is not None:
-            self._timing, self.on_device = self.timeline, True
+            self._timing, self._on_device = self.timeline, True
         return self.timeline
 
     def poll_device(self) -> bool:
@@ -169,8 +165,9 @@ class Recorder:
             self._lose_device()
         return self.timeline is None or self.timeline.idle
 
-    def move_range(self, ended: Record, following: Record) -> None:
-        """Let one NVTX range cover all the windows of a loop."""
+    def replace(self, ended: Record, following: Record) -> None:
+        """Put `following` in the place of an open record. One NVTX range covers both."""
+        self.stack[self.stack.index(ended)] = following
         if ended.id in self._ranges:
             self._ranges[following.id] = self._ranges.pop(ended.id)
 

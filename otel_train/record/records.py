@@ -142,13 +142,46 @@ class Iteration(Record):
     taken: bool = False
     """The worker has read the logs, so later ones need a record of their own."""
 
-    clues: Any = None
-    """The hooks' notes."""
+    # What has happened in it so far, from which the machine tells where it ends.
+    found: bool = False
+    """The hooks began it, so it is theirs to end."""
+    source: int | None = None
+    """The id of the iterator that its first batch came from."""
+    fetched: bool = False
+    unused_batch: bool = False
+    new_pass: bool = False
+    worked: bool = False
+    forward_by_hand: bool = False
+    evaluated: tuple[int | None, ...] = ()
+    optimizers: tuple[int, ...] = ()
+    stepped_twice: bool = False
+
     tally: Any = None
     """The meter's notes."""
 
+    @property
+    def updated(self) -> bool:
+        return self.stepped is not None and self.stepped.end_ns > 0
+
     def release(self) -> None:
         self.place = self.stepped = None
+
+
+@dataclass(slots=True)
+class LoaderPass:
+    """One pass of `ot.iterations` over its loader."""
+
+    accumulate: int
+    iteration: Iteration | None = None
+    batches: int = 0
+    """Those of `iteration`."""
+    fetch: Record | None = None
+    body_works: bool = False
+    """The loop's body records something, so a batch with no record after it was not used."""
+
+    @property
+    def open_iteration(self) -> Iteration | None:
+        return None if self.iteration is None or self.iteration.end_ns else self.iteration
 
 
 class Note(Record):

@@ -12,7 +12,7 @@ from otel_train import settings
 from otel_train.runtime import dynamo, guard
 
 if TYPE_CHECKING:
-    from otel_train.record.structure import Structure
+    from otel_train.record.machine import LoopMachine
     from otel_train.runtime.session import Session
 
 session: "Session | None" = None
@@ -22,12 +22,12 @@ defaults: dict[str, Any] = {}
 """Settings beneath the user's arguments and above the environment, for `testing`."""
 overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
-watcher: "Callable[[Structure | None], None] | None" = None
-"""Told of each new run's structure, and of None just before a run ends."""
+watcher: "Callable[[LoopMachine | None], None] | None" = None
+"""Told of each new run's machine, and of None just before a run ends."""
 
 
 class _Threads(threading.local):
-    structure: "Structure | None" = None
+    machine: "LoopMachine | None" = None
 
 
 threads = _Threads()
@@ -66,22 +66,22 @@ def start(arguments: Mapping[str, Any]) -> None:
             session, _arguments = Session(loaded), given
             if unused is not None:
                 session.take_over(unused)
-            threads.structure = session.new_structure()
+            threads.machine = session.new_structure()
             _prepare_exit()
             if watcher is not None:
-                watcher(threads.structure)
+                watcher(threads.machine)
 
 
-def attach() -> "Structure | None":
-    """Give this thread its structure, starting a run if there is none. None if switched off."""
+def attach() -> "LoopMachine | None":
+    """Give this thread its machine, starting a run if there is none. None if switched off."""
     if off:
         return None
     if session is None:
         start(_arguments)
     with _lock:
-        if session is not None and threads.structure is None:
-            threads.structure = session.new_structure()
-        return threads.structure
+        if session is not None and threads.machine is None:
+            threads.machine = session.new_structure()
+        return threads.machine
 
 
 def stop(timeout_s: float | None = None) -> None:

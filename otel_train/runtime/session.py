@@ -21,9 +21,9 @@ from otel_train.metrics.rows import Row
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import MAX_EVENTS, Encoder
 from otel_train.otlp.trace_ids import TraceIds
+from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import Break, Failure, Iteration, Loop, Record, now_ns
-from otel_train.record.structure import Structure
 from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import contained
 from otel_train.runtime.sigterm import Sigterm
@@ -52,7 +52,7 @@ class Session:
         self.world_size = 1
         self.between_iterations: Callable[[], None] | None = None
         self.exiting = False
-        self._structures: list[Structure] = []
+        self._structures: list[LoopMachine] = []
         self._loops = itertools.count()
         self._tape = Tape()
         self._wall_offset_ns = time.time_ns() - now_ns()
@@ -96,9 +96,9 @@ class Session:
             self.first_step = unused.first_step
         self.resource.take_layout(unused.resource)
 
-    def new_structure(self) -> Structure:
+    def new_structure(self) -> LoopMachine:
         recorder = Recorder(self._tape, self._context_of, nvtx=self.settings.nvtx)
-        structure = Structure(self, recorder, self.first_step)
+        structure = LoopMachine(self, recorder, self.first_step)
         alive = [s for s in self._structures if s.recorder.stack or s.recorder.thread.is_alive()]
         self._structures = [*alive, structure]
         return structure
@@ -141,14 +141,13 @@ class Session:
         delivered = self._destinations.flush(deadline)
         return all([framed, merged, delivered, self.metrics.files.flush(deadline)])
 
-    def before_group_ends(self, structure: Structure) -> None:
+    def before_group_ends(self, structure: LoopMachine) -> None:
         """Rank 0's store ends with its process group, so the last window must get there first."""
         address = store.find()
         if address is None or address.outlives_group:
             return
         self._settle()
-        if (observer := structure.recorder.observer) is not None:
-            observer.end_validation()
+        structure.end_validation()
         structure.cut_iteration()
         self._tape.put(Break())
         self._catch_up()
@@ -180,10 +179,9 @@ class Session:
     def abandon(self) -> None:
         """In a forked child: record nothing more for the parent's run."""
         for structure in self._structures:
-            structure.interrupt(Failure(message="fork"))
-            structure.recorder.stack.clear()
+            structure.forked()
 
-    def _mine(self) -> Structure | None:
+    def _mine(self) -> LoopMachine | None:
         thread = threading.current_thread()
         return next((s for s in self._structures if s.recorder.thread is thread), None)
 
@@ -207,7 +205,7 @@ class Session:
                 continue
             if failure is None and structure is self._mine() and all(r.auto for r in stack):
                 self._gave_up = True
-                structure.close(stack[0])
+                structure.end_program()
             else:
                 ended = Failure(message="shutdown", interrupted=True, is_error=False)
                 structure.interrupt(failure or ended)
@@ -225,8 +223,8 @@ class Session:
 
     def _before_wandb_finish(self) -> list[Row]:
         mine = self._mine()
-        if mine is not None and (observer := mine.recorder.observer) is not None:
-            observer.end_validation()
+        if mine is not None:
+            mine.end_validation()
         self._catch_up()
         self.worker.catch_up(Deadline(WORKER_S), self._peek)
         return self.metrics.exchange.conclude(Deadline(GLANCE_S if self._failed else PEERS_S / 2))

@@ -8,8 +8,8 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.cluster import store as stores
+from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
-from otel_train.record.structure import Structure
 from otel_train.runtime.background import Background, Deadline
 from otel_train.runtime.guard import logger
 
@@ -29,7 +29,7 @@ class Watchdog:
         self,
         hang_timeout_s: float | None,
         warm_up: int,
-        structures: Callable[[], list[Structure]],
+        structures: Callable[[], list[LoopMachine]],
         peers: "PeerActivity",
         report: Callable[[Record], None],
     ) -> None:
@@ -91,12 +91,12 @@ class Watchdog:
         adaptive_s = min(max(LEAST_S, PAUSES * self._longest_s), group_s / 2)
         return self._timeout_s or adaptive_s, group_s
 
-    def _is_slow(self, structure: Structure, stack: list[Record]) -> bool:
+    def _is_slow(self, structure: LoopMachine, stack: list[Record]) -> bool:
         window = structure.window
         warming_up = window is None or window.loop.iterations < self._warm_up
         return warming_up or any(record.name in _SLOW for record in stack)
 
-    def _raise_alarm(self, structure: Structure, stack: list[Record], joining: bool) -> None:
+    def _raise_alarm(self, structure: LoopMachine, stack: list[Record], joining: bool) -> None:
         real = [record for record in stack if not record.void]
         iteration = structure.iteration
         hang = structure.recorder.adopt(Record(), None)
@@ -157,7 +157,7 @@ class PeerActivity:
             return None
 
 
-def _joining(structure: Structure) -> bool:
+def _joining(structure: LoopMachine) -> bool:
     frame = sys._current_frames().get(structure.recorder.thread.ident or 0)
     return frame is not None and any(
         each.f_code.co_name == JOINING for each, _ in traceback.walk_stack(frame)

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from otel_train import schema
 from otel_train.cli.run import children
 from otel_train.integrations import huggingface, lightning
-from otel_train.record.records import Failure
+from otel_train.record.machine import LoopMachine, warn_of_no_iterations
 from otel_train.runtime import current
 from otel_train.runtime.guard import contained, warn_once
 
 if TYPE_CHECKING:
     from otel_train.hooks.install import Lease
-    from otel_train.record.structure import Structure
 
 _tracer: "_Tracer | None" = None
 
@@ -58,34 +56,23 @@ class _Tracer:
             current.attach()
 
     @contained("following the run")
-    def follow(self, structure: "Structure | None") -> None:
+    def follow(self, machine: LoopMachine | None) -> None:
         """A run starts, or is about to end: the script may have settings of its own."""
         if not self._at_home():
             return
         self.forget_if_idle()
         self._release()
-        if structure is not None:
-            self._following = True
+        self._following |= machine is not None
+        if machine is not None and not machine.hooked:
             from otel_train.hooks.install import Lease
 
-            self._lease = Lease(structure)
-            if self._lease.finder is not None:
-                self._lease.finder.opens_loop = True
+            self._lease = Lease(machine, opens_loop=True)
 
     @contained("following the run")
     def forget_if_idle(self) -> None:
         """Leave no run behind that holds nothing but the set-up of another."""
-        finder = self._lease.finder if self._lease and self._at_home() else None
-        if finder is None or finder.trained or finder.boundaries.started or _has_peers():
-            return
-        recorder = finder.recorder
-        ended = list(recorder.tape.records)
-        if recorder.stack[1:] or any(_by_hand(record) for record in recorder.stack + ended):
-            return
-        for window in recorder.stack[:]:
-            recorder.pause(window)
-        finder.structure.window, finder.structure.loops = None, 0
-        recorder.tape.records.clear()
+        if self._lease is not None and self._at_home() and not _has_peers():
+            self._lease.machine.forget_if_idle()
 
     @contained("the end of the script")
     def finish(self, error: BaseException | None, *, advise: bool) -> None:
@@ -93,11 +80,8 @@ class _Tracer:
             return
         if self.launched or not advise:
             self.forget_if_idle()
-        finder = self._lease.finder if self._lease else None
-        if finder is not None and (stack := finder.recorder.stack):
-            failure = Failure.of(error)
-            if failure is not None or all(record.auto for record in stack):
-                finder.structure.close(stack[0], failure)
+        if self._lease is not None:
+            self._lease.machine.end_program(error)
         self._release()
         current.watcher = None
         if advise and error is None and not (self._trained or self.launched or current.off):
@@ -105,17 +89,15 @@ class _Tracer:
 
     def _advise(self) -> None:
         if self._following:
-            from otel_train.hooks.finder import warn_of_no_iterations
-
             warn_of_no_iterations()
         else:
             warn_once("no torch", "nothing was traced: the script's main thread imported no torch")
 
     def _release(self) -> None:
         lease, self._lease = self._lease, None
-        if lease is not None and lease.finder is not None:
-            self._trained |= lease.finder.trained
-            lease.release(advise=False)
+        if lease is not None:
+            self._trained |= lease.machine.has_trained()
+            lease.release()
 
     def _at_home(self) -> bool:
         return self._home == (os.getpid(), threading.get_ident())
@@ -152,7 +134,3 @@ def _has_peers() -> bool:
     import torch.distributed as dist
 
     return dist.is_available() and dist.is_initialized()
-
-
-def _by_hand(record: Any) -> bool:
-    return not record.auto and record.name != schema.GC

@@ -1,5 +1,6 @@
 """Joins the module calls of one micro-batch, such as a model and its loss, into one forward."""
 
+from otel_train import schema
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import Record
 
@@ -14,21 +15,28 @@ class PausedForward:
         self._recorder = recorder
         self._waits: list[Record] = []
 
-    def pause(self, forward: Record) -> None:
-        self._recorder.pause(forward)
-        self.record = forward
-
-    def hold(self, wait: Record) -> None:
-        """End a wait that is part of the forward if that goes on, as when features are gathered."""
-        self._recorder.pause(wait)
-        self._waits.append(wait)
+    def take(self, record: Record) -> bool:
+        """End `record` and keep it back, if it is a forward or may turn out to be in this one."""
+        stack, forward = self._recorder.stack, self.record
+        if not stack or stack[-1] is not record or record.void:
+            return False
+        if record.name is schema.FORWARD:
+            self.record = record
+        elif record.name is schema.COLLECTIVE and forward and forward.parent is record.parent:
+            # A wait is part of the forward if that goes on, as when features are gathered.
+            self._waits.append(record)
+        else:
+            return False
+        self._recorder.pause(record)
         if len(self._waits) >= _MAX_WAITS:
             self.end()
+        return True
 
     def resume(self) -> Record | None:
-        """Open the forward again, if there is one and nothing else has been opened since."""
+        """Open the forward again, if nothing else has been opened since. Otherwise end it."""
         forward = self.record
         if forward is None or forward.parent is not self._recorder.stack[-1]:
+            self.end()
             return None
         for wait in self._waits:
             wait.parent = forward
@@ -44,7 +52,5 @@ class PausedForward:
     def drop(self) -> None:
         """Forget the forward, without giving it a span."""
         self.record = None
-        if self._waits:
-            for wait in self._waits:
-                self._recorder.publish(wait)
-            self._waits.clear()
+        while self._waits:
+            self._recorder.publish(self._waits.pop(0))

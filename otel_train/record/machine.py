@@ -1,0 +1,696 @@
+"""The state machine of one thread's loop: first its events, by who reports them, then its rules.
+
+The rules say when an iteration starts and ends, what is validation, and what an epoch is.
+docs/hooks.md states them for users. A `begin_` event that returns a record is followed by `end`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from otel_train import schema
+from otel_train.record.recorder import Attributes
+from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
+from otel_train.record.state import CHECKPOINTS, FRAMES, LoopState
+from otel_train.record.writes import Write
+from otel_train.runtime.guard import UNBALANCED, warn_once
+
+MAX_DEPTH = 100
+
+_PASSES = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
+_OPAQUE = frozenset({*_PASSES, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
+"""What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
+_REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
+"""If a hook has opened one of these, the same phase placed by hand takes its place."""
+_HIDE_WAITS = frozenset({*CHECKPOINTS, *schema.WAIT_PHASES, schema.COMPILE})
+_NEVER_NESTED = frozenset({*_PASSES, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT})
+_LOOPS = (schema.TRAINING_LOOP, schema.VALIDATION_LOOP)
+
+_MAX_HELD = 1000
+_MAX_BACKWARDS = 2000
+_UNWINDING_NS = 200_000_000
+_ADVICE = (
+    "wrap the batches in `ot.iterations(...)`, or each update in `with ot.iteration():`. "
+    "The hooks need a `torch.optim` step in the thread of the instrumented call."
+)
+
+
+class LoopMachine(LoopState):
+    """The only writer of the loop's state. Its public methods are the events, and two questions."""
+
+    hooked = False
+    """Hooks report to it, so it looks for the iterations that nobody places."""
+    _opens_loop = False
+    """No call marks the training loop, so it starts with the first span."""
+    _counts_epochs = True
+    """False while a trainer says which epoch it is in."""
+    _updated = _saw_forward = False
+    _step_at_hooks_on = 0
+    _backward: Record | None = None
+    """The last backward pass that the hooks saw."""
+    _step: Record | None = None
+    """The optimizer step that the hooks have open."""
+    _inner_steps = 0
+    _held_fetch: Record | None = None
+    _abandoned: Iteration | None = None
+    """An iteration that ended as its `for` loop was left, by `break` or by an exception."""
+
+    def inside(self) -> str | None:
+        """The outermost open phase that hides what torch does inside it."""
+        for record in self.recorder.stack:
+            if record.name in _OPAQUE and not record.void:
+                return record.name
+        return None
+
+    def has_trained(self) -> bool:
+        """Whether there has been an update since `hooks_on`."""
+        return self._updated or self.next_step > self._step_at_hooks_on + 1
+
+    # Events from the hooks. Loaders, modules and optimizers are known by their ids.
+
+    def hooks_on(self, *, opens_loop: bool = False) -> None:
+        self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self.next_step
+        self._updated = self._saw_forward = self._looped = False
+        self._counts_epochs = True
+
+    def hooks_off(self) -> None:
+        self.hooked = False
+        self._settle()
+        if self._looped and not (self._failed or self._opens_loop or self.has_trained()):
+            warn_of_no_iterations()
+
+    def begin_fetch(self, source: int, *, first: bool, grad: bool) -> Record | None:
+        """A loader is asked for a batch; `first` if that begins a pass over it."""
+        inside = self.inside()
+        if inside is None:
+            self._before_fetch(source, grad=grad)
+        if inside in (None, schema.DATALOADING) and (iteration := self.iteration) is not None:
+            iteration.source = iteration.source or source
+            iteration.new_pass |= first and iteration.source == source
+        return self._open_phase(schema.DATALOADING, auto=True) if inside is None else None
+
+    def begin_forward(
+        self, module: int, *, learns: bool, evaluates: bool, trained: bool, accessory: bool
+    ) -> Record | None:
+        """The outermost module, or a compiled function, is called. Such calls in a row are one.
+
+        It `learns` if it builds a graph for training, and `evaluates` if it is in eval mode
+        instead. It is `trained` if it has ever learned in train mode. An `accessory`, such as a
+        metric or a loss, has no weights where another module has.
+        """
+        inside = self.inside()
+        if inside is None and not (accessory and self._between_batches()):
+            self._before_forward(module, evaluates=evaluates, trained=trained)
+        elif inside is not schema.FORWARD:
+            return None
+        if learns:
+            self._trains()
+        iteration = self.iteration
+        if inside is not None or iteration is None or iteration.forward_by_hand:
+            return None
+        if (resumed := self._paused.resume()) is not None:
+            return resumed
+        iteration.unused_batch = False
+        return self._open_phase(schema.FORWARD, auto=True)
+
+    def end_microbatch(self) -> None:
+        """The next call of a module is a new forward."""
+        self._paused.end()
+
+    def begin_backward(self) -> Record | None:
+        inside, stack = self.inside(), self.recorder.stack
+        if inside is schema.FORWARD and stack[-1].name is schema.FORWARD and stack[-1].auto:
+            # The module is a whole training step, as a LightningModule under DDP can be.
+            self._end(stack[-1])
+            inside = self.inside()
+        if inside is not None:
+            return None
+        self._before_backward()
+        self._backward = self._open_phase(schema.BACKWARD, auto=True)
+        return self._backward
+
+    def begin_step(self, optimizer: int) -> None:
+        """An optimizer steps, until `end_step`. torch does not report the end if it raises."""
+        if self._step is not None:
+            # One optimizer can wrap another, or call its base class's step.
+            self._inner_steps += 1
+            return
+        self._step, self._inner_steps = self._open_step(optimizer), 0
+        outer = self.recorder.innermost(schema.OPTIMIZER_STEP)
+        if outer is not None and outer.auto and outer.attributes:
+            outer.attributes.pop(schema.SKIPPED, None)
+
+    def end_step(self) -> None:
+        if self._inner_steps:
+            self._inner_steps -= 1
+        elif (step := self._step) is not None:
+            self._step = None
+            self._end(step)
+
+    def begin_scaled_step(self, optimizer: int) -> Record | None:
+        """A scaler's step ends the iteration even if it is skipped: if no `begin_step` follows."""
+        return self._open_step(optimizer, {schema.SKIPPED: True})
+
+    def end_compiled_step(self, function: int, forward: Record | None) -> None:
+        """A compiled function has returned, and has stepped an optimizer."""
+        if forward is not None and forward in self.recorder.stack:
+            # Only the first call shows what a function does, so its span was opened as a forward.
+            forward.name = schema.OPTIMIZER_STEP
+            if self.iteration is not None:
+                self.iteration.stepped = forward
+            self._end(forward)
+            self.end_update()
+        elif (step := self._open_step(function)) is not None:
+            # The function is a whole update, and its step is what came after the backward pass.
+            if (backward := self._backward) is not None:
+                step.start_ns, step.start_mark = backward.end_ns, backward.end_mark
+            self._end(step)
+
+    def begin_checkpoint(self, name: str, attributes: Mapping[str, Any]) -> Record | None:
+        if (outer := self.recorder.innermost(name)) is not None:
+            # The user's own span may not know the path that we do.
+            if schema.CHECKPOINT_PATH not in (outer.attributes or ()):
+                self.recorder.describe(outer, {**attributes, **(outer.attributes or {})})
+            return None
+        if self.inside() is not None:
+            return None
+        self._before_interlude(name)
+        self._ensure_loop()
+        return self._open_checkpoint(name, attributes, auto=True)
+
+    def begin_write(self) -> Write | None:
+        """The open save goes on in the background."""
+        if (save := self.recorder.innermost(schema.CHECKPOINT_SAVE)) is None:
+            return None
+        save.set(schema.CHECKPOINT_MODE, "async")
+        return Write(self.recorder, save)
+
+    def begin_wait(self, operation: str) -> Record | None:
+        """This rank starts to wait for others."""
+        for record in self.recorder.stack:
+            if record.name in _HIDE_WAITS:
+                return None
+        timeline = self.recorder.timeline
+        if timeline is not None and timeline.on_side_stream:
+            return None
+        if self.inside() is None:
+            self._leave_finished_validation()
+        self._ensure_loop()
+        return self._open_phase(schema.COLLECTIVE, {schema.COLLECTIVE_OP: operation}, auto=True)
+
+    def begin(self, name: str) -> Record | None:
+        """Something begins that says nothing about the iteration."""
+        if self.recorder.innermost(name) or (name is schema.OPTIMIZER_INIT and self.inside()):
+            return None
+        self._ensure_loop()
+        return self._open_phase(name, auto=True)
+
+    def end(self, record: Record, error: BaseException | None = None) -> None:
+        if record.name is schema.DATALOADING:
+            exhausted = isinstance(error, StopIteration)
+            record.void |= exhausted and not record.shared
+            self._end(record, error)
+            self._after_fetch(exhausted=exhausted)
+        elif error is not None or not self._paused.take(record):
+            self._end(record, error)
+
+    def collected_garbage(self, start_ns: int, end_ns: int) -> None:
+        """Any thread may report this, and in the middle of any line of ours."""
+        for parent in self.recorder.stack[-1:]:
+            if 0 < parent.start_ns <= start_ns:
+                record = self.recorder.adopt(Record(), parent)
+                record.name, record.start_ns, record.end_ns = schema.GC, start_ns, end_ns
+                self.recorder.publish(record)
+
+    # Events from the user's code
+
+    def enter(self, name: str, attributes: Attributes = None, step: int | None = None) -> None:
+        """A phase is placed by hand. `step` is for an iteration."""
+        if self.hooked:
+            self._before_by_hand(name)
+        if name in _NEVER_NESTED:
+            stack = self.recorder.stack
+            if stack and stack[-1].name is name and not stack[-1].void:
+                self._open_void(name)
+            else:
+                self._open_phase(name, attributes)
+        elif name is schema.ITERATION:
+            self._enter_iteration(attributes, step)
+        elif name is schema.TRAINING_LOOP:
+            self._enter_loop(attributes)
+        elif name is not schema.VALIDATION_LOOP and name not in CHECKPOINTS:
+            self._open_phase(name, attributes)
+        elif self.recorder.innermost(name):
+            self._open_void(name)
+        elif name is schema.VALIDATION_LOOP:
+            self._open_validation(attributes)
+        else:
+            self._open_checkpoint(name, attributes)
+
+    def exit(self, name: str, error: BaseException | None = None) -> None:
+        if (record := self._placed_by_hand(name)) is not None:
+            self._end(record, error)
+        elif name is schema.ITERATION and self._cut_short:
+            self._cut_short -= 1
+        else:
+            warn_once(UNBALANCED, f"{name!r} was stopped, but was not open")
+
+    def end_forgotten(self, name: str) -> None:
+        """`start` is called, so an open phase of this name was never stopped."""
+        # A callback may start its loop inside an instrumented function. And an iteration outside
+        # an open validation loop is not this one's predecessor.
+        if name in _LOOPS or (name is schema.ITERATION and self.iteration is None):
+            return
+        stack, forgotten = self.recorder.stack, self._placed_by_hand(name)
+        if forgotten is None and len(stack) >= MAX_DEPTH:
+            forgotten = stack[-1]
+        if forgotten is not None:
+            warn_once(UNBALANCED, f"{forgotten.name!r} was never stopped, so it ends here")
+            self._end(forgotten)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._logs.add(values, self.iteration, self.validation)
+
+    def set_step(self, step: int) -> None:
+        self.next_step = step
+        if self.iteration is not None and not self.iteration.decided:
+            self.iteration.step = step
+        else:
+            self._step_was_set = any(type(r) is Iteration for r in self.recorder.stack)
+
+    def begin_batch(self, loader: LoaderPass) -> None:
+        """`ot.iterations` asks its loader for a batch."""
+        if (iteration := loader.open_iteration) is not None:
+            loader.body_works = loader.body_works or self._body_worked(loader, iteration)
+            if loader.batches >= loader.accumulate:
+                self._end(iteration)
+        if loader.open_iteration is None:
+            if self.hooked:
+                self._before_by_hand(schema.ITERATION)
+            if self.iteration is not None and self.iteration.auto:
+                self._end(self.iteration)
+            loader.batches = 0
+            if self.iteration is None:
+                if loader.fetch is None and self.validation is None:
+                    self._epoch = next(self._passes)
+                # Undecided until the loader shows that it has another batch.
+                loader.iteration = self._open_iteration(auto=True)
+        if self.hooked:
+            self._before_by_hand(schema.DATALOADING)
+        loader.fetch = self._open_phase(schema.DATALOADING)
+
+    def end_batch(self, loader: LoaderPass, error: BaseException | None = None) -> None:
+        """The loader has answered, with `StopIteration` if it has no more."""
+        if (fetch := loader.fetch) is None:
+            return
+        iteration = loader.open_iteration
+        if isinstance(error, StopIteration):
+            fetch.void = not fetch.shared
+            self._end(fetch)
+            if iteration is not None and iteration.decided:
+                self._end(iteration)
+            elif iteration is not None:
+                self._discard(iteration)
+            return
+        loader.batches += 1
+        if iteration is not None and not iteration.decided:
+            self._make_training(iteration)
+        self._end(fetch if error is None else iteration or fetch, error)
+
+    def leave_batches(self, loader: LoaderPass) -> None:
+        """The `for` loop over `ot.iterations` is left early."""
+        if (iteration := loader.open_iteration) is not None:
+            # A `break` at the top of the body: the batch was fetched, but no update was done.
+            idle = loader.batches == 1 and not self._body_worked(loader, iteration)
+            left = Failure(message="break", interrupted=True, is_error=False)
+            self._end(iteration, left if idle and loader.body_works else None)
+            # Python does not tell a generator why its loop was left. If it was an exception, that
+            # reaches the enclosing span next, and then marks this iteration too.
+            self._abandoned = iteration
+
+    # Events from a trainer
+
+    def adopt_loop(self) -> bool:
+        """Take over a loop that `otel-train run` has begun, as the script made an optimizer."""
+        window = self.window
+        if window is None or not window.auto or window.loop.iterations:
+            return False
+        self.end_validation()
+        window.auto = False
+        return True
+
+    def begin_update(self) -> None:
+        """It is about to work on an update, or on one of its batches. It may have fetched."""
+        if self.inside() is None:
+            self._paused.end()
+            iteration = self.iteration or self._start()
+            validated = iteration.worked and not iteration.decided
+            if iteration.found and (iteration.stepped or validated):
+                self._next(iteration)
+
+    def end_update(self) -> None:
+        """An update is done, maybe by an optimizer that we cannot see."""
+        self._updated = True
+        if self.inside() is None:
+            self._before_step(None)
+            if (iteration := self.iteration) and iteration.found and not iteration.stepped:
+                self._finish(iteration)
+
+    def cut_iteration(self) -> None:
+        """What follows is no part of the last update."""
+        self._paused.end()
+        self._cut(self.iteration)
+
+    def set_epoch(self, epoch: int | None) -> None:
+        """With None, the passes over the loader count again."""
+        self._counts_epochs = epoch is None
+        if epoch is not None:
+            self._epoch = epoch
+            if self.iteration is not None and not self.iteration.decided:
+                self.iteration.epoch = epoch
+
+    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
+        if (record := self.recorder.innermost(name)) is not None:
+            self.recorder.describe(record, attributes)
+
+    def hold_fetch(self) -> bool:
+        """End the open fetch, if that is innermost. It gets a span only if `use_fetch` follows."""
+        stack = self.recorder.stack
+        self._held_fetch = stack[-1] if stack and stack[-1].name is schema.DATALOADING else None
+        if self._held_fetch is not None:
+            self.recorder.pause(self._held_fetch)
+        return self._held_fetch is not None
+
+    def use_fetch(self) -> None:
+        fetch, self._held_fetch = self._held_fetch, None
+        if fetch is not None:
+            self.recorder.publish(fetch)
+
+    # Events from the session and from `otel-train run`
+
+    def end_validation(self) -> None:
+        """End a validation loop that the hooks found, as nothing more will come of it."""
+        self._settle()
+        if self.validation is not None and self.validation.auto:
+            self._end(self.validation)
+
+    def end_program(self, error: BaseException | None = None) -> None:
+        """Without an error, the user's open blocks are left for `interrupt`."""
+        stack = self.recorder.stack
+        if stack and (Failure.of(error) is not None or all(record.auto for record in stack)):
+            self._end(stack[0], error)
+
+    def forget_if_idle(self) -> None:
+        """Drop all records, if they hold nothing but the set-up of another run."""
+        stack, ended = self.recorder.stack, self.recorder.tape.records
+        by_hand = any(not r.auto and r.name != schema.GC for r in [*stack, *ended.copy()])
+        if not (self.has_trained() or self._searches or stack[1:] or by_hand):
+            for record in stack[:]:
+                self.recorder.pause(record)
+            self.window, self._looped = None, False
+            ended.clear()
+
+    def interrupt(self, failure: Failure) -> None:
+        """End all that is open, and record no more. Any thread may call this."""
+        tape, end_ns = self.recorder.disconnect(), now_ns()
+        if failure.exception_type:
+            self._blame_abandoned(failure)
+        ended, stack = self.recorder.held[:], self.recorder.stack[::-1]
+        if self.validation is not None and (part := self.validation.part) is not None:
+            part.end_ns = end_ns
+            ended.append(part)
+        for record in stack:
+            record.end_ns, record.failure, record.end_mark = end_ns, failure, None
+            if isinstance(record, TraceWindow):
+                record.last = True
+        for record in [*ended, *stack]:
+            tape.put(record)
+
+    def forked(self) -> None:
+        """In a forked child: record nothing more for the parent's run."""
+        self.recorder.disconnect()
+        self.recorder.stack.clear()
+
+    # Rules: where an iteration that nobody has placed starts and ends
+
+    def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
+        self._paused.end()
+        if (step := self._step) is not None and not self.recorder.innermost(schema.FORWARD):
+            self._step, self._inner_steps = None, 0
+            if step in self.recorder.stack:
+                self._close_one(step, Failure(message="the optimizer's step raised"))
+        iteration = self.iteration or self._start()
+        iteration.forward_by_hand = False
+        validates = iteration.validation is not None or not iteration.decided
+        other_loader = source is not None and iteration.source not in (None, source)
+        if iteration.found and (iteration.stepped or (iteration.worked and validates)):
+            self._next(iteration)
+        elif len(self.recorder.held) > _MAX_HELD:
+            self._trains()
+        elif other_loader and iteration.validation is None and (iteration.worked or not grad):
+            # In mid-iteration, it brings more of the same update, or a validation loop.
+            self._set_aside(iteration)
+            self._start()
+
+    def _after_fetch(self, *, exhausted: bool) -> None:
+        if (iteration := self.iteration) is not None:
+            if not exhausted:
+                iteration.fetched = iteration.unused_batch = True
+            elif iteration.found and not iteration.fetched and not iteration.worked:
+                self._discard(iteration)
+
+    def _before_forward(
+        self, module: int | None = None, *, evaluates: bool = False, trained: bool = False
+    ) -> None:
+        self._saw_forward = True
+        iteration = self.iteration or self._start()
+        if iteration.stepped and not iteration.stepped.end_ns:
+            pass  # The optimizer calls its closure.
+        elif iteration.found and iteration.stepped:
+            led_by_fetch = iteration.fetched and not iteration.unused_batch
+            if not led_by_fetch or iteration.stepped_twice or (evaluates and trained):
+                iteration = self._next(iteration)
+        elif not iteration.fetched and not iteration.decided and module in iteration.evaluated:
+            # Without a loader, the only sign of a new batch is that the model is called again.
+            iteration = self._next(iteration)
+        iteration.worked = True
+        if evaluates and module not in iteration.evaluated:
+            iteration.evaluated += (module,)
+
+    def _before_backward(self) -> None:
+        self._paused.end()
+        iteration = self.iteration or self._start()
+        if iteration.found and iteration.updated and not iteration.fetched:
+            iteration = self._next(iteration)
+        self._trains()
+        iteration = self.iteration or iteration
+        iteration.worked, iteration.forward_by_hand = True, False
+        if iteration.found and iteration.backwards >= _MAX_BACKWARDS:
+            warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
+
+    def _before_step(self, optimizer: int | None) -> None:
+        self._updated = True
+        self._paused.end()
+        self._trains()
+        if (iteration := self.iteration) is not None:
+            iteration.worked = True
+            if optimizer in iteration.optimizers:
+                iteration.stepped_twice = True
+            elif optimizer is not None:
+                iteration.optimizers += (optimizer,)
+
+    def _before_iteration(self) -> None:
+        """The user's iteration takes over one that has only fetched, and follows any other."""
+        self._updated = True
+        self._paused.end()
+        if (iteration := self.iteration) is not None and iteration.found:
+            if iteration.worked:
+                self._finish(iteration)
+            else:
+                self._count_pass(iteration)
+        self._leave_finished_validation()
+
+    def _before_interlude(self, name: str) -> None:
+        """A checkpoint starts, or a validation loop that is placed by hand."""
+        self._paused.end()
+        if (iteration := self.iteration) is not None and iteration.found:
+            if not iteration.decided and iteration.worked:
+                self._finish(iteration)
+            elif name is schema.VALIDATION_LOOP:
+                self._set_aside(iteration)
+        self._leave_finished_validation()
+
+    def _before_by_hand(self, name: str) -> None:
+        """A phase that is placed by hand is the same sign as its hook, and wins over that."""
+        ours = self.recorder.innermost(name) if name in _REPLACEABLE else None
+        if ours is not None and ours.auto:
+            ours.void = True
+            if name is schema.BACKWARD and self.iteration is not None:
+                self.iteration.backwards -= 1
+        elif self.inside() is not None:
+            return
+        elif name is schema.DATALOADING:
+            self._before_fetch()
+            self._after_fetch(exhausted=False)
+        elif name is schema.FORWARD:
+            self._before_forward()
+            self._paused.drop()
+        elif name is schema.BACKWARD:
+            self._before_backward()
+        elif name is schema.OPTIMIZER_STEP:
+            self._before_step(None)
+        elif name is schema.ITERATION:
+            self._before_iteration()
+        elif name is schema.VALIDATION_LOOP or name in CHECKPOINTS:
+            self._before_interlude(name)
+        else:
+            self._leave_finished_validation()
+        if name is schema.FORWARD and self.iteration is not None:
+            self.iteration.forward_by_hand, self.iteration.unused_batch = True, False
+
+    def _between_batches(self) -> bool:
+        """Whether a backward pass has used up the last batch, and nothing has begun on another."""
+        iteration = self.iteration
+        if iteration is None or self._paused.record is not None:
+            return False
+        return iteration.backwards > 0 and not iteration.unused_batch
+
+    def _open_step(self, optimizer: int, attributes: Attributes = None) -> Record | None:
+        iteration, inside = self.iteration, self.inside()
+        self._updated = True
+        if inside is schema.BACKWARD and iteration is not None:
+            # The optimizer runs in gradient hooks, a parameter at a time.
+            iteration.stepped = self.recorder.innermost(schema.BACKWARD)
+        if inside is not None or self.recorder.innermost(schema.OPTIMIZER_STEP):
+            return None
+        if not self._saw_forward and iteration is not None and iteration.backwards:
+            warn_once(
+                "no forward",
+                "found a backward pass but no forward pass, which the hooks know by the call of "
+                "a module: put yours in `with ot.forward():`",
+            )
+        self._before_step(optimizer)
+        return self._open_phase(schema.OPTIMIZER_STEP, attributes, auto=True)
+
+    def _start(self) -> Iteration:
+        iteration = self._open_iteration(auto=True)
+        iteration.found = True
+        return iteration
+
+    def _next(self, iteration: Iteration) -> Iteration:
+        self._finish(iteration)
+        return self._start()
+
+    # Rules: what is training, what is validation, and what is an epoch
+
+    def _trains(self) -> None:
+        """The open iteration has shown that it trains."""
+        if (iteration := self.iteration) is not None and iteration.found and not iteration.decided:
+            self._count_pass(iteration)
+            self._make_training(iteration)
+
+    def _finish(self, iteration: Iteration) -> None:
+        """An iteration that ends without having shown that it trains is validation."""
+        self._paused.end()
+        if not iteration.decided:
+            self._make_validation(iteration)
+        elif iteration.new_pass and iteration.validation is None:
+            # With accumulation, a pass can begin in mid-iteration.
+            epoch = iteration.epoch
+            self._count_pass(iteration)
+            iteration.epoch = epoch
+        self._close_iteration(iteration)
+
+    def _set_aside(self, iteration: Iteration) -> None:
+        """Validation may follow. A batch that was only fetched may never be trained on."""
+        if iteration.decided or iteration.worked:
+            self._trains()
+        else:
+            self._count_pass(iteration)
+            self._discard(iteration)
+
+    def _settle(self, failure: Failure | None = None) -> None:
+        """A block ends that may hold iterations of ours: decide what is still in doubt."""
+        self._paused.end()
+        if (iteration := self.iteration) is None or not iteration.found or iteration.decided:
+            return
+        if failure is not None and iteration.validation is None:
+            self._trains()
+        elif failure is not None or iteration.worked:
+            self._make_validation(iteration)
+        else:
+            self._discard(iteration)
+
+    def _leave_finished_validation(self) -> None:
+        if self.validation is not None and self.validation.auto and self.iteration is None:
+            self._close_validation(self.validation)
+
+    def _count_pass(self, iteration: Iteration) -> None:
+        """Each new pass over the training loader is an epoch."""
+        by_hand = self.validation is not None and not self.validation.auto
+        if iteration.new_pass and self._counts_epochs and not by_hand:
+            iteration.epoch = self._epoch = next(self._passes)
+        iteration.new_pass = False
+
+    # Rules: loops and iterations that are placed by hand, and the end of any record
+
+    def _ensure_loop(self) -> None:
+        if self._opens_loop and not self._looped and not self.recorder.stack:
+            self._open_loop(auto=True)
+
+    def _enter_loop(self, attributes: Attributes) -> None:
+        if self.window is not None and self.window.auto:
+            self._end(self.window)
+        if self.window is None and self.validation is None:
+            self._open_loop(attributes)
+        else:
+            self._open_void(schema.TRAINING_LOOP)
+
+    def _enter_iteration(self, attributes: Attributes, step: int | None) -> None:
+        iteration = self.iteration
+        if iteration is None:
+            iteration = self._open_iteration(attributes)
+        elif iteration.decided:
+            self._open_void(schema.ITERATION)
+        else:
+            # The hooks began this iteration at its fetch, just before the user's block.
+            iteration.auto = iteration.found = iteration.unused_batch = False
+            iteration.source = None
+            self._make_training(iteration)
+            self.recorder.describe(iteration, attributes or {})
+        if step is not None and iteration.validation is None:
+            iteration.step = step
+        elif step is not None:
+            iteration.set(schema.BATCH, step)
+
+    def _placed_by_hand(self, name: str) -> Record | None:
+        for record in reversed(self.recorder.stack):
+            if record.name == name and not record.auto:
+                return record
+        return None
+
+    def _body_worked(self, loader: LoaderPass, iteration: Iteration) -> bool:
+        """Whether anything was recorded since the last fetch."""
+        moved = loader.fetch is None or self.recorder.moved_ns != loader.fetch.end_ns
+        return moved or iteration.logs is not None
+
+    def _end(self, record: Record, error: BaseException | Failure | None = None) -> None:
+        """End `record` with all that is inside it, unless something else has ended it."""
+        failure = Failure.of(error) if isinstance(error, BaseException) else error
+        if isinstance(record, FRAMES):
+            self._settle(failure)
+            if isinstance(record, TraceWindow):
+                record = self.window or record
+        if record in self.recorder.stack:
+            if failure is not None:
+                self._blame_abandoned(failure)
+            self._close(record, failure)
+
+    def _blame_abandoned(self, failure: Failure) -> None:
+        iteration, self._abandoned = self._abandoned, None
+        just_ended = iteration is not None and now_ns() - iteration.end_ns < _UNWINDING_NS
+        if iteration and just_ended and self.recorder.moved_ns == iteration.end_ns:
+            iteration.failure = failure
+
+
+def warn_of_no_iterations() -> None:
+    warn_once("no iterations", f"found no training iterations: {_ADVICE}")

@@ -1,0 +1,283 @@
+"""What is open in one thread's loop, and the moves that change it. machine.py says when."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+from otel_train import schema
+from otel_train.record import traces
+from otel_train.record.forwards import PausedForward
+from otel_train.record.logs import Logs
+from otel_train.record.recorder import Attributes, Recorder
+from otel_train.record.records import Failure, Iteration, Loop, Record, TraceWindow, Validation
+from otel_train.runtime.guard import UNBALANCED, warn_once
+from otel_train.settings import Settings
+
+CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
+FRAMES = (TraceWindow, Validation, Iteration)
+"""The records that can hold iterations."""
+
+_DEVICE_SEARCHES = 10
+
+
+class SessionLink(Protocol):
+    """What a thread's loop needs from the session."""
+
+    settings: Settings
+    world_size: int
+    between_iterations: Callable[[], None] | None
+
+    def new_loop(self) -> Loop: ...
+
+    def prepare_iterations(self, recorder: Recorder) -> None: ...
+
+    def loop_ended(self, failed: bool) -> None: ...
+
+
+class LoopState:
+    """Other packages may read the public fields. Only the events of `LoopMachine` change them."""
+
+    def __init__(self, session: SessionLink, recorder: Recorder, first_step: int) -> None:
+        self.recorder = recorder
+        self.window: TraceWindow | None = None
+        self.validation: Validation | None = None
+        self.iteration: Iteration | None = None
+        """The innermost open iteration. None between the batches of a validation loop."""
+        self.next_step = first_step
+        self._session = session
+        self._paused = PausedForward(recorder)
+        self._logs = Logs(recorder)
+        self._epoch = 0
+        self._passes = itertools.count()
+        self._searches = 0
+        self._step_was_set = False
+        self._cut_short = 0
+        """Iterations that ended before the user's block did."""
+        self._looped = self._failed = False
+        """A training loop has begun, and the last one ended in an exception."""
+
+    # Opening
+
+    def _open_loop(self, attributes: Attributes = None, *, auto: bool = False) -> None:
+        window = TraceWindow()
+        window.loop, window.auto = self._session.new_loop(), auto
+        self.recorder.open(window, attributes)
+        window.parent = None
+        self.window, self._looped = window, True
+
+    def _open_validation(self, attributes: Attributes) -> None:
+        self._cut(self.iteration)
+        self._prepare()
+        self.validation, self.iteration = self.recorder.open(Validation(), attributes), None
+        self.validation.step = self.next_step
+
+    def _open_iteration(self, attributes: Attributes = None, *, auto: bool = False) -> Iteration:
+        """With `auto` it is undecided. Such a one may start inside another, and merge with it."""
+        if self._searches < _DEVICE_SEARCHES:
+            self._prepare()
+        recorder, validation, outer = self.recorder, self.validation, self.iteration
+        if validation is None and self.window is None:
+            self._open_loop(auto=True)
+        iteration = self.iteration = recorder.open(Iteration(), attributes)
+        iteration.step, iteration.epoch = self.next_step, self._epoch
+        if auto:
+            iteration.auto, iteration.decided = True, False
+            # What ends inside it waits until we know where it belongs.
+            recorder.hold()
+        if validation is not None:
+            traces.place_in_validation(recorder, iteration, validation)
+        elif outer is None and self.window is not None:
+            traces.place_in_window(recorder, iteration, self.window)
+            if not auto:
+                self._turn_window(iteration)
+        return iteration
+
+    def _open_phase(self, name: str, attributes: Attributes = None, auto: bool = False) -> Record:
+        record = Record()
+        record.name, record.auto = name, auto
+        if self.iteration is not None:
+            if name is schema.BACKWARD:
+                self.iteration.backwards += 1
+            elif name is schema.OPTIMIZER_STEP:
+                self.iteration.stepped = record
+        return self.recorder.open(record, attributes)
+
+    def _open_checkpoint(self, name: str, attributes: Attributes, auto: bool = False) -> Record:
+        self._cut(self.iteration)
+        return self._open_phase(name, {schema.STEP: self.next_step, **(attributes or {})}, auto)
+
+    def _open_void(self, name: str) -> None:
+        """A phase inside itself is one thing, and gets one span."""
+        record = Record()
+        record.name, record.void = name, True
+        self.recorder.open(record)
+
+    def _prepare(self) -> None:
+        # Several times, as a model may reach its GPU only after the first batch is loaded.
+        self._searches += 1
+        self._session.prepare_iterations(self.recorder)
+
+    # Deciding what an undecided iteration is
+
+    def _make_training(self, iteration: Iteration) -> None:
+        """It trains, which ends a validation loop around it, unless the user has placed that."""
+        validation, outer = self.validation, self._outer(iteration)
+        if validation is not None and not validation.auto:
+            self._decide(iteration)
+            return
+        if validation is not None:
+            self._close_validation(validation)
+            iteration.validation, iteration.step = None, self.next_step
+            iteration.parent = outer or self.window
+            if outer is None and self.window is not None and not iteration.shared:
+                traces.place_in_window(self.recorder, iteration, self.window)
+        if outer is not None:
+            outer.worked |= iteration.worked
+            self._discard(iteration)
+        else:
+            self._turn_window(iteration)
+            self._decide(iteration)
+
+    def _make_validation(self, iteration: Iteration) -> None:
+        """It validates, in a new validation loop if need be."""
+        if self.validation is None:
+            outer, stack = self._outer(iteration), self.recorder.stack
+            if iteration.shared:
+                self._turn_window(iteration)
+            validation = self.recorder.adopt(Validation(), outer or self.window, iteration)
+            stack.insert(stack.index(iteration), validation)
+            self._cut(outer)
+            validation.auto, validation.step = True, self.next_step
+            self.validation, self.iteration = validation, iteration
+            traces.place_in_validation(self.recorder, iteration, validation)
+        self._decide(iteration)
+
+    def _discard(self, iteration: Iteration) -> None:
+        """It turned out to be no iteration. What happened in it goes to its parent."""
+        outer = None if self.validation else self._outer(iteration)
+        if iteration.shared:
+            self._turn_window(iteration)
+        else:
+            iteration.parent = self.validation or outer or self.window
+        iteration.void = True
+        self.recorder.pause(iteration)
+        self.iteration = outer
+        self._decide(iteration)
+        self._logs.move(iteration, outer, self.validation)
+
+    def _decide(self, iteration: Iteration) -> None:
+        iteration.decided = True
+        self.recorder.release()
+
+    def _outer(self, iteration: Iteration) -> Iteration | None:
+        for record in self.recorder.stack:
+            if type(record) is Iteration and record is not iteration:
+                return record
+        return None
+
+    def _turn_window(self, iteration: Iteration) -> None:
+        window, following = self.window, iteration.parent
+        if following is not window and window is not None and isinstance(following, TraceWindow):
+            self.window = following
+            traces.turn_window(self.recorder, window, following)
+
+    # Closing
+
+    def _close(self, record: Record, failure: Failure | None = None) -> None:
+        """End `record`, and first what was left open inside it."""
+        stack = self.recorder.stack
+        if stack[-1] is not record:
+            for inner in reversed(stack[stack.index(record) + 1 :]):
+                # The user's own spans need not line up with the iterations that we find.
+                if inner.auto and isinstance(inner, FRAMES) and not isinstance(record, FRAMES):
+                    continue
+                if not inner.auto and failure is None:
+                    message = f"{inner.name!r} was still open when {record.name!r} ended"
+                    warn_once(UNBALANCED, message)
+                self._close_one(inner, failure)
+        self._close_one(record, failure)
+
+    def _close_one(self, record: Record, failure: Failure | None) -> None:
+        record.failure = failure
+        if type(record) is Iteration:
+            self._close_iteration(record)
+        elif type(record) is Validation:
+            self._close_validation(record)
+        else:
+            self.recorder.pause(record)
+            if record.name in CHECKPOINTS:
+                _note_file_size(record)
+            if type(record) is TraceWindow:
+                self._end_loop(record)
+            elif not record.void:
+                self.recorder.publish(record)
+
+    def _end_loop(self, window: TraceWindow) -> None:
+        window.last = True
+        self.window = self._logs.last = None
+        self.recorder.publish(window)
+        self._failed = window.failure is not None
+        self._session.loop_ended(self._failed)
+
+    def _close_validation(self, validation: Validation) -> None:
+        recorder = self.recorder
+        recorder.pause(validation)
+        if validation.auto and validation.last is not None:
+            validation.end_ns = validation.last.end_ns
+            validation.end_mark = validation.last.end_mark
+        traces.close_part(recorder, validation)
+        self.validation = validation.last = None
+        outer = recorder.innermost(schema.ITERATION)
+        self.iteration = outer if isinstance(outer, Iteration) else None
+        # Never held back: the undecided iteration that has ended it is not inside it.
+        recorder.tape.put(validation)
+
+    def _cut(self, iteration: Iteration | None) -> None:
+        """End `iteration` if it has done its update: validation or a checkpoint follows."""
+        if iteration is not None and iteration.updated:
+            self._cut_short += not iteration.auto
+            self._close_iteration(iteration)
+
+    def _close_iteration(self, iteration: Iteration) -> None:
+        """What is still open inside it is moved out of it, and stays open."""
+        recorder, stack = self.recorder, self.recorder.stack
+        if recorder.timeline is not None:
+            iteration.set(schema.GPU_MEMORY_PEAK, recorder.timeline.memory_peak())
+            recorder.poll_device()
+        above = None if stack[-1] is iteration else stack[stack.index(iteration) + 1]
+        recorder.pause(iteration)
+        if above is not None:
+            above.parent = iteration.parent
+            if iteration.stepped and iteration.stepped.start_ns < above.start_ns:
+                iteration.end_ns, iteration.end_mark = above.start_ns, above.start_mark
+        self.iteration = None
+        if (validation := iteration.validation) is not None:
+            validation.iterations += 1
+            validation.last = iteration
+        else:
+            self._count(iteration)
+        recorder.publish(iteration)
+        if self._session.between_iterations is not None:
+            self._session.between_iterations()
+
+    def _count(self, iteration: Iteration) -> None:
+        self._logs.last = iteration
+        if self._step_was_set:
+            self._step_was_set = False
+        elif iteration.failure is None or iteration.stepped is not None:
+            self.next_step = iteration.step + 1
+        if self.window is not None:
+            loop = self.window.loop
+            loop.iterations += 1
+            if loop.window_size is None:
+                loop.window_size = self._session.settings.steps_per_trace
+            if loop.window_size is None:
+                loop.window_size = traces.window_size(iteration, self._session.world_size)
+
+
+def _note_file_size(checkpoint: Record) -> None:
+    # The worker would come too late: people write to a temporary name and rename it at once.
+    path = (checkpoint.attributes or {}).get(schema.CHECKPOINT_PATH)
+    if isinstance(path, str) and os.path.isfile(path):
+        checkpoint.set(schema.CHECKPOINT_BYTES, os.path.getsize(path))
