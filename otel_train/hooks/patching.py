@@ -20,7 +20,6 @@ from otel_train.runtime.guard import contain, contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
-End = Callable[[LoopMachine, Record, BaseException | None], None]
 
 _MISSING = object()
 _NOT_THE_USERS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "otel_train"})
@@ -68,7 +67,7 @@ def current_machine() -> LoopMachine | None:
     return machines[0] if len(machines) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
-def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
+def timed(original: F, begin: Begin) -> F:
     """Wrap `original` in the record that `begin(machine, *args, **kwargs)` opens, if any."""
 
     @functools.wraps(original)
@@ -78,14 +77,14 @@ def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
             return original(*args, **kwargs)
         machine = threads.machine or current_machine()
         record = machine and safely(begin, machine, *args, **kwargs)
-        if record is None:
+        if machine is None or record is None:
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            safely(end, machine, record, error)
+            safely(machine.end, record, error)
             raise
-        safely(end, machine, record, None)
+        safely(machine.end, record)
         return result
 
     return wrapper  # type: ignore[return-value]

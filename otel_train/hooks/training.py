@@ -62,20 +62,16 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
         finally:
             in_backward.remove(machine)
+            # If a module's call holds this pass, the calls that follow in it are a new forward.
+            threads.outside_modules = threads.machine
             if sync is not None:
                 safely(sync.end)
 
-    return timed(with_sync, _begin_backward, _end_backward)
+    return timed(with_sync, _begin_backward)
 
 
 def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
     return machine.begin_backward()
-
-
-def _end_backward(machine: LoopMachine, backward: Record, error: BaseException | None) -> None:
-    machine.end(backward, error)
-    # If a module's call holds this backward pass, the calls that follow in it are a new forward.
-    threads.outside_modules = threads.machine
 
 
 class _GradientSync:

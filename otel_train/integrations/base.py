@@ -6,21 +6,11 @@ from typing import Any, TypeVar
 from typing_extensions import Unpack
 
 from otel_train.api import phases
-from otel_train.integrations.counts import count_samples, log_batch, loss_in
+from otel_train.integrations import counts
 from otel_train.integrations.loop import TrainerLoop, Write, guarded
 from otel_train.settings import SettingKeywords, check
 
-__all__ = [
-    "Callback",
-    "ConfiguredCallback",
-    "TrainerLoop",
-    "Write",
-    "count_samples",
-    "guarded",
-    "log_batch",
-    "loss_in",
-    "phases",
-]
+__all__ = ["Callback", "ConfiguredCallback", "TrainerLoop", "Write", "counts", "guarded", "phases"]
 
 C = TypeVar("C", bound="Callback")
 

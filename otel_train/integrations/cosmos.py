@@ -7,15 +7,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from otel_train import schema
-from otel_train.integrations.base import (
-    ConfiguredCallback,
-    Write,
-    count_samples,
-    guarded,
-    log_batch,
-    loss_in,
-    phases,
-)
+from otel_train.integrations.base import ConfiguredCallback, Write, counts, guarded, phases
 from otel_train.settings import SettingKeywords
 
 _MAX_WRITES = 8
@@ -104,7 +96,7 @@ class TelemetryCallback(ConfiguredCallback):
     def _log(self, batch: Any, output: Any, loss: Any, *_: Any, **__: Any) -> None:
         """A model may give the mean, least and greatest number of tokens in its samples."""
         output = output if isinstance(output, Mapping) else {}
-        samples = count_samples(batch) or 1
+        samples = counts.count_samples(batch) or 1
         known: dict[str, Any] = {}
         for ours, theirs in (("tokens", "real"), ("assistant_tokens", "assistant")):
             if (mean := output.get(f"avg_num_{theirs}_tokens")) is not None:
@@ -112,4 +104,4 @@ class TelemetryCallback(ConfiguredCallback):
         for extreme in ("min", "max"):
             if (length := output.get(f"{extreme}_num_real_tokens")) is not None:
                 known[f"{extreme}_tokens"] = length
-        log_batch(batch, loss_in(loss), **known)
+        counts.log_batch(batch, counts.loss_in(loss), **known)

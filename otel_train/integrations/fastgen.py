@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from otel_train import schema
-from otel_train.integrations.base import ConfiguredCallback, guarded, log_batch, loss_in, phases
+from otel_train.integrations.base import ConfiguredCallback, counts, guarded, phases
 from otel_train.settings import SettingKeywords, check
 
 _BRIEF = frozenset({"profiler/avg_iteration_time"})
@@ -89,4 +89,4 @@ class TelemetryCallback(ConfiguredCallback):
 
     @guarded
     def _log(self, batch: Any, output: Any, loss_dict: Any, *_: Any, **__: Any) -> None:
-        log_batch(batch, loss_in(loss_dict, "total_loss"))
+        counts.log_batch(batch, counts.loss_in(loss_dict, "total_loss"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from otel_train.integrations.base import Callback, TrainerLoop, guarded, log_batch, loss_in, phases
+from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
 from otel_train.settings import SettingKeywords
 
 _followed: set[type] = set()
@@ -95,10 +95,10 @@ class TelemetryCallback(Callback):
         def trained(loss: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
             shares = getattr(trainer, "current_gradient_accumulation_steps", None)
             shares = shares or trainer.args.gradient_accumulation_steps
-            log_batch(inputs, loss_in(loss, shares=shares))
+            counts.log_batch(inputs, counts.loss_in(loss, shares=shares))
 
         def predicted(outputs: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
-            log_batch(inputs, loss_in(outputs[0]))
+            counts.log_batch(inputs, counts.loss_in(outputs[0]))
 
         def saving(model: Any, trial: Any, *_: Any, **__: Any) -> Any:
             folder = f"checkpoint-{trainer.state.global_step}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import wrapt
 
-from otel_train.integrations.base import Callback, TrainerLoop, guarded, log_batch, loss_in, phases
+from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FETCHER = "_PrefetchDataFetcher"
@@ -73,7 +73,7 @@ class TelemetryCallback(Callback):
     ) -> None:
         if self._loop is None:
             return
-        log_batch(batch, loss_in(outputs, shares=trainer.accumulate_grad_batches))
+        counts.log_batch(batch, counts.loss_in(outputs, shares=trainer.accumulate_grad_batches))
         if trainer.global_step != self._updates:
             self._updates = trainer.global_step
             self._loop.end_update(self._updates)
@@ -91,7 +91,7 @@ class TelemetryCallback(Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         if self._loop is not None:
-            log_batch(batch, loss_in(outputs))
+            counts.log_batch(batch, counts.loss_in(outputs))
             self._loop.end_validation_batch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from otel_train.integrations import huggingface
-from otel_train.integrations.base import TrainerLoop, guarded, log_batch, loss_in, phases
+from otel_train.integrations.base import TrainerLoop, counts, guarded, phases
 from otel_train.settings import check
 
 _OWN_TRAINER = "oumi.core.trainers.oumi_trainer"
@@ -69,7 +69,7 @@ class TelemetryCallback(huggingface.TelemetryCallback):
 
         @guarded
         def forwarded(model: Any, args: Any, batch: Any, output: Any) -> None:
-            log_batch(batch, loss_in(output))
+            counts.log_batch(batch, counts.loss_in(output))
 
         resumed()
         loop.time(trainer, "_load_from_checkpoint", huggingface.loading)

@@ -40,17 +40,22 @@ class PausedForward:
             return None
         for wait in self._waits:
             wait.parent = forward
-        self.drop()
+            self._recorder.publish(wait)
+        self.record, self._waits = None, []
         self._recorder.resume(forward)
         return forward
 
+    def kept(self) -> list[Record]:
+        return [] if (forward := self.record) is None else [forward, *self._waits]
+
     def end(self) -> None:
         if self.record is not None:
-            self._recorder.publish(self.record)
-            self.drop()
+            for record in self.kept():
+                self._recorder.publish(record)
+            self.record, self._waits = None, []
 
     def drop(self) -> None:
-        """Forget the forward, without giving it a span."""
-        self.record = None
-        while self._waits:
-            self._recorder.publish(self._waits.pop(0))
+        """End the forward without giving it a span."""
+        if self.record is not None:
+            self.record.void = True
+            self.end()

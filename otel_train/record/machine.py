@@ -10,7 +10,7 @@ from typing import Any
 from otel_train import schema
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
-from otel_train.record.state import CHECKPOINTS, FRAMES, LoopState
+from otel_train.record.state import CHECKPOINTS, LoopState
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
 
@@ -48,7 +48,7 @@ class LoopMachine(LoopState):
     _backward: Record | None = None
     """The last backward pass that the hooks saw."""
     _step: Record | None = None
-    """The optimizer step that the hooks have open."""
+    """The last optimizer step that the hooks opened."""
     _inner_steps = 0
     _held_fetch: Record | None = None
     _abandoned: Iteration | None = None
@@ -130,7 +130,7 @@ class LoopMachine(LoopState):
 
     def begin_step(self, optimizer: int) -> None:
         """An optimizer steps, until `end_step`. torch does not report the end if it raises."""
-        if self._step is not None:
+        if self._step is not None and not self._step.end_ns:
             # One optimizer can wrap another, or call its base class's step.
             self._inner_steps += 1
             return
@@ -142,9 +142,8 @@ class LoopMachine(LoopState):
     def end_step(self) -> None:
         if self._inner_steps:
             self._inner_steps -= 1
-        elif (step := self._step) is not None:
-            self._step = None
-            self._end(step)
+        elif self._step is not None:
+            self._end(self._step)
 
     def begin_scaled_step(self, optimizer: int) -> Record | None:
         """A scaler's step ends the iteration even if it is skipped: if no `begin_step` follows."""
@@ -161,7 +160,8 @@ class LoopMachine(LoopState):
             self.end_update()
         elif (step := self._open_step(function)) is not None:
             # The function is a whole update, and its step is what came after the backward pass.
-            if (backward := self._backward) is not None:
+            backward = self._backward
+            if backward and step.parent and backward.end_ns >= step.parent.start_ns:
                 step.start_ns, step.start_mark = backward.end_ns, backward.end_mark
             self._end(step)
 
@@ -396,8 +396,9 @@ class LoopMachine(LoopState):
     def end_program(self, error: BaseException | None = None) -> None:
         """Without an error, the user's open blocks are left for `interrupt`."""
         stack = self.recorder.stack
-        if stack and (Failure.of(error) is not None or all(record.auto for record in stack)):
-            self._end(stack[0], error)
+        if Failure.of(error) is not None or all(record.auto for record in stack):
+            for record in stack[:]:
+                self._end(record, error)
 
     def forget_if_idle(self) -> None:
         """Drop all records, if they hold nothing but the set-up of another run."""
@@ -414,7 +415,7 @@ class LoopMachine(LoopState):
         tape, end_ns = self.recorder.disconnect(), now_ns()
         if failure.exception_type:
             self._blame_abandoned(failure)
-        ended, stack = self.recorder.held[:], self.recorder.stack[::-1]
+        ended, stack = [*self.recorder.held, *self._paused.kept()], self.recorder.stack[::-1]
         if self.validation is not None and (part := self.validation.part) is not None:
             part.end_ns = end_ns
             ended.append(part)
@@ -422,6 +423,9 @@ class LoopMachine(LoopState):
             record.end_ns, record.failure, record.end_mark = end_ns, failure, None
             if isinstance(record, TraceWindow):
                 record.last = True
+            elif isinstance(record.parent, TraceWindow):
+                # An undecided iteration may be waiting to open the next window.
+                record.parent = self.window
         for record in [*ended, *stack]:
             tape.put(record)
 
@@ -434,17 +438,16 @@ class LoopMachine(LoopState):
 
     def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
         self._paused.end()
-        if (step := self._step) is not None and not self.recorder.innermost(schema.FORWARD):
-            self._step, self._inner_steps = None, 0
-            if step in self.recorder.stack:
-                self._close_one(step, Failure(message="the optimizer's step raised"))
+        step, recorder = self._step, self.recorder
+        if step is not None and step in recorder.stack and not recorder.innermost(schema.FORWARD):
+            self._close(step, Failure(message="the optimizer's step raised"))
         iteration = self.iteration or self._start()
         iteration.forward_by_hand = False
         validates = iteration.validation is not None or not iteration.decided
         other_loader = source is not None and iteration.source not in (None, source)
         if iteration.found and (iteration.stepped or (iteration.worked and validates)):
             self._next(iteration)
-        elif len(self.recorder.held) > _MAX_HELD:
+        elif len(recorder.held) > _MAX_HELD:
             self._trains()
         elif other_loader and iteration.validation is None and (iteration.worked or not grad):
             # In mid-iteration, it brings more of the same update, or a validation loop.
@@ -590,7 +593,6 @@ class LoopMachine(LoopState):
 
     def _finish(self, iteration: Iteration) -> None:
         """An iteration that ends without having shown that it trains is validation."""
-        self._paused.end()
         if not iteration.decided:
             self._make_validation(iteration)
         elif iteration.new_pass and iteration.validation is None:
@@ -675,21 +677,34 @@ class LoopMachine(LoopState):
 
     def _end(self, record: Record, error: BaseException | Failure | None = None) -> None:
         """End `record` with all that is inside it, unless something else has ended it."""
+        stack, holds_iterations = self.recorder.stack, type(record) is not Record
+        if error is None and not holds_iterations and stack and stack[-1] is record:
+            self._close(record, None)
+            return
         failure = Failure.of(error) if isinstance(error, BaseException) else error
-        if isinstance(record, FRAMES):
+        if holds_iterations:
             self._settle(failure)
             if isinstance(record, TraceWindow):
                 record = self.window or record
-        if record in self.recorder.stack:
-            if failure is not None:
-                self._blame_abandoned(failure)
+        if failure is not None:
+            self._blame_abandoned(failure)
+        if record in stack:
+            for inner in reversed(stack[stack.index(record) + 1 :]):
+                if not inner.auto and failure is None:
+                    message = f"{inner.name!r} was still open when {record.name!r} ended"
+                    warn_once(UNBALANCED, message)
+                # The user's own spans need not line up with the iterations that we find.
+                if holds_iterations or not inner.auto or type(inner) is Record:
+                    self._end(inner, failure)
+        if record in stack:
             self._close(record, failure)
 
     def _blame_abandoned(self, failure: Failure) -> None:
         iteration, self._abandoned = self._abandoned, None
-        just_ended = iteration is not None and now_ns() - iteration.end_ns < _UNWINDING_NS
-        if iteration and just_ended and self.recorder.moved_ns == iteration.end_ns:
-            iteration.failure = failure
+        if iteration is not None and now_ns() - iteration.end_ns < _UNWINDING_NS:
+            starts = (record.start_ns for record in self.recorder.stack[:])
+            if max([self.recorder.moved_ns, *starts]) == iteration.end_ns:
+                iteration.failure = failure
 
 
 def warn_of_no_iterations() -> None:

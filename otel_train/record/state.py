@@ -11,12 +11,9 @@ from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
 from otel_train.record.records import Failure, Iteration, Loop, Record, TraceWindow, Validation
-from otel_train.runtime.guard import UNBALANCED, warn_once
 from otel_train.settings import Settings
 
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
-FRAMES = (TraceWindow, Validation, Iteration)
-"""The records that can hold iterations."""
 
 _DEVICE_SEARCHES = 10
 
@@ -67,6 +64,8 @@ class LoopState:
         self.window, self._looped = window, True
 
     def _open_validation(self, attributes: Attributes) -> None:
+        if self.iteration is not None and not self.iteration.decided:
+            self._discard(self.iteration)
         self._cut(self.iteration)
         self._prepare()
         self.validation, self.iteration = self.recorder.open(Validation(), attributes), None
@@ -90,7 +89,7 @@ class LoopState:
         elif outer is None and self.window is not None:
             traces.place_in_window(recorder, iteration, self.window)
             if not auto:
-                self._turn_window(iteration)
+                self.window = traces.turn_window(self.recorder, iteration, self.window)
         return iteration
 
     def _open_phase(self, name: str, attributes: Attributes = None, auto: bool = False) -> Record:
@@ -136,7 +135,7 @@ class LoopState:
             outer.worked |= iteration.worked
             self._discard(iteration)
         else:
-            self._turn_window(iteration)
+            self.window = traces.turn_window(self.recorder, iteration, self.window)
             self._decide(iteration)
 
     def _make_validation(self, iteration: Iteration) -> None:
@@ -144,7 +143,7 @@ class LoopState:
         if self.validation is None:
             outer, stack = self._outer(iteration), self.recorder.stack
             if iteration.shared:
-                self._turn_window(iteration)
+                self.window = traces.turn_window(self.recorder, iteration, self.window)
             validation = self.recorder.adopt(Validation(), outer or self.window, iteration)
             stack.insert(stack.index(iteration), validation)
             self._cut(outer)
@@ -157,7 +156,7 @@ class LoopState:
         """It turned out to be no iteration. What happened in it goes to its parent."""
         outer = None if self.validation else self._outer(iteration)
         if iteration.shared:
-            self._turn_window(iteration)
+            self.window = traces.turn_window(self.recorder, iteration, self.window)
         else:
             iteration.parent = self.validation or outer or self.window
         iteration.void = True
@@ -172,53 +171,32 @@ class LoopState:
 
     def _outer(self, iteration: Iteration) -> Iteration | None:
         for record in self.recorder.stack:
-            if type(record) is Iteration and record is not iteration:
-                return record
+            if type(record) is Iteration:
+                return None if record is iteration else record
         return None
-
-    def _turn_window(self, iteration: Iteration) -> None:
-        window, following = self.window, iteration.parent
-        if following is not window and window is not None and isinstance(following, TraceWindow):
-            self.window = following
-            traces.turn_window(self.recorder, window, following)
 
     # Closing
 
-    def _close(self, record: Record, failure: Failure | None = None) -> None:
-        """End `record`, and first what was left open inside it."""
-        stack = self.recorder.stack
-        if stack[-1] is not record:
-            for inner in reversed(stack[stack.index(record) + 1 :]):
-                # The user's own spans need not line up with the iterations that we find.
-                if inner.auto and isinstance(inner, FRAMES) and not isinstance(record, FRAMES):
-                    continue
-                if not inner.auto and failure is None:
-                    message = f"{inner.name!r} was still open when {record.name!r} ended"
-                    warn_once(UNBALANCED, message)
-                self._close_one(inner, failure)
-        self._close_one(record, failure)
-
-    def _close_one(self, record: Record, failure: Failure | None) -> None:
+    def _close(self, record: Record, failure: Failure | None) -> None:
         record.failure = failure
-        if type(record) is Iteration:
-            self._close_iteration(record)
-        elif type(record) is Validation:
-            self._close_validation(record)
-        else:
+        if type(record) is Record:
             self.recorder.pause(record)
             if record.name in CHECKPOINTS:
                 _note_file_size(record)
-            if type(record) is TraceWindow:
-                self._end_loop(record)
-            elif not record.void:
+            if not record.void:
                 self.recorder.publish(record)
-
-    def _end_loop(self, window: TraceWindow) -> None:
-        window.last = True
-        self.window = self._logs.last = None
-        self.recorder.publish(window)
-        self._failed = window.failure is not None
-        self._session.loop_ended(self._failed)
+        elif type(record) is Iteration and not record.decided:
+            self._discard(record)
+        elif type(record) is Iteration:
+            self._close_iteration(record)
+        elif type(record) is Validation:
+            self._close_validation(record)
+        elif type(record) is TraceWindow:
+            self.recorder.pause(record)
+            self.window = self._logs.last = None
+            record.last, self._failed = True, failure is not None
+            self.recorder.publish(record)
+            self._session.loop_ended(self._failed)
 
     def _close_validation(self, validation: Validation) -> None:
         recorder = self.recorder
@@ -235,22 +213,25 @@ class LoopState:
 
     def _cut(self, iteration: Iteration | None) -> None:
         """End `iteration` if it has done its update: validation or a checkpoint follows."""
-        if iteration is not None and iteration.updated:
+        if iteration is not None and iteration.decided and iteration.updated:
             self._cut_short += not iteration.auto
             self._close_iteration(iteration)
 
     def _close_iteration(self, iteration: Iteration) -> None:
         """What is still open inside it is moved out of it, and stays open."""
         recorder, stack = self.recorder, self.recorder.stack
+        self._paused.end()
         if recorder.timeline is not None:
             iteration.set(schema.GPU_MEMORY_PEAK, recorder.timeline.memory_peak())
             recorder.poll_device()
-        above = None if stack[-1] is iteration else stack[stack.index(iteration) + 1]
+        above = stack[stack.index(iteration) + 1 :]
         recorder.pause(iteration)
-        if above is not None:
-            above.parent = iteration.parent
-            if iteration.stepped and iteration.stepped.start_ns < above.start_ns:
-                iteration.end_ns, iteration.end_mark = above.start_ns, above.start_mark
+        for record in above:
+            if record.parent not in above:
+                record.parent = iteration.parent
+        block = next((record for record in above if not record.void), None) if above else None
+        if block and iteration.stepped and 0 < iteration.stepped.end_ns <= block.start_ns:
+            iteration.end_ns, iteration.end_mark = block.start_ns, block.start_mark
         self.iteration = None
         if (validation := iteration.validation) is not None:
             validation.iterations += 1

@@ -30,10 +30,17 @@ def place_in_window(recorder: Recorder, iteration: Iteration, window: TraceWindo
         following.auto, following.attributes = window.auto, window.attributes
 
 
-def turn_window(recorder: Recorder, window: TraceWindow, following: TraceWindow) -> None:
+def turn_window(
+    recorder: Recorder, iteration: Iteration, window: TraceWindow | None
+) -> TraceWindow | None:
+    """Return the open window: `window`, unless `iteration` was placed in the next."""
+    following = iteration.parent
+    if following is window or window is None or not isinstance(following, TraceWindow):
+        return window
     window.end_ns, window.end_mark = following.start_ns, following.start_mark
     recorder.replace(window, following)
     recorder.tape.put(window)
+    return following
 
 
 def place_in_validation(recorder: Recorder, iteration: Iteration, validation: Validation) -> None:
