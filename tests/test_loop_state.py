@@ -380,7 +380,7 @@ BUGS = {
     ),
     "validation by hand inside a forward": ("(call eval, enter validation, log, next", "return"),
     "an iteration that ends just after a forward": (
-        "(with span, next, enter iteration, call eval, ), break",
+        "(with span, enter iteration, call eval",
         "return",
     ),
     "a forward by hand after a module that compiled": (
@@ -397,6 +397,10 @@ BUGS = {
         "return",
     ),
     "a wait that outlives a step that raised": ("backward, (step, (wait, fetch train", "raise"),
+    "two undecided iterations at once": (
+        "(next, (fetch train, exit fetch, scaler, fetch val",
+        "raise",
+    ),
     "a loop that starts inside a step": ("(step, with forward, enter validation, raise", "return"),
 }
 

@@ -16,13 +16,13 @@ from otel_train.runtime.guard import UNBALANCED, warn_once
 
 MAX_DEPTH = 100
 
-_PASSES = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
-_OPAQUE = frozenset({*_PASSES, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
+_PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
+_OPAQUE = frozenset({*_PER_BATCH, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
 """What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
 _REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
 """If a hook has opened one of these, the same phase placed by hand takes its place."""
 _HIDE_WAITS = frozenset({*CHECKPOINTS, *schema.WAIT_PHASES, schema.COMPILE})
-_NEVER_NESTED = frozenset({*_PASSES, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT})
+_NEVER_NESTED = frozenset({*_PER_BATCH, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT})
 _LOOPS = (schema.TRAINING_LOOP, schema.VALIDATION_LOOP)
 
 _MAX_HELD = 1000
