@@ -24,7 +24,6 @@ from otel_train.cluster.store import StoreAddress
 from otel_train.metrics.aggregator import Aggregator
 from otel_train.metrics.exchange import Exchange
 from otel_train.metrics.rows import Row
-from otel_train.metrics.sinks.files import FileSink
 from otel_train.metrics.summary import RankSummary
 from otel_train.metrics.totals import Totals
 from otel_train.runtime import current
@@ -105,13 +104,13 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     identity = Identity(
         run_id="run", launch_id="launch", rank=0, local_rank=0, world_size=world_size, host="host"
     )
-    loaded, files, times = settings.load({}), FileSink(None), []
+    loaded, times = settings.load({}), []
     resource = Resource(loaded, first_in_process=True)
     resource.identify(identity)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
-        files.open(Path(folder))
-        exchange = Exchange(Aggregator(loaded, resource, Totals(), files, rows.append))
+        aggregator = Aggregator(Totals(loaded, resource), rows.append)
+        aggregator.files.folder, exchange = Path(folder), Exchange(aggregator)
         exchange.join(lambda: (identity, address.connect()))
         for window in range(WINDOWS):
             start = time.process_time()
@@ -122,7 +121,7 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
                 time.sleep(0.05)
             times.append((time.process_time() - start) * 1000)
         exchange.close(Deadline(10))
-        files.close(Deadline(10))
+        aggregator.files.close(Deadline(10))
     if any(row.values["profiler/ranks_reporting"] != world_size for row in rows):
         raise SystemExit("a rank is missing from a row")
     if any(row.values.get("profiler/slowest_rank") != 1 for row in rows):

@@ -11,7 +11,6 @@ from otel_train.diagnose.accounting import Accounting
 from otel_train.otlp import steps
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
-from otel_train.otlp.trace_ids import TraceIds
 from otel_train.record.records import Iteration, Loop, Record, TraceWindow
 from otel_train.runtime.background import Deadline
 from tests.diagnose.synthetic import Job
@@ -43,7 +42,7 @@ def _write_rank(loaded, identity, rows, with_spans):
     resource.identify(identity)
     destinations.open(identity)
     now = written = resource.attributes[schema.PROCESS_START]
-    encoder = Encoder(TraceIds(identity, loaded), identity.rank, 0, deque(), whole=True)
+    encoder = Encoder(identity, loaded, 0, deque())
     accounting = Accounting(now)
     table = steps.JournalRows(accounting, now)
     ids, loop = itertools.count(1 + (identity.rank << 40)), Loop(0, counted=True)

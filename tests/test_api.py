@@ -532,7 +532,7 @@ def test_an_exception_from_a_signal_handler_passes_through_our_code(monkeypatch)
 
     previous = signal.signal(signal.SIGUSR1, preempted)
     monkeypatch.setattr(
-        "otel_train.runtime.session.Session.flush",
+        "otel_train.runtime.flusher.Flusher.flush",
         lambda *args: signal.raise_signal(signal.SIGUSR1),
     )
     try:

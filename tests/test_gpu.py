@@ -127,7 +127,7 @@ def test_attributes_and_sensors_are_those_of_the_device_in_use(
     settings = {"dir": "runs", "run_id": "r", "flops_per_token": 1e9}
     with gpu.installed(), capture(**settings) as captured, ot.training_loop():
         step(gpu)
-        eventually(lambda: current.session.metrics.sensors.reading)
+        eventually(lambda: current.session.metrics.totals.gpu)
         with ot.iteration():
             ot.log(tokens=100)
     span, row = captured.named("iteration")[1], captured.rows[0]

@@ -68,7 +68,7 @@ def test_tracing_changes_no_loss_and_never_synchronizes():
 def test_the_sensors_are_those_of_the_device():
     with capture() as captured:
         ot.instrument(train)()
-        reading = eventually(lambda: current.session.metrics.sensors.reading)
+        reading = eventually(lambda: current.session.metrics.totals.gpu)
     listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
     assert captured.spans[-1]["resource"]["gpu.uuid"] in listed.stdout
     assert 5 < reading.temperature_c < 110

@@ -30,7 +30,7 @@ def flush(timeout_s: float = 5.0) -> bool:
     It waits `timeout_s` at most for the collector, and not at all if that refuses the connection.
     """
     with contained("flush"):
-        return current.session is None or current.session.flush(timeout_s)
+        return current.session is None or current.session.flusher.flush(timeout_s)
     return False
 
 

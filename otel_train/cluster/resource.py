@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -15,24 +14,13 @@ from otel_train.cluster.identity import Identity
 from otel_train.settings import Settings
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Layout:
-    """This rank's place in the parallelism."""
-
-    replica: int
-    """Ranks of one replica share a batch."""
-    pipeline_stage: int = 0
-    """Ranks of one stage do the same work."""
-    known: bool = False
-    """False when nobody told us, and the above are the defaults."""
-
-
 class Resource:
-    """Parts of it are learned late, and by different threads."""
+    """Parts of it are learned late, by different threads: change it in place, in one call."""
 
     def __init__(self, settings: Settings, *, first_in_process: bool) -> None:
         self._users = dict(OTELResourceDetector().detect().attributes)
-        self._layout: tuple[int | None, int] | None = None
+        self.layout: tuple[int | None, int] | None = None
+        """The replica, whose ranks share a batch, and the stage, whose ranks do the same work."""
         self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         """From the records' clock to Unix time. It is read once, as the wall clock can jump."""
         started = min(time.time(), psutil.Process().create_time() if first_in_process else math.inf)
@@ -46,45 +34,27 @@ class Resource:
             schema.SKIP_FIRST_STEPS: settings.skip_first_steps,
         }
 
-    @property
-    def layout(self) -> Layout:
-        replica, stage = self._layout or (None, 0)
-        rank = self.attributes.get(schema.RANK, 0)
-        known = self._layout is not None
-        return Layout(
-            replica=rank if replica is None else replica, pipeline_stage=stage, known=known
-        )
-
     def current(self) -> dict[str, Any]:
-        layout = self.layout
+        replica, stage = self.layout or (None, 0)
         return self.attributes | {
-            schema.REPLICA: layout.replica,
-            schema.PIPELINE_STAGE: layout.pipeline_stage,
-            schema.LAYOUT_KNOWN: layout.known,
+            schema.REPLICA: self.attributes.get(schema.RANK, 0) if replica is None else replica,
+            schema.PIPELINE_STAGE: stage,
+            schema.LAYOUT_KNOWN: self.layout is not None,
         }
-
-    def update(self, attributes: dict[str, Any]) -> None:
-        # In place and in one call, which no other thread can interrupt.
-        self.attributes.update(attributes)
 
     def identify(self, identity: Identity) -> None:
         instance = f"{identity.launch_id}-{identity.rank}"
-        self.update(
-            {
-                schema.SERVICE_INSTANCE_ID: self._users.get(schema.SERVICE_INSTANCE_ID, instance),
-                schema.HOST_NAME: self._users.get(schema.HOST_NAME, identity.host),
-                schema.RUN_ID: identity.run_id,
-                schema.LAUNCH_ID: identity.launch_id,
-                schema.RANK: identity.rank,
-                schema.LOCAL_RANK: identity.local_rank,
-                schema.WORLD_SIZE: identity.world_size,
-            }
-        )
-
-    def take_layout(self, other: "Resource") -> None:
-        self._layout = other._layout
+        self.attributes |= {
+            schema.SERVICE_INSTANCE_ID: self._users.get(schema.SERVICE_INSTANCE_ID, instance),
+            schema.HOST_NAME: self._users.get(schema.HOST_NAME, identity.host),
+            schema.RUN_ID: identity.run_id,
+            schema.LAUNCH_ID: identity.launch_id,
+            schema.RANK: identity.rank,
+            schema.LOCAL_RANK: identity.local_rank,
+            schema.WORLD_SIZE: identity.world_size,
+        }
 
     def set_layout(self, replica: int | None, pipeline_stage: int, *, by_hand: bool) -> None:
         """The user's word replaces any other; a guess only fills a gap."""
-        if by_hand or self._layout is None:
-            self._layout = (replica, pipeline_stage)
+        if by_hand or self.layout is None:
+            self.layout = (replica, pipeline_stage)

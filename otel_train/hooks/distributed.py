@@ -97,4 +97,4 @@ def _note_mesh(_: None, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _note_destruction(machine: LoopMachine, group: Any) -> None:
     if group is None and current.session is not None:
-        current.session.before_group_ends(machine)
+        current.session.flusher.before_group_ends(machine)

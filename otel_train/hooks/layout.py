@@ -22,7 +22,7 @@ def from_mesh(mesh: Any) -> None:
 def from_module(module: Any) -> None:
     """Sharded weights know their mesh, also one that was made before the hooks were in place."""
     tensors = sys.modules.get("torch.distributed.tensor")
-    if tensors is None or current.session is None or current.session.resource.layout.known:
+    if tensors is None or current.session is None or current.session.resource.layout:
         return
     weights = (each for each in module.parameters() if isinstance(each, tensors.DTensor))
     for mesh in {id(each.device_mesh): each.device_mesh for each in weights}.values():
@@ -36,7 +36,7 @@ def from_module(module: Any) -> None:
 
 def from_stage(stage: Any) -> None:
     """Without a mesh, the ranks of one pipeline are one replica."""
-    if current.session is None or current.session.resource.layout.known:
+    if current.session is None or current.session.resource.layout:
         return
     from_module(stage.submod)
     ranks = dist.get_process_group_ranks(stage.group or dist.group.WORLD)

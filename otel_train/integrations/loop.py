@@ -12,7 +12,6 @@ from otel_train.api.phase import Phase
 from otel_train.record.machine import LoopMachine
 from otel_train.record.writes import Write
 from otel_train.runtime import current
-from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import contained
 
 T = TypeVar("T")
@@ -157,9 +156,9 @@ class TrainerLoop:
         if (session := current.session) is None:
             return None
         self.cut_iteration()
-        session.worker.catch_up(Deadline(_TIMERS_S), session.metrics.meter.fold)
+        session.worker.catch_up(session.metrics.meter.fold, _TIMERS_S)
         rank = session.resource.attributes.get(schema.RANK, 0)
-        return rank, session.metrics.totals.statistics("")
+        return rank, session.metrics.totals.statistics()
 
     def keep_trainer_logs(self, logs: Mapping[str, Any]) -> None:
         """The trainer's latest logs go into the summary files."""
@@ -173,8 +172,8 @@ class TrainerLoop:
             files.summary_dir, files.all_ranks = folder or files.summary_dir, all_ranks
 
     def limit_wandb(self, keys: frozenset[str]) -> None:
-        if current.session and (mirror := current.session.metrics.mirror):
-            mirror.only = keys
+        if current.session and (sink := current.session.metrics.wandb):
+            sink.only = keys
 
 
 def _report(event: Callable[..., T], *arguments: Any) -> T | None:

@@ -7,13 +7,13 @@ from otel_train.journal.frames import Frame
 from otel_train.journal.receipts import Receipts
 from otel_train.journal.segments import Journal
 from otel_train.runtime.background import Background, Backlog, Deadline
-from otel_train.runtime.guard import warn_once
+from otel_train.runtime.guard import warn_of_disk
 
 BUFFER_BYTES = 8 << 20
 _STALLED_S = 5.0
 
 
-class Writer:
+class Writer(Background):
     def __init__(self, max_bytes: int) -> None:
         self.folder: Path | None = None
         self.written = 0
@@ -26,7 +26,7 @@ class Writer:
         self._frames: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._busy_since: float | None = None
         self._closing = False
-        self._thread = Background("journal", self._write)
+        super().__init__("journal", self._write)
 
     @property
     def lost(self) -> int:
@@ -46,19 +46,16 @@ class Writer:
         self._frames.put(frame)
         self.wake()
         if self.stalled:
-            self._warn("it does not answer")
-
-    def wake(self) -> None:
-        self._thread.wake()
+            warn_of_disk(self.folder, "it does not answer")
 
     def flush(self, deadline: Deadline) -> bool:
-        return not self.stalled and self._thread.run(deadline)
+        return not self.stalled and self.run(deadline)
 
     def close(self, deadline: Deadline) -> None:
         self._closing = True
         if not self.flush(deadline):
-            self._warn("it does not answer")
-        self._thread.stop(Deadline(0))
+            warn_of_disk(self.folder, "it does not answer")
+        self.stop()
 
     def _write(self) -> None:
         if self._journal is None:
@@ -78,7 +75,7 @@ class Writer:
             journal.append(frame)
             self.written += frame.count
         except OSError as error:
-            self._warn(error.strerror or str(error))
+            warn_of_disk(self.folder, error.strerror or str(error))
         self.end = frame.end
 
     def _keep_receipts(self, journal: Journal, closing: bool) -> None:
@@ -88,11 +85,8 @@ class Writer:
                 receipts.claim()
                 receipts.save()
         except OSError as error:
-            self._warn(error.strerror or str(error))
+            warn_of_disk(self.folder, error.strerror or str(error))
         if closing:
             if receipts is not None:
                 receipts.release()
             journal.close()
-
-    def _warn(self, reason: str) -> None:
-        warn_once("disk", f"cannot write to {self.folder} ({reason}); training goes on")

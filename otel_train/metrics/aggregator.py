@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train import schema
-from otel_train.cluster.resource import Resource
 from otel_train.diagnose.live import LiveDiagnosis
 from otel_train.metrics import rows
 from otel_train.metrics.rows import X_AXIS, DataMix, Row
@@ -15,28 +14,17 @@ from otel_train.metrics.summary import DatasetNames, Merged, RankSummary, merge
 from otel_train.metrics.totals import Totals
 from otel_train.runtime.guard import contained, logger
 from otel_train.sensors.nvml import peak_tflops
-from otel_train.settings import Settings
 
 
 class Aggregator:
-    def __init__(
-        self,
-        settings: Settings,
-        resource: Resource,
-        totals: Totals,
-        files: FileSink,
-        publish: Callable[[Row], None],
-    ) -> None:
-        self.wandb_run: dict[str, Any] | None = None
+    def __init__(self, totals: Totals, publish: Callable[[Row], None]) -> None:
+        self.files = FileSink(totals.settings.summary_dir)
         self.trainer_logs: dict[str, Any] = {}
         """What a framework's trainer has last logged itself."""
-        self._settings = settings
-        self._resource = resource
-        self._totals = totals
-        self._files = files
-        self._publish = publish
+        self._totals, self._publish = totals, publish
+        self._settings, self._resource = totals.settings, totals.resource
         self._datasets = DatasetNames()
-        self._mix = DataMix(settings.data_stats_every, self._datasets)
+        self._mix = DataMix(totals.settings.data_stats_every, self._datasets)
         self._diagnosis: LiveDiagnosis | None = None
         self._timers: dict[int, Any] = {}
         self._latest: dict[str, Any] = {}
@@ -53,7 +41,7 @@ class Aggregator:
         if summaries[0].position[2]:
             row.values |= rows.validation_values(merged, self._datasets)
             if len(row.values) > 1:
-                self._files.add_validation(merged.iteration, row.values)
+                self.files.add_validation(merged.iteration, row.values)
         else:
             row.values |= self._window_values(merged)
             last = all(summary.timers is not None or summary.alone for summary in summaries)
@@ -64,7 +52,7 @@ class Aggregator:
         if len(row.values) > 1:
             self._latest |= row.values
             self._summaries_due = True
-            self._files.add_row(row.values)
+            self.files.add_row(row.values)
             if logger.isEnabledFor(logging.INFO):
                 logger.info("otel_train: %s", json.dumps(row.values))
             self._publish(row)
@@ -82,7 +70,7 @@ class Aggregator:
         if self._summaries_due and self._timers:
             self._summaries_due = False
             latest = self.trainer_logs | self._latest
-            self._files.write_summaries(self._timers, latest, self.wandb_run)
+            self.files.write_summaries(self._timers, latest, self._totals.wandb_run)
 
     def _window_values(self, merged: Merged) -> dict[str, Any]:
         peak = peak_tflops(self._resource.attributes.get(schema.GPU_NAME, ""))
@@ -94,14 +82,9 @@ class Aggregator:
             self._diagnosis = LiveDiagnosis(world_size, self._settings.skip_first_steps)
         live = self._diagnosis
         live.update([each.rows for each in summaries if each.rows], last=last)
-        slowest = live.straggler
-        self._totals.verdict = {
-            schema.METRIC_GOODPUT: live.goodput,
-            schema.METRIC_STRAGGLER_RANK: slowest.rank if slowest else None,
-            schema.METRIC_STRAGGLER_COST: slowest.seconds_per_step if slowest else None,
-        }
-        self._totals.findings = dict.fromkeys(self._totals.findings, False) | dict.fromkeys(
-            live.kinds, True
-        )
-        rank = slowest.rank if slowest else None
+        slowest, totals = live.straggler, self._totals
+        rank, cost_s = (slowest.rank, slowest.seconds_per_step) if slowest else (None, None)
+        totals.gauges[schema.METRIC_GOODPUT] = live.goodput
+        totals.gauges |= {schema.METRIC_STRAGGLER_RANK: rank, schema.METRIC_STRAGGLER_COST: cost_s}
+        totals.findings = {kind: kind in live.kinds for kind in {*totals.findings, *live.kinds}}
         return rows.known({"profiler/slowest_rank": rank, "profiler/goodput": live.goodput})

@@ -85,7 +85,7 @@ class Exchange:
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
         # A thread that is still inside the store when Python exits aborts the process.
-        self._thread.stop(Deadline(stores.PATIENCE_S))
+        self._thread.stop(stores.PATIENCE_S)
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
         patience = Deadline(_STRANGER_WAIT_S)

@@ -1,14 +1,14 @@
 """Follows one rank's records, and hands on a summary for each window and validation loop."""
 
-import base64
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from pybase64 import b64encode_as_string
+
 from otel_train import schema
-from otel_train.cluster.resource import Resource
 from otel_train.diagnose.accounting import Accounting
 from otel_train.diagnose.live import RankRows
 from otel_train.diagnose.rows import RowPacker
@@ -17,12 +17,9 @@ from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
 from otel_train.metrics.window import ITERATION, MetricsWindow
 from otel_train.otlp.steps import JournalRows
-from otel_train.record import records
-from otel_train.record.records import Break, Iteration, Note, Record, Validation, ValidationPart
+from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
 from otel_train.runtime.guard import warn_once
 from otel_train.sensors import checkpoints
-from otel_train.sensors.nvml import GpuSensors
-from otel_train.settings import Settings
 
 MAX_KEYS = 5_000_000
 """Validation keys that are compared for repeats; more are only counted."""
@@ -38,19 +35,9 @@ class _ValidationCounts:
 
 
 class Meter:
-    def __init__(
-        self,
-        settings: Settings,
-        resource: Resource,
-        totals: Totals,
-        sensors: GpuSensors,
-        publish: Callable[[RankSummary], None],
-    ) -> None:
-        self._settings = settings
-        self._resource = resource
-        self._totals = totals
-        self._sensors = sensors
-        self._publish = publish
+    def __init__(self, totals: Totals, publish: Callable[[RankSummary], None]) -> None:
+        self._totals, self._publish = totals, publish
+        self._settings, self._resource = settings, resource = totals.settings, totals.resource
         self._reader = logged.Reader()
         born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
         self._accounting = Accounting(born_ns - offset_ns, offset_ns)
@@ -62,7 +49,6 @@ class Meter:
         self._position: Position = (0, 0, 0)
         self._step = settings.first_step
         self._warm_up = settings.skip_first_steps
-        self._first = True
         self._epoch: tuple[int, int, int] | None = None
         self._peeked: object = None
 
@@ -72,21 +58,23 @@ class Meter:
             self._add_iteration(record)
             return
         self._accounting.add(record)
-        if record.name in schema.PAUSES and not record.void and type(record) is not ValidationPart:
+        if (
+            record.name in schema.PAUSES
+            and not record.void
+            and type(record) in (Record, Validation)
+        ):
             self._add_pause(record)
         if record.attributes and schema.CHECKPOINT_PATH in record.attributes:
             size = checkpoints.measure(record.name, record.attributes)
             if size is not None and record.name != schema.CHECKPOINT_LOAD:
                 self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size
-        if type(record) is Record:
-            return
-        if isinstance(record, Note):
+        if type(record) is Note:
             self._add_note(record)
-        elif isinstance(record, Validation):
+        elif type(record) is Validation:
             self._end_validation(record)
-        elif isinstance(record, Break):
+        elif type(record) is Break:
             self._end_loop()
-        elif isinstance(record, records.TraceWindow) and record.last and record.loop.counted:
+        elif type(record) is TraceWindow and record.last and record.loop.counted:
             self._accounting.end_loop()
             self._end_loop()
 
@@ -105,14 +93,13 @@ class Meter:
             iteration = copy.copy(open_iteration)
             iteration.end_ns = open_iteration.stepped.end_ns
             batches = list(self._reader.batches(list(iteration.logs or ())))
-            window.add_iteration(
-                iteration, self._accounting.peek(iteration), batches, not self._warm_up
-            )
+            account = self._accounting.peek(iteration)
+            window.add_iteration(iteration, account, batches, not self._warm_up)
         window.fold(None)
         summary = self._describe(window)
         summary.provisional = True
         summary.position = (self._position[0], self._end_of(summary.iteration - 1), 0)
-        self._publish(summary)
+        self._sign(summary)
 
     def close(self) -> None:
         """Publish what came after the last loop."""
@@ -128,13 +115,14 @@ class Meter:
             self._accounting.add(iteration)
             self._add_validation(iteration.validation, batches, iteration)
             return
-        if self._sensors.reading is not None:
-            self._note_gpu(iteration)
+        if (reading := self._totals.gpu) is not None:
+            iteration.set(schema.GPU_TEMPERATURE, reading.temperature_c)
+            iteration.set(schema.GPU_THROTTLED, ",".join(reading.throttled) or None)
         window, (account, row) = iteration.parent, self._accounting.close(iteration)
         if row is not None:
             self.journal_rows.add(row)
         failed = iteration.failure is not None and iteration.stepped is None
-        if failed or (isinstance(window, records.TraceWindow) and not window.loop.counted):
+        if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
             return
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
             self._jump_to(iteration.step)
@@ -145,16 +133,13 @@ class Meter:
         if iteration.attributes:
             self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
             self._count(batches)
-        if self._warm_up:
-            self._warm_up -= 1
+        self._warm_up = max(0, self._warm_up - 1)
         self._time_epoch(iteration)
         if self._step == self._window_end:
             self._end_window()
 
     def _jump_to(self, step: int) -> None:
-        if self._first:
-            self._first = False
-            self._resource.update({schema.FIRST_STEP: step})
+        self._resource.attributes.setdefault(schema.FIRST_STEP, step)
         if self._window.iterations:
             self._end_window()
         self._window_end = self._end_of(step)
@@ -176,11 +161,6 @@ class Meter:
                 totals.samples = (totals.samples or 0) + batch.samples
             if (loss := batch.loss) is not None and math.isfinite(loss):
                 totals.losses[schema.TRAIN] = loss
-
-    def _note_gpu(self, iteration: Iteration) -> None:
-        if (reading := self._sensors.reading) is not None:
-            iteration.set(schema.GPU_TEMPERATURE, reading.temperature_c)
-            iteration.set(schema.GPU_THROTTLED, ",".join(reading.throttled) or None)
 
     def _time_epoch(self, iteration: Iteration | None) -> None:
         epoch = self._epoch
@@ -231,12 +211,8 @@ class Meter:
 
     def _end_validation(self, validation: Validation) -> None:
         counts = self._validations.pop(validation.id, None) or _ValidationCounts()
-        summary = RankSummary(
-            iteration=validation.step,
-            own=counts.own.pack(),
-            shared=counts.shared.pack(),
-            keys=base64.b64encode(counts.keys).decode(),
-        )
+        summary = RankSummary(iteration=validation.step, keys=b64encode_as_string(counts.keys))
+        summary.own, summary.shared = counts.own.pack(), counts.shared.pack()
         if (loss := counts.shared.mean(logged.LOSS)) is not None:
             validation.set(schema.LOSS, loss)
             self._totals.losses[schema.VALIDATION] = loss
@@ -254,21 +230,18 @@ class Meter:
         self.fold()
         window = self._window
         end = self._window_end if window.iterations else self._end_of(self._step)
-        self._window = MetricsWindow()
-        self._window_end = 0
-        summary = self._describe(window)
-        summary.alone = alone
-        host, layout = self._resource.attributes[schema.HOST_NAME], self._resource.layout
-        packed = self._accounting.pack(self._for_rank_0)
-        summary.rows = RankRows(summary.rank, host, layout.pipeline_stage, layout.known, packed)
-        if last:
-            summary.timers = self._totals.statistics(host)
+        self._window, self._window_end = MetricsWindow(), 0
+        summary, who = self._describe(window), self._resource.current()
+        summary.alone, summary.timers = alone, self._totals.statistics() if last else None
+        place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
+        summary.rows = RankRows._make(
+            (*map(who.get, place), self._accounting.pack(self._for_rank_0))
+        )
         self._send(summary, end, 0)
 
     def _describe(self, window: MetricsWindow) -> RankSummary:
-        reading, layout = self._sensors.reading, self._resource.layout
         values: dict[str, float | None] = {"memory_peak": window.memory_peak}
-        if reading is not None and window.iterations:
+        if (reading := self._totals.gpu) is not None and window.iterations:
             percent = None if reading.utilization is None else 100 * reading.utilization
             values |= {"temperature": reading.temperature_c, "power": reading.power_w}
             values["utilization"] = percent
@@ -276,7 +249,6 @@ class Meter:
             if value is not None:
                 window.own.add(f"{GPU}/{name}", value)
         summary = window.summary()
-        summary.rank, summary.replica = self._resource.attributes[schema.RANK], layout.replica
         summary.iteration = summary.iteration or self._step
         return summary
 
@@ -285,6 +257,9 @@ class Meter:
         if (stretch, step, ordinal) <= self._position:
             stretch += 1
         self._position = summary.position = (stretch, step, ordinal)
-        summary.rank = self._resource.attributes[schema.RANK]
-        summary.replica = self._resource.layout.replica
+        self._sign(summary)
+
+    def _sign(self, summary: RankSummary) -> None:
+        who = self._resource.current()
+        summary.rank, summary.replica = who[schema.RANK], who[schema.REPLICA]
         self._publish(summary)

@@ -1,18 +1,14 @@
-"""Wires the parts of the metrics together, for one rank."""
+"""Connects the parts of one rank's metrics."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
 
-from otel_train import schema
 from otel_train.cluster.resource import Resource
 from otel_train.metrics.aggregator import Aggregator
 from otel_train.metrics.exchange import Exchange
 from otel_train.metrics.meter import Meter
 from otel_train.metrics.rows import Row
-from otel_train.metrics.sinks.files import FileSink
 from otel_train.metrics.sinks.otlp import OtlpSink
 from otel_train.metrics.sinks.wandb import WandbSink
 from otel_train.metrics.totals import Totals
@@ -22,68 +18,47 @@ from otel_train.runtime.background import Deadline
 from otel_train.sensors.nvml import GpuSensors
 from otel_train.settings import Settings
 
-MAX_EVENT_KEYS = 128
+MAX_EVENTS = MAX_EVENT_KEYS = 128
 
 
 class MetricsPipeline:
     def __init__(
-        self,
-        settings: Settings,
-        resource: Resource,
-        events: deque[tuple[int, Mapping[str, Any]]],
-        health: Callable[[], Mapping[str, float]],
+        self, settings: Settings, resource: Resource, health: Callable[[], Mapping[str, float]]
     ) -> None:
-        """Each row also goes to `events`, with its time; `health` gives the session's gauges."""
-        self._settings = settings
-        self._resource = resource
-        self._events = events
-        self.totals = Totals()
-        self.sensors = GpuSensors(self.totals.add_temperature)
-        self.files = FileSink(settings.summary_dir)
-        self.aggregator = Aggregator(settings, resource, self.totals, self.files, self._publish)
+        self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
+        """The rows for the next `training_loop` span, each with its time."""
+        self.totals = Totals(settings, resource)
+        self.sensors = GpuSensors(self.totals.add_reading)
+        self.aggregator = Aggregator(self.totals, self._publish)
+        self.files = self.aggregator.files
         self.exchange = Exchange(self.aggregator)
-        self.meter = Meter(settings, resource, self.totals, self.sensors, self.exchange.put)
-        self.mirror: WandbSink | None = None
+        self.meter = Meter(self.totals, self.exchange.put)
+        self.wandb: WandbSink | None = None
         target = endpoint.resolve(settings.endpoint, "metrics")
-        self.sender = (
-            OtlpSink(target, resource, self.totals, self.sensors, health) if target else None
-        )
-        self._host = (urlsplit(target.url).hostname if target else None) or "localhost"
+        self._otlp = OtlpSink(target, self.totals, health) if target else None
+        self._sent_early = False
 
-    def start_mirror(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
-        self.mirror = WandbSink(
-            drives=self._settings.wandb is True,
-            run_name=self._settings.run_name,
-            before_finish=before_finish,
-            config=self._wandb_config,
-            on_run=self._note_wandb_run,
-        )
-        return self.mirror
+    def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
+        self.wandb = WandbSink(self.totals, before_finish)
+        return self.wandb
+
+    def tick(self) -> None:
+        self.exchange.wake()
+        if self.totals.iteration_s and not self._sent_early:
+            # Prometheus needs two points for a rate, also in a run of a few seconds.
+            self._sent_early = True
+            self.send()
+
+    def send(self) -> None:
+        if self._otlp is not None:
+            self._otlp.wake()
 
     def close(self, deadline: Deadline) -> None:
-        if self.sender is not None:
-            self.sender.flush(deadline)
-            self.sender.close()
-        self.sensors.close()
+        if self._otlp is not None:
+            self._otlp.close(deadline)
+        self.sensors.stop()
 
     def _publish(self, row: Row) -> None:
-        self._events.append((now_ns(), dict(list(row.values.items())[:MAX_EVENT_KEYS])))
-        if self.mirror is not None:
-            self.mirror.put(row)
-
-    def _note_wandb_run(self, run: dict[str, Any]) -> None:
-        self.aggregator.wandb_run = run
-        self._resource.update({schema.WANDB_RUN_ID: run["id"], schema.WANDB_RUN_URL: run["url"]})
-
-    def _wandb_config(self) -> dict[str, Any] | None:
-        run_id = self._resource.attributes.get(schema.RUN_ID)
-        if run_id is None:
-            return None
-        if self._settings.trace_url:
-            link = self._settings.trace_url.replace("{run_id}", quote(run_id, safe=""))
-        else:
-            host = f"[{self._host}]" if ":" in self._host else self._host
-            service = f"{self._resource.attributes[schema.SERVICE_NAME]}/rank-0"
-            query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
-            link = f"http://{host}:16686/search?{query}&lookback=2d"
-        return {"run_id": run_id, "traces": link}
+        self.events.append((now_ns(), dict(list(row.values.items())[:MAX_EVENT_KEYS])))
+        if self.wandb is not None:
+            self.wandb.put(row)

@@ -1,11 +1,11 @@
 """From the merged summaries of all ranks to the keys of docs/metrics.md."""
 
-import base64
 import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
+from pybase64 import b64decode
 
 from otel_train import schema
 from otel_train.metrics import logged
@@ -147,9 +147,7 @@ def _distinct(merged: Merged) -> int | None:
     if total > MAX_KEYS:
         warn_once("distinct", f"over {MAX_KEYS:,} validation keys are not compared for repeats")
         return None
-    keys = numpy.frombuffer(
-        bytearray().join(map(base64.b64decode, merged.keys)), dtype=numpy.uint64
-    )
+    keys = numpy.frombuffer(bytearray().join(map(b64decode, merged.keys)), dtype=numpy.uint64)
     keys.sort()
     return 1 + int(numpy.count_nonzero(keys[1:] != keys[:-1]))
 

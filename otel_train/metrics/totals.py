@@ -1,4 +1,4 @@
-"""One rank's running totals since its start, which the OTLP metrics and the timers report."""
+"""One rank's running totals and latest values, and whose they are."""
 
 import bisect
 import threading
@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_train import schema
+from otel_train.cluster.resource import Resource
 from otel_train.metrics.timers import Timer
+from otel_train.sensors.nvml import GpuReading
+from otel_train.settings import Settings
 
 BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 60)
 
@@ -15,17 +18,18 @@ BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5
 class Totals:
     """The worker writes them, and other threads read them under `lock`."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings, resource: Resource) -> None:
+        self.settings, self.resource = settings, resource
+        self.gpu: GpuReading | None = None
+        self.wandb_run: dict[str, Any] | None = None
         self.lock = threading.Lock()
         self.seconds = dict.fromkeys(schema.STEP_PHASES + schema.PAUSES, 0.0)
         self.buckets = [0] * (len(BUCKETS_S) + 1)
         self.iteration_s = 0.0
         self.tokens: float | None = None
         self.samples: float | None = None
-        self.gauges: dict[str, float] = {}
+        self.gauges: dict[str, float | None] = {}
         """The latest values, by the metric's name."""
-        self.verdict: dict[str, float | None] = {}
-        """On rank 0: the gauges of the live diagnosis."""
         self.findings: dict[str, bool] = {}
         """On rank 0: whether each kind of finding that it has had still holds."""
         self.losses: dict[str, float] = {}
@@ -42,16 +46,19 @@ class Totals:
             self.timers["steps"].extend(durations_s)
             self.timers["microsteps"].extend(microsteps_s)
 
-    def add_temperature(self, temperature_c: float) -> None:
+    def add_reading(self, reading: GpuReading) -> None:
         with self.lock:
-            self.temperature.extend([temperature_c])
+            self.gpu = reading
+            self.temperature.extend(
+                [] if reading.temperature_c is None else [reading.temperature_c]
+            )
 
-    def statistics(self, host: str) -> dict[str, Any]:
+    def statistics(self) -> dict[str, Any]:
         """This rank's part of the summary files."""
         with self.lock:
             timers = {name: timer.statistics() for name, timer in self.timers.items()}
             result = {
-                "hostname": host,
+                "hostname": self.resource.attributes.get(schema.HOST_NAME),
                 "total_time": time.monotonic() - self._start,
                 "timers": {name: each for name, each in timers.items() if each},
             }

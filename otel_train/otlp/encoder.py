@@ -6,12 +6,14 @@ time is the training thread's too.
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_train import schema
+from otel_train.cluster.identity import Identity
 from otel_train.otlp import attributes
 from otel_train.otlp.trace_ids import TraceIds, root_of
 from otel_train.record.records import (
@@ -23,20 +25,22 @@ from otel_train.record.records import (
     ValidationPart,
 )
 from otel_train.record.values import shortened
+from otel_train.settings import Settings
 
 MAX_COLLECTIVES = 8
-MAX_EVENTS = 128
 MAX_STACK_TEXT = 32 << 10
+
+Events = deque[tuple[int, Mapping[str, Any]]]
+"""Metrics rows for the next `training_loop` span, each with its time."""
 
 _MICROBATCH_PHASES = frozenset({schema.DATALOADING, schema.FORWARD, schema.BACKWARD})
 _PLAIN_SPAN_BYTES = 150
 _MOST_PLACES = 1000
 
 
+@dataclass(slots=True)
 class _Place:
     """What the children of one record have in common."""
-
-    __slots__ = ("collective_ns", "collectives", "counts", "head", "iteration", "sampled", "trace")
 
     trace: bytes
     """A serialized span with the fields of the whole trace."""
@@ -48,28 +52,18 @@ class _Place:
     """How many of each phase the iteration has had."""
     collectives: list[Record]
     """They are kept back until the record ends, when we know how many there were."""
-    collective_ns: int
+    collective_ns: int = 0
 
 
 class Encoder:
     """Collects spans into one request, until `take` starts the next."""
 
     def __init__(
-        self,
-        layout: TraceIds,
-        rank: int,
-        wall_offset_ns: int,
-        events: deque[tuple[int, Mapping[str, Any]]],
-        *,
-        whole: bool,
+        self, identity: Identity, settings: Settings, offset_ns: int, events: Events
     ) -> None:
-        """`events` holds timed metrics rows for the next `training_loop` span, and `whole` says
-        that every level of detail is exported."""
-        self._events = events
-        self._layout = layout
-        self._rank = rank
-        self._offset_ns = wall_offset_ns
-        self._whole = whole
+        self.ids = TraceIds(identity, settings)
+        self._rank, self._offset_ns, self._events = identity.rank, offset_ns, events
+        self._whole = settings.detail == "phases"
         self._accumulating = False
         self._places: dict[int, _Place] = {}
         """By the id of a record whose children have begun to come."""
@@ -94,10 +88,12 @@ class Encoder:
         if (own := self._places.pop(record.id, None)) is not None and own.collectives:
             self._add_collectives(record, own)
         parent = record.parent
-        if record.void or not (self._whole or self._layout.exported(record)):
+        if record.void or not (self._whole or self.ids.exported(record)):
             return
         if parent is None:
-            self.eventful |= _is_event(record)
+            self.eventful |= record.name == schema.HANG or (
+                type(record) is TraceWindow and record.last
+            )
             self._add_root(record)
             return
         place = self._places.get(parent.id) or self._place_in(parent)
@@ -147,11 +143,10 @@ class Encoder:
     def _describe(self, record: Record, span: Span) -> None:
         if given := record.attributes:
             if schema.STEP in given or schema.RANK in given:
-                present = {attribute.key for attribute in span.attributes}
+                present = {schema.HANG_STACK, *(attribute.key for attribute in span.attributes)}
+                if stack := given.get(schema.HANG_STACK):
+                    _add_text(span.attributes, schema.HANG_STACK, stack)
                 given = {key: value for key, value in given.items() if key not in present}
-            if stack := given.get(schema.HANG_STACK):
-                given = {key: value for key, value in given.items() if key != schema.HANG_STACK}
-                _add_text(span.attributes, schema.HANG_STACK, stack)
             attributes.fill(span.attributes, given)
         if record.host_ns is not None:
             span.attributes.add(key=schema.HOST_DURATION).value.double_value = record.host_ns / 1e9
@@ -178,23 +173,22 @@ class Encoder:
             attributes.fill(span.attributes, counts)
 
     def _add_root(self, record: Record) -> None:
-        layout = self._layout
-        wanted = layout.sampled(record) or record.failure is not None
-        if isinstance(record, TraceWindow) and not layout.writes_roots:
+        ids = self.ids
+        wanted = ids.sampled(record) or record.failure is not None
+        if isinstance(record, TraceWindow) and not ids.writes_roots:
             if record.failure is not None:
                 self._add_failure(record)
         elif wanted:
             span = self._add_span(record, self._trace(record))
-            span.span_id = layout.span_id(record)
+            span.span_id = ids.span_id(record)
             if isinstance(record, TraceWindow):
                 self._add_events(span)
             elif isinstance(record, ValidationPart):
                 validation = record.validation
-                trace_id = layout.trace_id(root_of(validation))
-                span.links.add(trace_id=trace_id, span_id=layout.span_id(validation))
-                attributes.fill(
-                    span.attributes, {schema.STEP: validation.step, schema.CONTINUED: True}
-                )
+                trace_id = ids.trace_id(root_of(validation))
+                span.links.add(trace_id=trace_id, span_id=ids.span_id(validation))
+                continued = {schema.STEP: validation.step, schema.CONTINUED: True}
+                attributes.fill(span.attributes, continued)
             else:
                 self._describe_frame(record, span, inside=False)
 
@@ -233,24 +227,24 @@ class Encoder:
                 self._add_span(collective, place.head)
 
     def _trace(self, root: Record) -> bytes:
-        trace = Span(trace_id=self._layout.trace_id(root), kind=Span.SPAN_KIND_INTERNAL)
+        trace = Span(trace_id=self.ids.trace_id(root), kind=Span.SPAN_KIND_INTERNAL)
         return trace.SerializeToString() + self._fragment(schema.RANK, self._rank)
 
     def _place_in(self, parent: Record) -> _Place:
-        layout, place = self._layout, _Place()
-        place.collectives, place.collective_ns = [], 0
+        ids = self.ids
         if parent.parent is None:
-            place.head = place.trace = self._trace(parent)
-            place.sampled, place.iteration, place.counts = layout.sampled(parent), None, {}
+            trace = self._trace(parent)
+            place = _Place(trace, trace, ids.sampled(parent), None, {}, [])
         else:
             outer = self._places.get(parent.parent.id) or self._place_in(parent.parent)
-            place.trace, place.head, place.sampled = outer.trace, outer.head, outer.sampled
-            place.iteration, place.counts = outer.iteration, outer.counts
-        if not parent.void and (self._whole or layout.exported(parent)):
+            place = _Place(
+                outer.trace, outer.head, outer.sampled, outer.iteration, outer.counts, []
+            )
+        if not parent.void and (self._whole or ids.exported(parent)):
             if isinstance(parent, Iteration):
                 place.iteration, place.counts = parent, {}
             if place.iteration is None:
-                own = Span(parent_span_id=layout.span_id(parent))
+                own = Span(parent_span_id=ids.span_id(parent))
             else:
                 own, self._step.int_value = self._stepped, place.iteration.step
                 own.parent_span_id = parent.id.to_bytes(8, "big")
@@ -264,7 +258,7 @@ class Encoder:
     def _alone(self, record: Record, place: _Place) -> bytes:
         """A trace of its own, for a failure in a trace that is not exported."""
         span = Span.FromString(place.head)
-        span.trace_id, span.parent_span_id = self._layout.trace_id(record), b""
+        span.trace_id, span.parent_span_id = self.ids.trace_id(record), b""
         return span.SerializeToString()
 
     def _fragment(self, *pairs: Any) -> bytes:
@@ -277,10 +271,6 @@ class Encoder:
             attributes.fill(span.attributes, dict(zip(pairs[::2], pairs[1::2], strict=True)))
             fragment = self._fragments[pairs] = span.SerializeToString()
         return fragment
-
-
-def _is_event(root: Record) -> bool:
-    return root.last if isinstance(root, TraceWindow) else root.name == schema.HANG
 
 
 def _describe_failure(failure: Failure, span: Span) -> None:

@@ -114,7 +114,7 @@ class Exporters:
     def close(self, deadline: Deadline) -> None:
         """Stop using the exporters. They are the user's, who may hand them to another run."""
         self.flush(deadline)
-        self._thread.stop(Deadline(0))
+        self._thread.stop()
 
     def _export(self) -> None:
         flushing, self._flushing = self._flushing, False

@@ -62,7 +62,7 @@ class Shipper:
     def close(self) -> None:
         self._closed = True
         self._transport.close()
-        self._thread.stop(Deadline(0))
+        self._thread.stop()
 
     def _ship(self) -> None:
         try:

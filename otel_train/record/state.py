@@ -22,12 +22,12 @@ class SessionLink(Protocol):
     """What a thread's loop needs from the session."""
 
     settings: Settings
-    world_size: int
     between_iterations: Callable[[], None] | None
 
     def new_loop(self) -> Loop: ...
 
-    def prepare_iterations(self, recorder: Recorder) -> None: ...
+    def prepare_iterations(self, recorder: Recorder) -> int:
+        """Get ready for a step, and return the number of ranks."""
 
     def loop_ended(self, failed: bool) -> None: ...
 
@@ -47,7 +47,7 @@ class LoopState:
         self._logs = Logs(recorder)
         self._epoch = 0
         self._passes = itertools.count()
-        self._searches = 0
+        self._searches, self._world_size = 0, 1
         self._step_was_set = False
         self._cut_short = 0
         """Iterations that ended before the user's block did."""
@@ -115,7 +115,7 @@ class LoopState:
     def _prepare(self) -> None:
         # Several times, as a model may reach its GPU only after the first batch is loaded.
         self._searches += 1
-        self._session.prepare_iterations(self.recorder)
+        self._world_size = self._session.prepare_iterations(self.recorder)
 
     # Deciding what an undecided iteration is
 
@@ -254,7 +254,7 @@ class LoopState:
             if loop.window_size is None:
                 loop.window_size = self._session.settings.steps_per_trace
             if loop.window_size is None:
-                loop.window_size = traces.window_size(iteration, self._session.world_size)
+                loop.window_size = traces.window_size(iteration, self._world_size)
 
 
 def _note_file_size(checkpoint: Record) -> None:

@@ -60,11 +60,11 @@ class Background:
         self.wake()
         return deadline.wait_for(lambda: self._finished > begun or not self._thread.is_alive())
 
-    def stop(self, deadline: Deadline) -> None:
+    def stop(self, timeout_s: float = 0.05) -> None:
         """End the thread. One that is stuck is left behind, and does not hold up the exit."""
         self._stopping = True
         self.wake()
-        self._thread.join(max(deadline.left_s, 0.05))
+        self._thread.join(timeout_s)
 
     def _run(self) -> None:
         while True:
@@ -112,26 +112,18 @@ class Backlog(Generic[T]):
         return bool(self._items)
 
 
-class Errands:
+class Errands(Background):
     """Runs calls that may block, such as writes to a slow disk, one after another."""
 
     def __init__(self, name: str, limit: int = 1000) -> None:
         self._calls: Backlog[Callable[[], None]] = Backlog(limit, lambda call: 1)
-        self._thread = Background(name, self._run)
+        super().__init__(name, self._call_all)
 
     def put(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
-        self._thread.wake()
+        self.wake()
 
-    def flush(self, deadline: Deadline) -> bool:
-        return self._thread.run(deadline)
-
-    def close(self, deadline: Deadline) -> bool:
-        done = self.flush(deadline)
-        self._thread.stop(Deadline(0))
-        return done
-
-    def _run(self) -> None:
+    def _call_all(self) -> None:
         for call in self._calls.drain():
             with contained("a background write"):
                 call()

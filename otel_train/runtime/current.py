@@ -66,7 +66,7 @@ def start(arguments: Mapping[str, Any]) -> None:
             session, _arguments = Session(loaded), given
             if unused is not None:
                 session.take_over(unused)
-            threads.machine = session.new_structure()
+            threads.machine = session.new_machine()
             _prepare_exit()
             if watcher is not None:
                 watcher(threads.machine)
@@ -80,11 +80,11 @@ def attach() -> "LoopMachine | None":
         start(_arguments)
     with _lock:
         if session is not None and threads.machine is None:
-            threads.machine = session.new_structure()
+            threads.machine = session.new_machine()
         return threads.machine
 
 
-def stop(timeout_s: float | None = None) -> None:
+def stop(timeout_s: float | None = None, *, exiting: bool = False) -> None:
     """End the current run, if there is one."""
     global session, off, threads, _arguments
     if watcher is not None and session is not None:
@@ -93,7 +93,7 @@ def stop(timeout_s: float | None = None) -> None:
         ending, session, off, threads, _arguments = session, None, False, _Threads(), {}
     if ending is not None:
         with guard.contained("shutdown"):
-            ending.close(timeout_s)
+            ending.flusher.close(timeout_s, exiting=exiting)
 
 
 def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
@@ -101,14 +101,8 @@ def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
     global session, off, threads, _arguments, defaults, overrides
     with _lock:
         previous = (session, off, threads, _arguments, defaults, overrides)
-        session, off, threads, _arguments, defaults, overrides = state or (
-            None,
-            False,
-            _Threads(),
-            {},
-            {},
-            {},
-        )
+        state = state or (None, False, _Threads(), {}, {}, {})
+        session, off, threads, _arguments, defaults, overrides = state
     return previous
 
 
@@ -131,9 +125,7 @@ def _prepare_exit() -> None:
 
 def _at_exit() -> None:
     global off
-    if session is not None:
-        session.exiting = True
-    stop()
+    stop(exiting=True)
     # A phase in a later exit handler must not start a run that nothing would end.
     off = True
 
@@ -141,7 +133,8 @@ def _at_exit() -> None:
 def _forget_in_child() -> None:
     global session, threads, watcher, _lock, _arguments
     if session is not None:
-        session.abandon()
+        for machine in session.machines:
+            machine.forked()
         # Its finalizers would close connections that the parent is using.
         _inherited.append(session)
     session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()

@@ -29,6 +29,10 @@ def warn_once(cause: object, message: str) -> None:
         logger.warning("otel_train: %s", message)
 
 
+def warn_of_disk(folder: object, reason: str | None) -> None:
+    warn_once("disk", f"cannot write to {folder} ({reason}); training goes on")
+
+
 def forget_warnings() -> None:
     """Let a new run warn of the same causes again."""
     _warned.clear()

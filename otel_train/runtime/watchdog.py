@@ -3,74 +3,73 @@
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING, Any
 
 from otel_train import schema
+from otel_train.cluster import identity
 from otel_train.cluster import store as stores
+from otel_train.cluster.membership import Membership
+from otel_train.cluster.resource import Resource
+from otel_train.diagnose.hangs import JOINING
+from otel_train.otlp.destinations import Destinations
+from otel_train.otlp.encoder import Encoder
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.background import Background, Deadline
+from otel_train.runtime.flusher import EXIT_S
 from otel_train.runtime.guard import logger
+
+if TYPE_CHECKING:
+    from otel_train.runtime.session import Session
 
 PERIOD_S = 1.0
 LEAST_S = 60.0
 PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
 SLOW_ALLOWANCE = 10
-JOINING = "init_process_group"
 
 _SLOW = {schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD, schema.COMPILE, schema.OPTIMIZER_INIT}
 _MAX_FRAMES = 40
 
 
 class Watchdog:
-    def __init__(
-        self,
-        hang_timeout_s: float | None,
-        warm_up: int,
-        structures: Callable[[], list[LoopMachine]],
-        peers: "PeerActivity",
-        report: Callable[[Record], None],
-    ) -> None:
+    def __init__(self, session: "Session") -> None:
         self.hung = False
-        self._timeout_s = hang_timeout_s
-        self._warm_up = max(warm_up, 1)
-        self._structures = structures
-        self._peers = peers
-        self._report = report
+        self._session = session
+        self._timeout_s = session.settings.hang_timeout
+        self._peers = PeerActivity(session.membership)
         self._moved_ns = self._since_ns = 0
         self._longest_s = 0.0
         self._was_slow = True
-        self._period_s = min(PERIOD_S, (hang_timeout_s or LEAST_S) / 8)
+        self._period_s = min(PERIOD_S, (self._timeout_s or LEAST_S) / 8)
         self._thread = Background("watchdog", self._check, self._period_s)
 
     def close(self) -> None:
-        self._thread.stop(Deadline(stores.PATIENCE_S))
-        self._peers.close()
+        self._thread.stop(stores.PATIENCE_S)
+        self._peers.reset()
 
     def _check(self) -> None:
-        structures = self._structures()
-        structure = next((s for s in structures if s.window), next(iter(structures), None))
-        if structure is None:
+        machine = self._session.looping or next(iter(self._session.machines), None)
+        if machine is None:
             return
-        stack = structure.recorder.stack[:]
-        moved_ns = max([structure.recorder.moved_ns, *(record.start_ns for record in stack)])
+        stack = machine.recorder.stack[:]
+        moved_ns = max([machine.recorder.moved_ns, *(record.start_ns for record in stack)])
         if moved_ns != self._moved_ns:
             if not self._was_slow and not self.hung:
                 self._longest_s = max(self._longest_s, (now_ns() - self._since_ns) / 1e9)
             self._moved_ns = self._since_ns = moved_ns
             self.hung = False
             self._peers.reset()
-        self._was_slow = slow = self._is_slow(structure, stack)
+        self._was_slow = slow = self._is_slow(machine, stack)
         stalled_s = (now_ns() - self._since_ns) / 1e9
         if self.hung or stalled_s < self._period_s:
             return
         timeout_s, group_s = self._timeouts_s()
         if stalled_s < timeout_s / 4:
             return
-        joining = _joining(structure)
-        if not joining and all(record.auto and record is structure.window for record in stack):
+        joining = _joining(machine)
+        if not joining and all(record.auto and record is machine.window for record in stack):
             return
         if slow and not joining:
             if stalled_s < min(SLOW_ALLOWANCE * timeout_s, 0.8 * group_s):
@@ -83,7 +82,7 @@ class Watchdog:
         elif stalled_s < timeout_s:
             return
         self.hung = True
-        self._raise_alarm(structure, stack, joining)
+        self._raise_alarm(machine, stack, joining)
 
     def _timeouts_s(self) -> tuple[float, float]:
         """Ours, and the process group's."""
@@ -91,34 +90,53 @@ class Watchdog:
         adaptive_s = min(max(LEAST_S, PAUSES * self._longest_s), group_s / 2)
         return self._timeout_s or adaptive_s, group_s
 
-    def _is_slow(self, structure: LoopMachine, stack: list[Record]) -> bool:
-        window = structure.window
-        warming_up = window is None or window.loop.iterations < self._warm_up
+    def _is_slow(self, machine: LoopMachine, stack: list[Record]) -> bool:
+        window, skipped = machine.window, self._session.settings.skip_first_steps
+        warming_up = window is None or window.loop.iterations < max(skipped, 1)
         return warming_up or any(record.name in _SLOW for record in stack)
 
-    def _raise_alarm(self, structure: LoopMachine, stack: list[Record], joining: bool) -> None:
+    def _raise_alarm(self, machine: LoopMachine, stack: list[Record], joining: bool) -> None:
         real = [record for record in stack if not record.void]
-        iteration = structure.iteration
-        hang = structure.recorder.adopt(Record(), None)
+        iteration = machine.iteration
+        hang = machine.recorder.adopt(Record(), None)
         hang.name, hang.start_ns, hang.end_ns = schema.HANG, self._moved_ns, now_ns()
         # Not under the stuck span, which may never end, and so never arrive.
         hang.attributes = attributes = {
-            schema.STEP: iteration.step if iteration else structure.next_step,
+            schema.STEP: iteration.step if iteration else machine.next_step,
             schema.HANG_PHASE: JOINING if joining or not real else real[-1].name,
             schema.HANG_COLLECTIVES: _collectives(),
-            schema.HANG_STACK: _stacks(structure.recorder.thread),
+            schema.HANG_STACK: _stacks(machine.recorder.thread),
         }
         count = attributes[schema.HANG_COLLECTIVES]
         logger.warning(
             "otel_train: rank %s has made no progress for %.0f s, in %s at step %s%s.\n%s",
-            self._peers.rank(),
+            self._session.membership.rank,
             (hang.end_ns - hang.start_ns) / 1e9,
             attributes[schema.HANG_PHASE],
             attributes[schema.STEP],
             "" if count is None else f", after {count} collectives",
             attributes[schema.HANG_STACK],
         )
-        self._report(hang)
+        self._write(hang)
+
+    def _write(self, hang: Record) -> None:
+        session, settings = self._session, self._session.settings
+        if session.membership.proposed is not None or stores.find() is not None:
+            session.tape.put(hang)
+            session.membership.begin()
+            Deadline(stores.PATIENCE_S).wait_for(lambda: session.membership.identity)
+            session.worker.flush()
+            session.metrics.send()
+            return
+        # The ranks may yet meet and agree on ids, so this span gets a journal of its own.
+        alone = identity.from_scheduler(identity.propose(settings), settings, -1)
+        resource, destinations = Resource(settings, first_in_process=True), Destinations(settings)
+        resource.identify(alone)
+        destinations.open(alone)
+        encoder = Encoder(alone, settings, resource.wall_offset_ns, deque())
+        encoder.add(hang)
+        destinations.put(encoder, None, resource.current(), 0)
+        destinations.close(Deadline(EXIT_S))
 
 
 class PeerActivity:
@@ -127,10 +145,9 @@ class PeerActivity:
     The others stand still for as long, and cannot tell why from where they are.
     """
 
-    def __init__(self, connect: Callable[[], tuple[Any, str] | None], rank: Callable[[], int]):
-        self.rank = rank
-        self._connect = connect
-        self._link: tuple[Any, str] | None = None
+    def __init__(self, membership: Membership) -> None:
+        self._membership: Membership | None = membership
+        self._store: Any = None
         self._seen: int | None = None
 
     def offer(self) -> None:
@@ -142,23 +159,22 @@ class PeerActivity:
         return seen is not None and self._seen is not None and self._seen != seen
 
     def reset(self) -> None:
-        self._seen = None
-        self.close()
-
-    def close(self) -> None:
-        self._link = None
+        self._seen = self._store = None
 
     def _add(self, amount: int) -> int | None:
+        member = self._membership
+        if not (member and member.address and member.identity and member.identity.world_size > 1):
+            return None
         try:
-            self._link = link = self._link or self._connect()
-            return link[0].add(link[1], amount) if link else None
+            self._store = self._store or member.address.connect()
+            return int(self._store.add(f"{member.identity.launch_id}/activity", amount))
         except RuntimeError:
-            self._link, self._connect = None, lambda: None
+            self._store = self._membership = None
             return None
 
 
-def _joining(structure: LoopMachine) -> bool:
-    frame = sys._current_frames().get(structure.recorder.thread.ident or 0)
+def _joining(machine: LoopMachine) -> bool:
+    frame = sys._current_frames().get(machine.recorder.thread.ident or 0)
     return frame is not None and any(
         each.f_code.co_name == JOINING for each, _ in traceback.walk_stack(frame)
     )

@@ -15,6 +15,7 @@ from otel_train.runtime.background import Background, Deadline, give_way
 from otel_train.runtime.guard import contain, contained
 
 PERIOD_S = 1.0
+WAIT_S = 30.0
 FRAME_BYTES = 512 << 10
 FRAME_ROWS = 5000
 
@@ -45,17 +46,18 @@ class Worker:
         self._last_roots: list[Record] = []
         self._thread = Background("worker", self._work, PERIOD_S)
 
-    def catch_up(self, deadline: Deadline, then: Callable[[], None] | None = None) -> bool:
+    def catch_up(self, then: Callable[[], None] = lambda: None, timeout_s: float = WAIT_S) -> bool:
         """Read the whole tape without waiting for stragglers, then call `then` in our thread."""
-        self._requests.append(then or (lambda: None))
-        return self._thread.run(deadline)
+        self._requests.append(then)
+        return self._thread.run(Deadline(timeout_s))
 
-    def flush(self, deadline: Deadline) -> bool:
+    def flush(self, timeout_s: float = WAIT_S) -> bool:
         """Hand all that has ended to the destinations."""
-        return self.catch_up(deadline, self._add_last_roots)
+        return self.catch_up(self._add_last_roots, timeout_s)
 
     def close(self) -> None:
-        self._thread.stop(Deadline(0))
+        self.flush()
+        self._thread.stop()
 
     def _work(self) -> None:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from otel_train.runtime.background import Background, Deadline
+from otel_train.runtime.background import Background
 from otel_train.runtime.guard import logger
 
 PERIOD_S = 2.0
@@ -15,21 +15,11 @@ THROTTLE_REASONS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x
 """NVML's bits: power cap and power brake; thermal slowdown by software and hardware; any other."""
 
 # Dense bfloat16 (for V100 and T4, float16) TFLOP/s. The first name that matches counts.
-_PEAK_TFLOPS = (
-    ("GB200", 2500),
-    ("B200", 2250),
-    ("H100 PCIe", 756),
-    ("H100 NVL", 835),
-    ("H200 NVL", 835),
-    ("H100", 989),
-    ("H200", 989),
-    ("GH200", 989),
-    ("A100", 312),
-    ("L40S", 362),
-    ("L4", 121),
-    ("V100", 125),
-    ("T4", 65),
-)
+_PEAK_TFLOPS = {
+    "GB200": 2500, "B200": 2250,
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
+    "A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65,
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,41 +39,34 @@ def peak_tflops(gpu_name: str) -> float | None:
     words = f" {gpu_name.replace('-', ' ')} "
     if " MIG " in words:
         return None
-    return next((peak for name, peak in _PEAK_TFLOPS if f" {name} " in words), None)
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in words), None)
 
 
-class GpuSensors:
-    def __init__(self, on_temperature: Callable[[float], None]) -> None:
-        self.reading: GpuReading | None = None
-        self._on_temperature = on_temperature
+class GpuSensors(Background):
+    def __init__(self, on_reading: Callable[[GpuReading], None]) -> None:
+        self._on_reading = on_reading
         self._uuid: str | None = None
         self._handle: Any = None
-        self._thread = Background("gpu", self._sample, PERIOD_S)
+        super().__init__("gpu", self._sample, PERIOD_S)
 
     def watch(self, uuid: str) -> None:
         """By UUID, because CUDA_VISIBLE_DEVICES renumbers the devices for CUDA but not for NVML."""
         self._uuid = uuid
-        self._thread.wake()
-
-    def close(self) -> None:
-        self._thread.stop(Deadline(0))
+        self.wake()
 
     def _sample(self) -> None:
         if self._uuid is None or (self._handle is None and not self._open(self._uuid)):
             return
-        handle = self._handle
+        handle, sensor = self._handle, pynvml.NVML_TEMPERATURE_GPU
         bits = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)) or 0
-        self.reading = reading = GpuReading(
-            temperature_c=_read(
-                lambda: float(pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU))
-            ),
+        reading = GpuReading(
+            temperature_c=_read(lambda: float(pynvml.nvmlDeviceGetTemperature(handle, sensor))),
             utilization=_read(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
             power_w=_read(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
             memory_bytes=_read(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
             throttled=tuple(name for name, mask in THROTTLE_REASONS.items() if bits & mask),
         )
-        if reading.temperature_c is not None:
-            self._on_temperature(reading.temperature_c)
+        self._on_reading(reading)
 
     def _open(self, uuid: str) -> bool:
         try:

@@ -93,7 +93,7 @@ def gc_pause(rank):
 def gpu_throttled(rank):
     from otel_train.runtime import current
 
-    train(rank, after=lambda step: eventually(lambda: current.session.metrics.sensors.reading))
+    train(rank, after=lambda step: eventually(lambda: current.session.metrics.totals.gpu))
 
 
 @on_ranks(2)

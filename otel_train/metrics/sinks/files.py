@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 
 from otel_train.runtime.background import Deadline, Errands
-from otel_train.runtime.guard import warn_once
+from otel_train.runtime.guard import warn_of_disk, warn_once
 
 
 class FileSink:
@@ -18,13 +18,10 @@ class FileSink:
         self.summary_dir = summary_dir
         self.all_ranks = True
         """Whether the timers of all ranks are written too, and not only rank 0's."""
-        self._folder = Path()
+        self.folder = Path()
         self._lines: list[dict[str, Any]] = []
         self._local = Errands("metrics-file", limit=1)
         self._summaries = Errands("summaries")
-
-    def open(self, run_folder: Path) -> None:
-        self._folder = run_folder
 
     def add_row(self, values: dict[str, Any]) -> None:
         if len(self._lines) < 10_000:
@@ -50,24 +47,24 @@ class FileSink:
                 self._write(f"telemetry_callback_{name}.json", content)
 
     def flush(self, deadline: Deadline) -> bool:
-        return all([self._local.flush(deadline), self._summaries.flush(deadline)])
+        return all([self._local.run(deadline), self._summaries.run(deadline)])
 
     def close(self, deadline: Deadline) -> None:
-        self._local.close(deadline)
-        if not self._summaries.close(deadline):
+        self._local.run(deadline)
+        if not self._summaries.run(deadline):
             self._warn("it does not answer")
+        self._local.stop()
+        self._summaries.stop()
 
     def _append(self) -> None:
         rows = self._lines[:]
         del self._lines[: len(rows)]
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / "metrics.jsonl").open("a") as file:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / "metrics.jsonl").open("a") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
         except OSError as error:
-            warn_once(
-                "disk", f"cannot write to {self._folder} ({error.strerror}); training goes on"
-            )
+            warn_of_disk(self.folder, error.strerror)
 
     def _write(self, name: str, content: Any) -> None:
         def write() -> None:
@@ -85,11 +82,11 @@ class FileSink:
         if self.summary_dir and "://" in self.summary_dir:
             system, folder = fsspec.core.url_to_fs(self.summary_dir)
             return system, folder.rstrip("/")
-        return fsspec.filesystem("file"), self.summary_dir or str(self._folder)
+        return fsspec.filesystem("file"), self.summary_dir or str(self.folder)
 
     def _warn(self, reason: str) -> None:
         if self.summary_dir is None:
-            warn_once("disk", f"cannot write to {self._folder} ({reason}); training goes on")
+            warn_of_disk(self.folder, reason)
         else:
             warn_once("summaries", f"cannot write to summary_dir ({reason}); see metrics.jsonl")
 

@@ -8,11 +8,9 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
 
 from otel_train import schema
-from otel_train.cluster.resource import Resource
 from otel_train.metrics.totals import BUCKETS_S, Totals
 from otel_train.otlp import attributes, endpoint, transport
 from otel_train.runtime.background import Background, Deadline
-from otel_train.sensors.nvml import GpuSensors
 
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
@@ -45,40 +43,27 @@ _SUMS = {
 }
 
 
-class OtlpSink:
+class OtlpSink(Background):
     def __init__(
-        self,
-        target: endpoint.Endpoint,
-        resource: Resource,
-        totals: Totals,
-        sensors: GpuSensors,
-        health: Callable[[], Mapping[str, float]],
+        self, target: endpoint.Endpoint, totals: Totals, health: Callable[[], Mapping[str, float]]
     ) -> None:
-        self._resource = resource
-        self._totals = totals
-        self._sensors = sensors
-        self._health = health
+        self._totals, self._health = totals, health
         self._transport = transport.connect(target)
         self._start_ns = time.time_ns()
         period_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
-        self._thread = Background("otlp-metrics", self._send, period_s)
+        super().__init__("otlp-metrics", self._send, period_s)
 
-    def wake(self) -> None:
-        self._thread.wake()
-
-    def flush(self, deadline: Deadline) -> None:
-        self._thread.run(deadline)
-
-    def close(self) -> None:
+    def close(self, deadline: Deadline) -> None:
+        self.run(deadline)
         self._transport.close()
-        self._thread.stop(Deadline(0))
+        self.stop()
 
     def _send(self) -> None:
-        if schema.RUN_ID in self._resource.attributes:
+        if schema.RUN_ID in self._totals.resource.attributes:
             self._transport.send(self._request().SerializeToString())
 
     def _request(self) -> ExportMetricsServiceRequest:
-        resource, totals = self._resource.current(), self._totals
+        resource, totals = self._totals.resource.current(), self._totals
         request = _Request(resource, self._start_ns)
         for phase, seconds in totals.seconds.items():
             request.add(schema.METRIC_PHASE_TIME, seconds, {schema.PHASE: phase})
@@ -90,9 +75,9 @@ class OtlpSink:
             request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
         for kind, holds in totals.findings.items():
             request.add(schema.METRIC_FINDING, holds, {schema.FINDING_KIND: kind})
-        for name, value in {**totals.gauges, **totals.verdict, **self._health()}.items():
+        for name, value in {**totals.gauges, **self._health()}.items():
             request.add(name, value)
-        if (reading := self._sensors.reading) is not None:
+        if (reading := totals.gpu) is not None:
             gpu = {schema.HW_ID: resource[schema.GPU_UUID], schema.HW_TYPE: "gpu"}
             request.add(schema.METRIC_GPU_TEMPERATURE, reading.temperature_c, gpu)
             request.add(schema.METRIC_GPU_UTILIZATION, reading.utilization, gpu)
@@ -127,13 +112,8 @@ class _Request:
     def add_histogram(self, buckets: list[int], total_s: float) -> None:
         data = self._metric(schema.METRIC_ITERATION_DURATION).histogram
         data.aggregation_temporality = AGGREGATION_TEMPORALITY_CUMULATIVE
-        data.data_points.add(
-            count=sum(buckets),
-            sum=total_s,
-            bucket_counts=buckets,
-            explicit_bounds=BUCKETS_S,
-            **self._times,
-        )
+        point = data.data_points.add(count=sum(buckets), sum=total_s, **self._times)
+        point.bucket_counts[:], point.explicit_bounds[:] = buckets, BUCKETS_S
 
     def _metric(self, name: str) -> Any:
         if name not in self._metrics:

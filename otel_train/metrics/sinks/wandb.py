@@ -6,14 +6,19 @@ x-axis of our own, and the rest wait until the run finishes.
 """
 
 import atexit
+import json
 import os
 import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
 
+from otel_train import schema
 from otel_train.metrics.rows import X_AXIS, Row
 from otel_train.metrics.sinks import wandb_charts
+from otel_train.metrics.totals import Totals
+from otel_train.otlp import endpoint
 from otel_train.runtime.guard import pass_on_if_users, warn_once
 
 MAX_QUEUED = 10_000
@@ -24,27 +29,16 @@ _PATTERNS = ("profiler/", "data_stats_", "val/loss_per_dataset/")
 
 
 class WandbSink:
-    def __init__(
-        self,
-        *,
-        drives: bool,
-        run_name: str,
-        before_finish: Callable[[], list[Row]],
-        config: Callable[[], dict[str, Any] | None],
-        on_run: Callable[[dict[str, Any]], None],
-    ) -> None:
+    def __init__(self, totals: Totals, before_finish: Callable[[], list[Row]]) -> None:
         """`before_finish` brings the rows up to date, and returns those of the open window."""
         self.only: frozenset[str] | None = None
         """If set, the only keys to write."""
-        self._drives = drives
-        self._run_name = run_name
+        self._totals = totals
+        self._drives = self._may_start = totals.settings.wandb is True
         self._before_finish: Callable[[], list[Row]] | None = before_finish
-        self._config = config
-        self._on_run = on_run
         self._rows: deque[Row] = deque(maxlen=MAX_QUEUED)
         self._run: Any = None
         self._own_run: Any = None
-        self._may_start = drives
         self._user_logs = False
         self._configured = self._over = False
         """Over: the run has finished or failed, and gets no more rows."""
@@ -86,14 +80,15 @@ class WandbSink:
             if _live_run() is None:
                 import wandb
 
-                self._own_run = wandb.init(name=self._run_name)
+                self._own_run = wandb.init(name=self._totals.settings.run_name)
         if (run := _live_run()) is not self._run:
             self._follow(run)
         if run is None or self._over:
             self._rows.clear()
             return
-        if not self._configured and (config := self._config()) is not None:
+        if not self._configured and (run_id := self._totals.resource.attributes.get(schema.RUN_ID)):
             self._configured = True
+            config = {"run_id": run_id, "traces": self._link(run_id)}
             run.config.update({"otel_train": config}, allow_val_change=True)
         if self._drives or _shared(run):
             self._commit(run)
@@ -112,7 +107,18 @@ class WandbSink:
         # At exit wandb skips those hooks. Ours is registered after its handler, so runs before it.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
-        self._on_run({"id": run.id, "name": run.name, "url": None if run.offline else run.url})
+        url = None if run.offline else run.url
+        self._totals.wandb_run = {"id": run.id, "name": run.name, "url": url}
+        self._totals.resource.attributes |= {schema.WANDB_RUN_ID: run.id, schema.WANDB_RUN_URL: url}
+
+    def _link(self, run_id: str) -> str:
+        if template := self._totals.settings.trace_url:
+            return template.replace("{run_id}", quote(run_id, safe=""))
+        target = endpoint.resolve(self._totals.settings.endpoint, "metrics")
+        host = (urlsplit(target.url).hostname if target else None) or "localhost"
+        service = f"{self._totals.resource.attributes[schema.SERVICE_NAME]}/rank-0"
+        query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
+        return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
 
     def _at_exit(self) -> None:
         self._finishing(self._run)

@@ -1,0 +1,125 @@
+"""Gets out all that has ended, within a time limit: when asked, and at each kind of end."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from otel_train.cluster import store
+from otel_train.metrics.rows import Row
+from otel_train.record.machine import LoopMachine
+from otel_train.record.records import Break, Failure
+from otel_train.runtime.background import Deadline
+from otel_train.runtime.guard import contained
+from otel_train.runtime.sigterm import Sigterm
+
+if TYPE_CHECKING:
+    from otel_train.runtime.session import Session
+
+# The longest waits, in seconds. docs/guarantees.md states what they add up to.
+LOOP_END_S = 1.5
+GLANCE_S = 0.1
+EXIT_S = 2.5
+PEERS_S = 10.0
+SIGTERM_S = 2.0
+DEVICE_S = 1.0
+
+
+class Flusher:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._metrics, self._worker = session, session.metrics, session.worker
+        self._gave_up = self._failed = False
+        self._sigterm = Sigterm(self._on_sigterm) if Sigterm.applies() else None
+
+    def flush(self, timeout_s: float) -> bool:
+        """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network."""
+        if not self._catch_up():
+            return True
+        deadline, metrics = Deadline(timeout_s), self._metrics
+        merged = metrics.exchange.flush(self._for_peers(timeout_s / 2))
+        if metrics.wandb is not None and self._session.mine is not None:
+            metrics.wandb.flush()
+        framed = self._worker.flush()
+        metrics.send()
+        delivered = self._session.destinations.flush(deadline)
+        return all([framed, merged, delivered, metrics.files.flush(deadline)])
+
+    def after_loop(self, failed: bool) -> None:
+        """A forked child may leave through os._exit next, so this is the time to flush."""
+        self._failed = failed
+        with contained("the end of the loop"):
+            # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
+            self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S)
+
+    def before_group_ends(self, machine: LoopMachine) -> None:
+        """Rank 0's store ends with its process group, so the last window must get there first."""
+        if (address := store.find()) is None or address.outlives_group:
+            return
+        self._session.membership.begin()
+        machine.end_validation()
+        machine.cut_iteration()
+        self._session.tape.put(Break())
+        self._catch_up()
+        self._session.membership.address = None
+        self._metrics.exchange.leave(Deadline(GLANCE_S if sys.exc_info()[1] else PEERS_S))
+
+    def before_wandb_ends(self) -> list[Row]:
+        if (mine := self._session.mine) is not None:
+            mine.end_validation()
+        self._catch_up()
+        self._worker.catch_up(self._session.peek)
+        return self._metrics.exchange.conclude(self._for_peers(PEERS_S / 2))
+
+    def close(self, timeout_s: float | None, *, exiting: bool) -> None:
+        session, metrics = self._session, self._metrics
+        session.watchdog.close()
+        self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if exiting else None))
+        if self._catch_up():
+            self._worker.catch_up(metrics.meter.close)
+        if (address := session.membership.address) is not None and address.outlives_group:
+            metrics.exchange.say_goodbye()
+        metrics.exchange.close(self._for_peers(PEERS_S))
+        if metrics.wandb is not None:
+            metrics.wandb.close(exiting=exiting)
+        self._worker.close()
+        deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
+        metrics.send()
+        session.destinations.close(deadline)
+        metrics.close(deadline)
+        remote = "://" in (session.settings.summary_dir or "")
+        metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))
+        if self._sigterm is not None:
+            self._sigterm.close()
+
+    def _for_peers(self, timeout_s: float) -> Deadline:
+        return Deadline(GLANCE_S if self._failed else timeout_s)
+
+    def _catch_up(self) -> bool:
+        """Let the meter see all that has ended. False if nothing was ever recorded."""
+        if not self._session.used and not self._worker.user_spans.waiting:
+            return False
+        self._session.membership.settle_within(store.PATIENCE_S)
+        if (mine := self._session.mine) is not None:
+            Deadline(DEVICE_S).wait_for(mine.recorder.poll_device)
+        self._worker.catch_up()
+        return True
+
+    def _close_open_spans(self, uncaught: Failure | None) -> None:
+        self._failed |= uncaught is not None
+        for machine in (each for each in self._session.machines if each.recorder.stack):
+            all_ours = all(record.auto for record in machine.recorder.stack[:])
+            if uncaught is None and machine is self._session.mine and all_ours:
+                self._gave_up = True
+                machine.end_program()
+            else:
+                ended = Failure(message="shutdown", interrupted=True, is_error=False)
+                machine.interrupt(uncaught or ended)
+
+    def _on_sigterm(self) -> None:
+        for machine in self._session.machines:
+            machine.interrupt(Failure(message="SIGTERM", interrupted=True))
+        deadline = Deadline(SIGTERM_S)
+        if self._session.used:
+            self._session.membership.settle_within(SIGTERM_S / 4)
+            self._worker.flush(deadline.left_s)
+            self._metrics.exchange.flush(Deadline(GLANCE_S))
+            self._session.destinations.flush(deadline)
+            self._metrics.files.flush(deadline)
