@@ -8,9 +8,9 @@ from otel_train.journal.segments import Unreadable
 from otel_train.report import page, terminal
 from otel_train.report.baseline import compare
 from otel_train.report.document import document
-from otel_train.report.phases import phase_table
+from otel_train.report.phases import PhaseTable
 from otel_train.report.run import read_run
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 
 
 def report(
@@ -26,19 +26,15 @@ def report(
     `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
     Raises Unreadable if either path holds no run, or if the page cannot be written.
     """
-    run = read_run(path, run_id)
-    summary = summarize(run)
-    comparison = None
+    summary, comparison = RunReport(read_run(path, run_id)), None
     if baseline is not None:
         base = read_run(baseline)
-        comparison = compare(
-            run, summary.table, base, phase_table([each.table for each in base.launches])
-        )
-        summary.notes.extend(f"In the baseline: {note}" for note in base.notes)
+        comparison = compare(summary.table, PhaseTable([x.table for x in base.launches]), base.id)
+        summary.run.notes.extend(f"In the baseline: {note}" for note in base.notes)
 
     # The page comes first, so that it is written even if the output is piped into `head`.
     if html is not None:
-        _write(html, page.render(run, summary, comparison))
+        _write(html, page.render(summary, comparison))
     if as_json:
         print(json.dumps(document(summary, comparison), indent=2, allow_nan=False))
     else:

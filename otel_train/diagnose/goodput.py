@@ -26,7 +26,7 @@ _PARTS_ONCE = {
 """These are not taken to recur in the steps that are missing from the input."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Goodput:
     ratio: float
     wall_seconds: float
@@ -87,12 +87,9 @@ def account(launches: list[LaunchTime]) -> Goodput | None:
     wall_s = sum(parts.values())
     if not wall_s > 0:
         return None
-    return Goodput(
-        ratio=parts[USEFUL] / wall_s,
-        wall_seconds=wall_s,
-        useful_seconds=parts.pop(USEFUL, 0.0),
-        lost_seconds={part: seconds for part, seconds in parts.items() if seconds > _SMALLEST_S},
-    )
+    useful_s = parts.pop(USEFUL, 0.0)
+    lost = {part: seconds for part, seconds in parts.items() if seconds > _SMALLEST_S}
+    return Goodput(useful_s / wall_s, wall_s, useful_s, lost)
 
 
 def _witness(table: StepTable) -> int:

@@ -14,7 +14,7 @@ MOST_STAGES = 16
 """A smaller part of the job than one in this many is a bad host rather than a pipeline stage."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class SlowGroup:
     """Ranks that are alike, and slower than the rest all through the run."""
 
@@ -68,12 +68,7 @@ def _slow_group(
         phase = phases[np.bincount(worst_phases).argmax()]
         # Ranks that are slow in different phases each have a fault of their own.
         if (differences[phases.index(phase)] >= np.max(differences, axis=0) / 2).all():
-            return SlowGroup(
-                rows=slow,
-                phase=phase,
-                work_s=robust.median(levels[slow]),
-                others_work_s=robust.median(levels[fast]),
-            )
+            return SlowGroup(slow, phase, robust.median(levels[slow]), robust.median(levels[fast]))
     return None
 
 

@@ -12,7 +12,7 @@ WAITING = (*schema.WAIT_PHASES, JOINING)
 MAY_HIDE_A_WAIT = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP, schema.ITERATION)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Alarm:
     """What one rank's watchdog wrote about one stall."""
 
@@ -25,7 +25,7 @@ class Alarm:
     stack: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Progress:
     """How far a rank got."""
 
@@ -37,7 +37,10 @@ class Progress:
     """By its own clock, the last end of a `training_loop` span that neither failed nor was cut."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+ByRank = dict[int, Progress]
+
+
+@dataclass(frozen=True, slots=True)
 class Culprit:
     rank: int
     host: str | None
@@ -46,7 +49,7 @@ class Culprit:
     stack: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Hang:
     """One stall of the job."""
 
@@ -60,7 +63,7 @@ class Hang:
     advice: str
 
 
-def find_hangs(alarms: list[Alarm], progress: dict[int, Progress], world_size: int) -> list[Hang]:
+def find_hangs(alarms: list[Alarm], progress: ByRank, world_size: int) -> list[Hang]:
     """Return one launch's stalls, first those that never ended.
 
     `progress` has the ranks of which anything at all was recorded.
@@ -73,7 +76,7 @@ def _position(alarm: Alarm) -> int:
     return -2 if alarm.phase == JOINING else -1 if alarm.step is None else alarm.step
 
 
-def _stalls(alarms: list[Alarm], progress: dict[int, Progress]) -> list[list[Alarm]]:
+def _stalls(alarms: list[Alarm], progress: ByRank) -> list[list[Alarm]]:
     """Group alarms by step, as clocks differ between hosts."""
     by_step: dict[tuple[int, int], dict[int, Alarm]] = {}
     repeats: Counter[tuple[int, int]] = Counter()
@@ -95,7 +98,7 @@ def _stalls(alarms: list[Alarm], progress: dict[int, Progress]) -> list[list[Ala
     return [sorted(stall, key=lambda alarm: alarm.rank) for stall in stalls]
 
 
-def _ended(alarms: list[Alarm], progress: dict[int, Progress]) -> bool:
+def _ended(alarms: list[Alarm], progress: ByRank) -> bool:
     step = max(map(_position, alarms))
     # After a stall in the last validation or checkpoint there is no next step to finish.
     return all(_finished(progress.get(alarm.rank), step) for alarm in alarms) or any(
@@ -107,7 +110,7 @@ def _finished(progress: Progress | None, step: int) -> bool:
     return progress is not None and progress.last_step is not None and progress.last_step >= step
 
 
-def _explain(alarms: list[Alarm], progress: dict[int, Progress], world_size: int) -> Hang:
+def _explain(alarms: list[Alarm], progress: ByRank, world_size: int) -> Hang:
     step = max(map(_position, alarms))
     ended = _ended(alarms, progress)
     suspects, evidence = _furthest_behind(alarms)
@@ -146,11 +149,7 @@ def _furthest_behind(alarms: list[Alarm]) -> tuple[list[Alarm], str]:
 
 
 def _blame(
-    suspects: list[Alarm],
-    evidence: str,
-    alarms: list[Alarm],
-    progress: dict[int, Progress],
-    ended: bool,
+    suspects: list[Alarm], evidence: str, alarms: list[Alarm], progress: ByRank, ended: bool
 ) -> Hang:
     blamed = {alarm.rank for alarm in suspects}
     others = [alarm for alarm in alarms if alarm.rank not in blamed]
@@ -163,27 +162,14 @@ def _blame(
     else:
         what = f"got stuck in {first.phase}{_at(first)}"
     waited_s = first.noticed_s - first.since_s
-    return Hang(
-        culprits=[
-            Culprit(
-                rank=alarm.rank,
-                host=progress[alarm.rank].host,
-                phase=alarm.phase,
-                step=alarm.step,
-                stack=alarm.stack,
-            )
-            for alarm in sorted(suspects, key=lambda alarm: alarm.rank)
-        ],
-        waiting=sorted(alarm.rank for alarm in others),
-        ended=ended,
-        summary=_summary(f"{wording.ranks(blamed)} {what}", others, ended),
-        evidence=f"No progress for at least {wording.duration(waited_s)}. {evidence}".strip(),
-        advice=advice,
-    )
+    culprits = [Culprit(a.rank, progress[a.rank].host, a.phase, a.step, a.stack) for a in suspects]
+    evidence = f"No progress for at least {wording.duration(waited_s)}. {evidence}".strip()
+    summary = _summary(f"{wording.ranks(blamed)} {what}", others, ended)
+    return Hang(culprits, [alarm.rank for alarm in others], ended, summary, evidence, advice)
 
 
 def _blame_the_silent(
-    absent: list[int], alarms: list[Alarm], progress: dict[int, Progress], ended: bool
+    absent: list[int], alarms: list[Alarm], progress: ByRank, ended: bool
 ) -> Hang:
     last_steps = {rank: progress[rank].last_step if rank in progress else None for rank in absent}
     # A rank that is killed loses its last spans; so do not blame those that got further.
@@ -209,34 +195,22 @@ def _blame_the_silent(
             "If ranks have different numbers of batches, even them out or use DDP's join(). "
             "Otherwise look in that rank's log for a crash."
         )
-    return Hang(
-        culprits=[
-            Culprit(
-                rank=rank,
-                host=progress[rank].host if rank in progress else None,
-                phase=JOINING if joining else UNKNOWN,
-                step=alarms[0].step if ended or least < 0 else least + 1,
-                stack="",
-            )
-            for rank in absent
-        ],
-        waiting=sorted(alarm.rank for alarm in alarms),
-        ended=ended,
-        summary=_summary(f"{wording.ranks(absent)} {what}", alarms, ended),
-        evidence="Every rank that raised an alarm is waiting for others.",
-        advice=advice,
+    phase, step = (
+        JOINING if joining else UNKNOWN,
+        alarms[0].step if ended or least < 0 else least + 1,
     )
+    hosts = {rank: known.host for rank, known in progress.items()}
+    culprits = [Culprit(rank, hosts.get(rank), phase, step, "") for rank in absent]
+    summary = _summary(f"{wording.ranks(absent)} {what}", alarms, ended)
+    evidence = "Every rank that raised an alarm is waiting for others."
+    return Hang(culprits, [alarm.rank for alarm in alarms], ended, summary, evidence, advice)
 
 
 def _blame_nobody(alarms: list[Alarm], ended: bool) -> Hang:
-    return Hang(
-        culprits=[],
-        waiting=sorted(alarm.rank for alarm in alarms),
-        ended=ended,
-        summary=_summary(f"every rank got stuck in {alarms[0].phase}{_at(alarms[0])}", [], ended),
-        evidence="No rank is behind the others.",
-        advice="Suspect the network, or collectives that the ranks call in different orders.",
-    )
+    summary = _summary(f"every rank got stuck in {alarms[0].phase}{_at(alarms[0])}", [], ended)
+    advice = "Suspect the network, or collectives that the ranks call in different orders."
+    waiting = [alarm.rank for alarm in alarms]
+    return Hang([], waiting, ended, summary, "No rank is behind the others.", advice)
 
 
 def _at(alarm: Alarm) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from otel_train.diagnose import goodput, rows
 from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
-from otel_train.diagnose.findings import Finding, Stall, Statement, Straggler
+from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.rows import PackedRows
 from otel_train.diagnose.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.timings import Ranks
@@ -41,13 +41,7 @@ class LiveDiagnosis:
         """The worst rank that is still slow."""
         self.kinds: set[str] = set()
         """Those of the findings that hold."""
-        stages = np.zeros(world_size, dtype=int)
-        ranks = Ranks(
-            numbers=np.arange(world_size),
-            hosts=[""] * world_size,
-            stages=stages,
-            layout_known=False,
-        )
+        ranks = Ranks(np.arange(world_size), [""] * world_size, np.zeros(world_size, int), False)
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
         self._waiting: list[RankRows] = []
@@ -101,7 +95,8 @@ class LiveDiagnosis:
         self.goodput = spent.ratio if spent else None
         self._follow_straggler(diagnosis.stragglers)
         self._follow_findings(diagnosis.findings, last)
-        self._follow_stalls(diagnosis.stalls)
+        for stall in diagnosis.stalls:
+            self._announce(stall.step, stall.statement(), loud=stall.seconds >= ONCE_S)
         if last:
             for statement in diagnosis.statements(table.ranks.hosts):
                 logger.info("otel_train: verdict: %s", statement.headline)
@@ -141,10 +136,6 @@ class LiveDiagnosis:
                 loud = cost_s >= (TRIFLING_S if again else ONCE_S)
                 self._announce(finding.kind, finding.statement(), loud=loud)
         self._found_before = kinds
-
-    def _follow_stalls(self, stalls: list[Stall]) -> None:
-        for stall in stalls:
-            self._announce(stall.step, stall.statement(), loud=stall.seconds >= ONCE_S)
 
     def _announce(self, subject: object, statement: Statement, *, loud: bool) -> None:
         level = logging.WARNING if loud else logging.INFO

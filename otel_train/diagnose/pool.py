@@ -53,16 +53,11 @@ class Pool:
         counts = {name: np.where(count > 0, count, np.nan) for name, count in counts.items()}
         last_steps = self._bounds[1, :full].copy()
         last_steps[-1:] = self._bounds[1, used - 1]
-        return Timings(
-            ranks=ranks.of_rows(rows),
-            first_steps=self._bounds[0, :full].copy(),
-            last_steps=last_steps,
-            tables={
-                name: joined(self._sums[name]) / counts.get(name, counts[schema.OTHER])
-                for name in {schema.OTHER, *self._sums}
-            },
-            steps_per_column=self._width,
-        )
+        names = {schema.OTHER, *self._sums}
+        tables: dict[str, Floats]
+        tables = {n: joined(self._sums[n]) / counts.get(n, counts[schema.OTHER]) for n in names}
+        first_steps = self._bounds[0, :full].copy()
+        return Timings(ranks.of_rows(rows), first_steps, last_steps, tables, self._width)
 
     def _halve(self) -> None:
         half, used = self._bounds.shape[1] // 2, -(-self._steps // self._width)

@@ -1,7 +1,8 @@
 """The table of steps: every rank's rows of one launch, lined up, in bounded memory."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,10 @@ LONGEST_STEPS = 32
 """Of the steps before the recent ones, this many stay as they were."""
 
 
-@dataclass(frozen=True, slots=True)
-class Pause:
+class Pause(NamedTuple):
     """All pauses of one kind, on the rank that spent longest in them."""
 
-    count: int
+    number: int
     seconds: float
 
 
@@ -35,15 +35,18 @@ class StepTable:
         self.ranks = ranks
         self.repeated_from = repeated_from
         self.steps = 0
-        """With the warm-up, as are the next three."""
-        self.steps_by_rank = np.zeros(size, dtype=int)
+        self.last_step = rows.NO_STEP
+        """The step that came last, which after a rollback is not the highest."""
+        self.steps_by_rank, self.timed_by_rank = np.zeros((2, size), dtype=int)
         self.first_steps, self.last_steps = np.full(size, 2**53), np.full(size, rows.NO_STEP)
         self.starts_s, self.ends_s = np.full((2, size), np.nan)
         """What each rank's rows cover, in its own Unix time. Whoever adds rows sets them."""
         self.timed: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
         """Each rank's sums without the warm-up: of the columns, and of `losses.split`."""
         self.squares: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
-        self.first = self.warm_up = self._latest = self._longest = self._lined_up([], {})
+        empty = np.zeros((size, 0), np.float32)
+        none = Timings(ranks, np.arange(0), np.arange(0), {schema.OTHER: empty})
+        self.first = self.warm_up = self._latest = self._longest = none
         """The first step, whose row has all that came before it, and the steps of the warm-up."""
         self._rest: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
         self._warm_up_steps = warm_up_steps
@@ -61,8 +64,9 @@ class StepTable:
         present = ~np.isnan(block[schema.OTHER])
         self.first = self.first if self.steps else block.select(np.arange(1))
         warm_up = max(0, self._warm_up_steps - self.steps)
-        self.steps += block.columns
+        self.steps, self.last_step = self.steps + block.columns, int(block.last_steps[-1])
         self.steps_by_rank += present.sum(axis=1)
+        self.timed_by_rank += present[:, warm_up:].sum(axis=1)
         begun = np.where(present, block.first_steps, 2**53).min(axis=1)
         self.first_steps = np.minimum(self.first_steps, begun)
         reached = np.where(present, block.last_steps, rows.NO_STEP).max(axis=1)
@@ -76,16 +80,6 @@ class StepTable:
     def recorded(self) -> Ints:
         """The places of the ranks that have a step."""
         return np.flatnonzero(self.steps_by_rank)
-
-    @property
-    def timed_by_rank(self) -> Ints:
-        warm: Ints = np.count_nonzero(~np.isnan(self.warm_up[schema.OTHER]), axis=1)
-        return self.steps_by_rank - warm
-
-    @property
-    def last_step(self) -> int:
-        """The step that came last, which after a rollback is not the highest."""
-        return int((self._latest if self._latest.columns else self.warm_up).last_steps[-1])
 
     def whole(self) -> Timings:
         """Return all steps after the warm-up, of the recorded ranks."""
@@ -138,12 +132,7 @@ class StepTable:
             if name == schema.OTHER or name in READINGS or values.any():
                 tables[name] = np.full((len(self.steps_by_rank), len(distinct)), np.nan, np.float32)
                 tables[name].ravel()[cells] = values
-        return self._lined_up(numbers, tables)
-
-    def _lined_up(self, steps: Ints | list[int], tables: dict[str, Floats]) -> Timings:
-        numbers = np.asarray(steps, dtype=np.int64)
-        tables = tables or {schema.OTHER: np.zeros((len(self.ranks.numbers), 0), np.float32)}
-        return Timings(ranks=self.ranks, first_steps=numbers, last_steps=numbers, tables=tables)
+        return Timings(self.ranks, numbers, numbers, tables)
 
     def _add_timed(self, block: Timings) -> None:
         self._pool.add(block)

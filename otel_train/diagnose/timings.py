@@ -18,7 +18,7 @@ COMPUTE_PHASES = (schema.FORWARD, schema.BACKWARD)
 MARKED_PHASES = tuple(name for name in schema.WORK_PHASES if schema.PHASES[name].has_span)
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(slots=True)
 class Ranks:
     """Who is in each row of a `Timings`, in ascending order of rank."""
 
@@ -36,7 +36,7 @@ class Ranks:
         return [np.flatnonzero(self.stages == stage) for stage in np.unique(self.stages)]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Timings:
     """Tables with a row for each rank and a column for each step; NaN where a rank has no step.
 
@@ -83,21 +83,15 @@ class Timings:
 
     def select(self, columns: Flags | Ints | slice) -> "Timings":
         """Return the same ranks' timings in some columns only."""
-        return replace(
-            self,
-            first_steps=self.first_steps[columns],
-            last_steps=self.last_steps[columns],
-            tables={name: table[:, columns] for name, table in self.tables.items()},
-        )
+        tables = {name: table[:, columns] for name, table in self.tables.items()}
+        first, last = self.first_steps[columns], self.last_steps[columns]
+        return replace(self, first_steps=first, last_steps=last, tables=tables)
 
     def then(self, later: "Timings") -> "Timings":
-        """Return these columns, followed by the `later` ones."""
-        return replace(
-            later,
-            first_steps=np.concatenate([self.first_steps, later.first_steps]),
-            last_steps=np.concatenate([self.last_steps, later.last_steps]),
-            tables={n: np.hstack([self[n], later[n]]) for n in self.tables | later.tables},
-        )
+        """Return these single steps, followed by the `later` ones."""
+        steps = np.concatenate([self.first_steps, later.first_steps])
+        tables = {name: np.hstack([self[name], later[name]]) for name in self.tables | later.tables}
+        return Timings(later.ranks, steps, steps, tables)
 
     def of_rows(self, rows: Ints) -> "Timings":
         """Return the timings of some ranks only."""

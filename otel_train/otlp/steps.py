@@ -61,10 +61,8 @@ def decode(span: Span) -> PackedRows | None:
     """Return None if the span was changed on its way, and no longer holds whole rows."""
     values = {attribute.key: attribute.value for attribute in span.attributes}
     try:
-        columns, data = (
-            values[schema.STEPS_COLUMNS].string_value,
-            values[schema.STEPS_DATA].bytes_value,
-        )
+        columns = values[schema.STEPS_COLUMNS].string_value
+        data = values[schema.STEPS_DATA].bytes_value
         first_row = values[schema.STEPS_FIRST_ROW].int_value
     except KeyError:
         return None

@@ -1,10 +1,10 @@
 """The numbers behind the page's charts, cut down to a size that does not depend on the run's."""
 
-import base64
 import math
 from typing import Any
 
 import numpy as np
+from pybase64 import b64encode_as_string
 
 from otel_train import schema
 from otel_train.diagnose import robust
@@ -65,16 +65,13 @@ def chart_data(run: Run, blamed_phases: set[str]) -> dict[str, Any] | None:
             )
         # The spans of a step that ran twice would be mixed up.
         back = np.flatnonzero(shown.first_steps[1:] <= shown.last_steps[:-1])
-        wanted[launch_id] = {
-            int(step)
-            for step in chosen
-            if not ((shown.first_steps[back + 1] <= step) & (step <= shown.last_steps[back])).any()
-        }
+        again, before = shown.first_steps[back + 1], shown.last_steps[back]
+        wanted[launch_id] = {int(n) for n in chosen if not ((again <= n) & (n <= before)).any()}
 
     bars, names = read_bars(run, wanted), {"span": 0}
     per_rank = max(1, min(MOST_BARS_IN_A_STEP, MOST_BARS // len(columns)) // len(ranks) - 1)
     for column, (launch_id, step, excess) in zip(columns, opened, strict=True):
-        spans = [bars.get((launch_id, rank, step.first_steps[0])) for rank in step.ranks.numbers]
+        spans = [bars[launch_id, rank, step.first_steps[0]] for rank in step.ranks.numbers]
         column["waterfall"] = _waterfall(step, spans, excess, per_rank, names)
     return {
         "phases": schema.STEP_PHASES,
@@ -111,11 +108,7 @@ def _heat_cells(heat: Floats, ranks: Ints, ranks_per_row: int) -> dict[str, Any]
 
 
 def _waterfall(
-    step: Timings,
-    spans: list[list[Bar] | None],
-    excess: Floats,
-    per_rank: int,
-    names: dict[str, int],
+    step: Timings, spans: list[list[Bar]], excess: Floats, per_rank: int, names: dict[str, int]
 ) -> dict[str, Any]:
     """Return every rank's spans in one step, each from the start of its own iteration."""
     seconds = np.nan_to_num(np.hstack([step[phase] for phase in schema.STEP_PHASES]))
@@ -146,7 +139,7 @@ def _waterfall(
 
 
 def _packed(values: np.ndarray, dtype: str) -> str:
-    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+    return b64encode_as_string(values.astype(dtype).tobytes())
 
 
 def _ms(seconds: float) -> float | None:

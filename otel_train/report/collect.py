@@ -21,7 +21,7 @@ Address = tuple[str, str, int]
 """The run id, the launch id and the rank."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class RankFailure:
     rank: int
     step: int | None
@@ -89,9 +89,8 @@ class Collected(Sorter):
 
     def add(self, request: ExportTraceServiceRequest) -> None:
         for address, resource, scope in self.ours(request):
-            target = self.ranks.get(address) or self.ranks.setdefault(
-                address, RankInput(address[2])
-            )
+            if (target := self.ranks.get(address)) is None:
+                target = self.ranks[address] = RankInput(address[2])
             target.resource, has_rows = resource, scope.scope.name == schema.STEPS_SCOPE
             for span in scope.spans:
                 if not has_rows:
@@ -116,31 +115,20 @@ def _address(resource: dict[str, Any]) -> Address | None:
 
 def _note_event(target: RankInput, span: Span) -> None:
     """Keep hangs, failures and the ends of loops. A span of the user's can have our names too."""
-    name = span.name
-    if name == schema.ITERATION or name == schema.FAILURE:
-        # Our `failure` marks a moment, and has no length.
-        ours = name == schema.ITERATION or span.start_time_unix_nano == span.end_time_unix_nano
-        if not ours or span.status.code != Status.STATUS_CODE_ERROR:
-            return
-    elif name != schema.TRAINING_LOOP and name != schema.HANG:
+    name, failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
+    # Our `failure` marks a moment, and has no length.
+    marks_failure = name == schema.FAILURE and span.start_time_unix_nano == span.end_time_unix_nano
+    fails = failed and (marks_failure or name in (schema.ITERATION, schema.TRAINING_LOOP))
+    if not fails and name not in (schema.TRAINING_LOOP, schema.HANG):
         return
     values = as_dict(span.attributes)
-    step = whole_number(values.get(schema.STEP))
-    if name == schema.HANG:
-        if schema.HANG_PHASE in values:
-            target.alarms[span.span_id] = Alarm(
-                rank=target.rank,
-                since_s=span.start_time_unix_nano / 1e9,
-                noticed_s=span.end_time_unix_nano / 1e9,
-                step=step,
-                phase=str(values[schema.HANG_PHASE]),
-                collectives=whole_number(values.get(schema.HANG_COLLECTIVES)),
-                stack=str(values.get(schema.HANG_STACK, "")),
-            )
-    elif span.status.code != Status.STATUS_CODE_ERROR:
-        if not values.get(schema.INTERRUPTED):
-            target.loop_end_s = max(target.loop_end_s, span.end_time_unix_nano / 1e9)
-    elif target.failure is None and not (
-        name == schema.ITERATION and values.get(schema.INTERRUPTED)
-    ):
-        target.failure = RankFailure(rank=target.rank, step=step, message=span.status.message)
+    since_s, end_s = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
+    step, cut_short = whole_number(values.get(schema.STEP)), values.get(schema.INTERRUPTED)
+    if fails and not (cut_short and name == schema.ITERATION):
+        target.failure = target.failure or RankFailure(target.rank, step, span.status.message)
+    elif name == schema.TRAINING_LOOP and not cut_short:
+        target.loop_end_s = max(target.loop_end_s, end_s)
+    elif name == schema.HANG and schema.HANG_PHASE in values:
+        phase, stack = (str(values.get(key, "")) for key in (schema.HANG_PHASE, schema.HANG_STACK))
+        count = whole_number(values.get(schema.HANG_COLLECTIVES))
+        target.alarms[span.span_id] = Alarm(target.rank, since_s, end_s, step, phase, count, stack)

@@ -12,18 +12,15 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
     said = statements(summary)
     table = summary.table
     fields = {
-        "run_id": summary.run_id,
-        "run_name": summary.run_name,
+        "run_id": summary.run.id,
+        "run_name": summary.run.name,
         "world_size": summary.world_size,
-        "launches": summary.launches,
+        "launches": len(summary.run.launches),
         "iterations": summary.iterations,
         "status": said[0].status,
         "verdict": [statement.headline for statement in said],
-        "phases": {
-            phase: {"mean": mean, "share": mean / table.step_s()}
-            for phase, mean in table.means.items()
-        },
-        "pauses": {name: asdict(pause) for name, pause in table.pauses.items()},
+        "phases": {p: {"mean": s, "share": s / table.step_s} for p, s in table.means.items()},
+        "pauses": {name: {"count": n, "mean": s / n} for name, (n, s) in table.pauses.items()},
         "stragglers": [asdict(straggler) for straggler in summary.diagnosis.stragglers],
         "findings": [asdict(finding) for finding in summary.diagnosis.findings],
         "stalls": [asdict(stall) for stall in summary.diagnosis.stalls],
@@ -36,7 +33,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "goodput": asdict(summary.goodput) if summary.goodput else None,
         "missing_ranks": summary.missing_ranks,
         "doubts": summary.diagnosis.doubts,
-        "notes": summary.notes,
+        "notes": summary.run.notes,
         "ranks": [asdict(row) for row in table.rows],
     }
     return fields | ({"baseline": asdict(comparison)} if comparison else {})

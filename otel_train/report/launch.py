@@ -17,7 +17,7 @@ CELLS, LEAST_COLUMNS = 1 << 18, 128
 """The size of a run's tables together."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Launch:
     """One start of the job. A run that was resumed has several."""
 
@@ -52,13 +52,9 @@ def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: flo
     first_step = min(recorded_from, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs))
     warm_up_steps = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
     stages = np.array([each.setting(schema.PIPELINE_STAGE, 0) for each in inputs])
-    ranks = Ranks(
-        numbers=np.array([each.rank for each in inputs]),
-        hosts=[str(each.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host")) for each in inputs],
-        stages=stages,
-        layout_known=bool(stages.any())
-        or any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs),
-    )
+    hosts = [str(each.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host")) for each in inputs]
+    told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
+    ranks = Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
     columns = max(cells // len(inputs), LEAST_COLUMNS)
     table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at)
     for places, block in spool.blocks(spooled, names, columns // 4):
@@ -74,25 +70,14 @@ def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: flo
     table.add(np.arange(len(inputs)), rest, names)
 
     world_size = max(max(each.setting(schema.WORLD_SIZE, 1), each.rank + 1) for each in inputs)
-    return Launch(
-        id=launch_id,
-        world_size=min(world_size, MOST_RANKS),
-        table=table,
-        time=goodput.launch_time(table, first_step),
-        progress={
-            each.rank: Progress(
-                host=host,
-                last_step=None if last_step < 0 else last_step,
-                on_gpu=str(each.resource.get(schema.DEVICE, "cpu")) != "cpu",
-                loop_end_s=each.loop_end_s,
-            )
-            for each, host, last_step in zip(
-                inputs, ranks.hosts, table.last_steps.tolist(), strict=True
-            )
-        },
-        alarms=[alarm for each in inputs for alarm in each.alarms.values()],
-        failures=[each.failure for each in inputs if each.failure],
-    )
+    progress = {}
+    for each, host, last in zip(inputs, hosts, table.last_steps.tolist(), strict=True):
+        on_gpu = str(each.resource.get(schema.DEVICE, "cpu")) != "cpu"
+        progress[each.rank] = Progress(host, None if last < 0 else last, on_gpu, each.loop_end_s)
+    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
+    failures = [each.failure for each in inputs if each.failure]
+    time = goodput.launch_time(table, first_step)
+    return Launch(launch_id, min(world_size, MOST_RANKS), table, time, progress, alarms, failures)
 
 
 def _first_step(spooled: SpooledRows, names: list[str]) -> int:

@@ -234,8 +234,9 @@ function firstToOpen({ columns }) {
   const byPeak = columns.map((_, index) => index).sort((a, b) => peaks[a] - peaks[b]);
   const blamed = byPeak.filter((index) => {
     const { who, heat, first, last } = columns[index];
-    const during = worst && last >= worst.first && first <= worst.last;
-    return during && who[heat.indexOf(peaks[index])] === worst.rank && peaks[index] > worst.ms / 2;
+    const during = worst && last >= worst.first_step && first <= worst.last_step;
+    const marked = during && peaks[index] > 500 * worst.excess_seconds_per_step;
+    return marked && who[heat.indexOf(peaks[index])] === worst.rank;
   });
   return blamed[blamed.length >> 1] ?? byPeak.at(-1);
 }

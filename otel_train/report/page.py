@@ -1,5 +1,6 @@
 """The report as one HTML file that needs no network."""
 
+from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
@@ -9,14 +10,13 @@ from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.goodput import Goodput
 from otel_train.report import charts, tables, verdict
 from otel_train.report.baseline import Comparison
-from otel_train.report.run import Run
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 32
 LONGEST_STACK = 20_000
 
 
-def render(run: Run, summary: RunReport, comparison: Comparison | None) -> str:
+def render(summary: RunReport, comparison: Comparison | None) -> str:
     # Imported here, as they would double the time of a small report in the terminal.
     import jinja2
     from plotly.offline import get_plotlyjs
@@ -35,29 +35,21 @@ def render(run: Run, summary: RunReport, comparison: Comparison | None) -> str:
         goodput=tables.goodput_line(goodput) if goodput else None,
         comparison=comparison,
         changes=tables.changes(comparison) if comparison else None,
-        notes=verdict.shortened_notes(summary.notes),
-        data=_data(run, summary),
+        notes=verdict.shortened_notes(summary.run.notes),
+        data=_data(summary),
         plotly=get_plotlyjs(),
         script=(files / "page.js").read_text("utf-8"),
     )
 
 
-def _data(run: Run, summary: RunReport) -> dict[str, Any]:
+def _data(summary: RunReport) -> dict[str, Any]:
     blamed = {each.phase for each in summary.diagnosis.found if not isinstance(each, Finding)}
     # In the order of drawing: a phase that can lie inside another comes after it.
     drawn = (*schema.WORK_PHASES[::-1], *schema.PAUSES, *schema.WAIT_PHASES, *schema.INTERRUPTIONS)
     return {
-        "steps": charts.chart_data(run, blamed - set(schema.WAIT_PHASES)),
+        "steps": charts.chart_data(summary.run, blamed - set(schema.WAIT_PHASES)),
         "colours": {name: schema.PHASES[name].colour for name in drawn},
-        "stragglers": [
-            {
-                "rank": straggler.rank,
-                "first": straggler.first_step,
-                "last": straggler.last_step,
-                "ms": straggler.excess_seconds_per_step * 1e3,
-            }
-            for straggler in summary.diagnosis.stragglers[:MOST_OF_A_KIND]
-        ],
+        "stragglers": [asdict(each) for each in summary.diagnosis.stragglers[:MOST_OF_A_KIND]],
         "goodput": _goodput_bars(summary.goodput) if summary.goodput else [],
     }
 

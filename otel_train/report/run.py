@@ -23,6 +23,7 @@ PROGRESS_EVERY = 100_000
 _SPOOL_IN_MEMORY_BYTES = 8 << 20
 
 Requests = Iterable[ExportTraceServiceRequest]
+Reader = Callable[[], Requests]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,7 +33,7 @@ class Run:
     launches: list[Launch]
     """Oldest first, and never empty."""
     notes: list[str]
-    read_again: Callable[[], Requests]
+    read_again: Reader
     """Gives the input with all its spans."""
 
 
@@ -58,11 +59,7 @@ def read_run(path: Path, run_id: str | None = None) -> Run:
 
 
 def run_of(
-    requests: Requests,
-    read_again: Callable[[], Requests],
-    notes: list[str],
-    source: str,
-    run_id: str | None = None,
+    requests: Requests, again: Reader, notes: list[str], source: str, run_id: str | None = None
 ) -> Run:
     with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES) as spool:
         collected = _collect(requests, spool)
@@ -80,7 +77,7 @@ def run_of(
     notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
     name = by_launch[launches[-1].id][0].resource.get(schema.SERVICE_NAME)
     name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
-    return Run(id=run_id, name=name, launches=launches, notes=notes, read_again=read_again)
+    return Run(id=run_id, name=name, launches=launches, notes=notes, read_again=again)
 
 
 def _collect(requests: Requests, spool: IO[bytes]) -> Collected:

@@ -18,6 +18,8 @@ from otel_train.record.records import Failure, Iteration, Record, Validation, Va
 _READ = (*READINGS, schema.GPU_THROTTLED)
 _UNFINISHED = Failure(message="unfinished")
 _COMPUTING = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP)
+_FRAMES = (schema.ITERATION, schema.VALIDATION_LOOP)
+_WAIT = schema.WAIT.encode()
 _DEEPEST = 200
 _ROWS_AT_ONCE = 1000
 
@@ -34,16 +36,13 @@ class RankSpans:
         self._details: dict[int, tuple[Any, ...]] = {}
 
     def add(self, spans: Iterable[Span]) -> None:
-        numbers, names, number = self._numbers, self._names, int.from_bytes
+        numbers, names, as_int = self._numbers, self._names, int.from_bytes
         for span in spans:
             name = span.name
             # Most spans have no attribute that we need, and reading one costs more than this.
-            if (
-                name in (schema.ITERATION, schema.VALIDATION_LOOP)
-                or _WAIT in span.SerializeToString()
-            ):
+            if name in _FRAMES or _WAIT in span.SerializeToString():
                 self._details[len(numbers) // 5] = _details(span)
-            ids = number(span.span_id[:8], "big"), number(span.parent_span_id[:8], "big")
+            ids = as_int(span.span_id[:8], "big"), as_int(span.parent_span_id[:8], "big")
             times = span.start_time_unix_nano, span.end_time_unix_nano
             numbers.extend((*ids, *times, names.setdefault(name, len(names))))
 
@@ -77,16 +76,11 @@ class RankSpans:
 
     def records(self) -> Iterator[tuple[Record, int]]:
         """Yield each span once, with its parent's id, in the order in which they ended."""
-        table = self._table()
-        ids, parent_ids, starts, ends, codes = table
+        ids, parent_ids, starts, ends, codes = self._table()
         distinct, firsts = np.unique(ids, return_index=True)
         valid = _valid(starts, ends)
         kept = firsts[valid[firsts]]
-        self.repeated, self.invalid, self.orphans = (
-            len(ids) - len(firsts),
-            len(firsts) - len(kept),
-            0,
-        )
+        self.repeated, self.invalid = len(ids) - len(firsts), len(firsts) - len(kept)
         places = np.minimum(np.searchsorted(distinct, parent_ids), len(distinct) - 1)
         found = (distinct[places] == parent_ids) & (parent_ids != 0) & valid[firsts[places]]
         parents = array("q", np.where(found, firsts[places], -1).tobytes())
@@ -117,9 +111,6 @@ class RankSpans:
 
     def _table(self) -> Any:
         return np.frombuffer(self._numbers, np.uint64).reshape(-1, 5).T
-
-
-_WAIT = schema.WAIT.encode()
 
 
 def number(value: object) -> float:

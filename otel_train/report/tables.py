@@ -20,7 +20,7 @@ LABELS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Grid:
     headers: list[str]
     rows: list[list[str]]
@@ -32,7 +32,7 @@ class Grid:
 
 def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     table = summary.table
-    step_s = table.step_s()
+    step_s = table.step_s
     blamed = {(straggler.rank, straggler.phase) for straggler in summary.diagnosis.stragglers}
     phases = [
         phase
@@ -48,17 +48,12 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
 
     staged = any(row.pipeline_stage for row in table.rows)
     labels = ["rank", "host", *(["stage"] if staged else []), "steps"]
-    shown = table.notable_rows(summary.named_ranks(), most_rows)
-    rows = [
-        [
-            str(row.rank),
-            row.host,
-            *([str(row.pipeline_stage)] if staged else []),
-            f"{row.iterations:,}",
-            *cells(row.phases),
-        ]
-        for row in shown
-    ]
+    named = {rank for rank, _ in blamed} | {culprit.rank for culprit in summary.culprits}
+    shown = table.notable_rows(named, most_rows)
+    rows = []
+    for row in shown:
+        stage = [str(row.pipeline_stage)] if staged else []
+        rows.append([str(row.rank), row.host, *stage, f"{row.iterations:,}", *cells(row.phases)])
     blanks = [""] * (len(labels) - 1)
     if len(table.rows) > 1:
         rows.append(["all", *blanks, *cells(table.means)])
@@ -70,24 +65,17 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
         caption += f" Time in {' and '.join(waits)} is spent waiting."
     if len(shown) < len(table.rows):
         caption += f" These are the {len(shown)} slowest of {len(table.rows):,} ranks."
-    return Grid(
-        headers=labels + phases,
-        rows=rows,
-        labels=2,
-        marked={
-            (at, len(labels) + column)
-            for at, row in enumerate(shown)
-            for column, phase in enumerate(phases)
-            if (row.rank, phase) in blamed
-        },
-        caption=caption,
-    )
+    columns = list(enumerate(phases, len(labels)))
+    marked = {
+        (at, n) for at, row in enumerate(shown) for n, p in columns if (row.rank, p) in blamed
+    }
+    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
 
 
 def pause_lines(summary: RunReport) -> list[str]:
     parts = [
-        f"{wording.count(pause.count, schema.PHASES[name].label)} of {wording.duration(pause.mean)}"
-        for name, pause in summary.table.pauses.items()
+        f"{wording.count(number, schema.PHASES[name].label)} of {wording.duration(s / number)}"
+        for name, (number, s) in summary.table.pauses.items()
     ]
     return [f"Outside the steps: {', '.join(parts)}."] if parts else []
 
@@ -105,32 +93,19 @@ def goodput_seconds(goodput: Goodput) -> dict[str, float]:
 
 
 def goodput_parts(goodput: Goodput) -> Grid:
-    return Grid(
-        headers=["spent on", "time", "share"],
-        rows=[
-            [
-                LABELS.get(cause, cause),
-                wording.duration(seconds),
-                f"{seconds / goodput.wall_seconds:.1%}",
-            ]
-            for cause, seconds in goodput_seconds(goodput).items()
-        ],
-    )
+    rows = [
+        [LABELS.get(cause, cause), wording.duration(s), f"{s / goodput.wall_seconds:.1%}"]
+        for cause, s in goodput_seconds(goodput).items()
+    ]
+    return Grid(["spent on", "time", "share"], rows)
 
 
 def changes(comparison: Comparison) -> Grid:
-    return Grid(
-        headers=["phase", "baseline", "this run", "change", "on rank"],
-        rows=[
-            [
-                phase,
-                wording.duration(change.before),
-                wording.duration(change.after),
-                f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}",
-                "-" if change.rank is None else str(change.rank),
-            ]
-            for phase, change in comparison.phases.items()
-        ],
-        marked={(at, 3) for at, p in enumerate(comparison.phases) if p in comparison.slower},
-        caption="Work is taken on the rank where it is longest, a wait where it is shortest.",
-    )
+    rows = []
+    for phase, change in comparison.phases.items():
+        times = map(wording.duration, (change.before, change.after))
+        by = f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}"
+        rows.append([phase, *times, by, "-" if change.rank is None else str(change.rank)])
+    marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
+    caption = "Work is taken on the rank where it is longest, a wait where it is shortest."
+    return Grid(["phase", "baseline", "this run", "change", "on rank"], rows, 1, marked, caption)

@@ -1,7 +1,7 @@
 """The report in a terminal: the verdict, then the tables."""
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -14,13 +14,8 @@ from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
 _SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
-_STYLES = {
-    findings.HANG: "bold red",
-    findings.FAILURE: "bold red",
-    findings.STRAGGLER: "bold red",
-    findings.HEALTHY: "bold green",
-    findings.STALL: "",
-}
+_STYLES = dict.fromkeys((findings.HANG, findings.FAILURE, findings.STRAGGLER), "bold red")
+_STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
 
 
 def show(summary: RunReport, comparison: Comparison | None) -> None:
@@ -56,9 +51,9 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
         _print_grid(console, tables.changes(comparison))
-    if summary.notes:
+    if summary.run.notes:
         console.print()
-    for note in verdict.shortened_notes(summary.notes):
+    for note in verdict.shortened_notes(summary.run.notes):
         say(f"Note: {note}", "dim")
 
 
@@ -72,20 +67,12 @@ def _print_grid(console: Console, grid: tables.Grid) -> None:
     widths = [max(map(len, column)) for column in zip(grid.headers, *grid.rows, strict=True)]
     narrow = sum(widths) + 2 * len(widths) > console.width
     for column, header in enumerate(grid.headers):
-        label = column < grid.labels
-        table.add_column(
-            _SHORT_HEADERS.get(header, header) if narrow else header,
-            justify="left" if label else "right",
-            overflow="fold",
-            no_wrap=header != "host",
-        )
+        justify: JustifyMethod = "left" if column < grid.labels else "right"
+        shown = _SHORT_HEADERS.get(header, header) if narrow else header
+        table.add_column(shown, justify=justify, overflow="fold", no_wrap=header != "host")
     for row, cells in enumerate(grid.rows):
-        table.add_row(
-            *(
-                Text(printable(cell), "bold red" if (row, column) in grid.marked else "")
-                for column, cell in enumerate(cells)
-            )
-        )
+        styles = ("bold red" if (row, at) in grid.marked else "" for at in range(len(cells)))
+        table.add_row(*map(Text, map(printable, cells), styles))
     console.print(table)
     if grid.caption:
         console.print(Text(grid.caption, "dim"))

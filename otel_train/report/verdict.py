@@ -23,11 +23,11 @@ def innermost_frames(statement: Statement) -> str:
 def title(summary: RunReport) -> str:
     parts = [wording.count(summary.world_size, "rank"), wording.count(summary.iterations, "step")]
     if summary.table.means:
-        parts[-1] += f" of {wording.duration(summary.table.step_s())}"
-    if summary.launches > 1:
-        parts.append(f"{summary.launches} launches")
-    name = f"{summary.run_name}, run" if summary.run_name else "Run"
-    return f"{name} {summary.run_id}: {', '.join(parts)}"
+        parts[-1] += f" of {wording.duration(summary.table.step_s)}"
+    if len(summary.run.launches) > 1:
+        parts.append(f"{len(summary.run.launches)} launches")
+    name = f"{summary.run.name}, run" if summary.run.name else "Run"
+    return f"{name} {summary.run.id}: {', '.join(parts)}"
 
 
 def statements(summary: RunReport) -> list[Statement]:
@@ -45,16 +45,10 @@ def shortened_notes(notes: list[str]) -> list[str]:
 
 
 def _hangs(summary: RunReport) -> list[Statement]:
-    said = [
-        Statement(
-            status=HANG,
-            headline=hang.summary,
-            evidence=hang.evidence,
-            advice=hang.advice,
-            stack=hang.culprits[0].stack if hang.culprits else "",
-        )
-        for hang in summary.hangs[:MOST_OF_A_KIND]
-    ]
+    said = []
+    for hang in summary.hangs[:MOST_OF_A_KIND]:
+        stack = hang.culprits[0].stack if hang.culprits else ""
+        said.append(Statement(HANG, hang.summary, hang.evidence, hang.advice, stack))
     if rest := summary.hangs[MOST_OF_A_KIND:]:
         headline = f"The job got stuck {wording.count(len(rest), 'more time')}; see --json."
         said.append(Statement(status=HANG, headline=headline))

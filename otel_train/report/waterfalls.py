@@ -40,7 +40,7 @@ def read_bars(run: Run, wanted: dict[str, set[int]]) -> dict[tuple[str, int, int
                 start_s = max(0, record.start_ns - outer.start_ns) / 1e9
                 length_s = (record.end_ns - record.start_ns) / 1e9
                 bars[launch_id, rank, outer.step].append((record.name, start_s, length_s))
-    return dict(bars)
+    return bars
 
 
 def _may_hold(spans: Sequence[Span], steps: set[int]) -> bool:

@@ -19,7 +19,7 @@ import otel_train as ot
 from otel_train.diagnose.diagnosis import CHECKS
 from otel_train.report.document import document
 from otel_train.report.run import read_run
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 from tests import jobs
 from tests.fake_gpu import FakeGpu
 from tests.receiver import eventually
@@ -161,7 +161,7 @@ def _rank(rank, kind, settings):
 
 
 def report_of(path, run_id=None):
-    return document(summarize(read_run(Path(path), run_id)))
+    return document(RunReport(read_run(Path(path), run_id)))
 
 
 def assert_one_verdict(kind, trace_every, endpoint, collectors_files):

@@ -19,13 +19,13 @@ from otel_train.otlp import steps, stored
 from otel_train.report import spool
 from otel_train.report.document import document
 from otel_train.report.run import run_of
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 from tests import jobs
 from tests.diagnose.scenarios import report_of
 
 
 def report_from(requests):
-    return document(summarize(run_of(requests, lambda: requests, [], "the input")))
+    return document(RunReport(run_of(requests, lambda: requests, [], "the input")))
 
 
 def without_table():

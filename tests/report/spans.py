@@ -9,7 +9,7 @@ from otel_train.journal.frames import Frame
 from otel_train.journal.segments import Journal
 from otel_train.report.document import document
 from otel_train.report.run import run_of
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 
 EPOCH_NS = 1_700_000_000 * 10**9
 _FIELDS = {bool: "bool_value", int: "int_value", float: "double_value", str: "string_value"}
@@ -127,7 +127,7 @@ def run_from(ranks):
 
 def report_of(ranks):
     """Return what `report --json` would print for these `Rank`s."""
-    return document(summarize(run_from(ranks)))
+    return document(RunReport(run_from(ranks)))
 
 
 def write_journals(folder, ranks):

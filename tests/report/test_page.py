@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from otel_train.report import page as report_page
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 from tests.diagnose.synthetic import Job
 from tests.report.spans import ranks_of, run_from
 
@@ -26,7 +26,7 @@ def browser():
 
 def write_page(path, ranks):
     run = run_from(ranks)
-    path.write_text(report_page.render(run, summarize(run), None), encoding="utf-8")
+    path.write_text(report_page.render(RunReport(run), None), encoding="utf-8")
     return path
 
 

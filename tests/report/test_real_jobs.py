@@ -14,7 +14,7 @@ import otel_train as ot
 from otel_train.otlp.stored import Unreadable
 from otel_train.report.document import document
 from otel_train.report.run import read_run
-from otel_train.report.summary import summarize
+from otel_train.report.summary import RunReport
 from tests import jobs
 
 STEPS = 10
@@ -84,7 +84,7 @@ def traced(function, **settings):
 
 
 def reported():
-    return document(summarize(read_run(Path("otel_runs"))))
+    return document(RunReport(read_run(Path("otel_runs"))))
 
 
 def named(report):

@@ -14,11 +14,11 @@ MIN_VALIDATION_S = 1.0
 
 def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
     saves, steps_s = evidence.pauses[schema.CHECKPOINT_SAVE], evidence.steps_s
-    if saves.count >= 2 and saves.seconds >= CHECKPOINT_SHARE * (steps_s + saves.seconds):
+    if saves.number >= 2 and saves.seconds >= CHECKPOINT_SHARE * (steps_s + saves.seconds):
         yield Finding(
             kind="checkpoint_stall",
             summary="Saving checkpoints holds training up.",
-            evidence=f"{wording.count(saves.count, 'save')} blocked it for "
+            evidence=f"{wording.count(saves.number, 'save')} blocked it for "
             f"{wording.duration(saves.seconds)}, beside {wording.duration(steps_s)} of steps.",
             advice="Save less often, to faster storage, or in the background with "
             "torch.distributed.checkpoint.async_save.",
@@ -29,11 +29,11 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
 def validation_heavy(evidence: Evidence) -> Iterator[Finding]:
     loops, steps_s = evidence.pauses[schema.VALIDATION_LOOP], evidence.steps_s
     least_s = max(VALIDATION_SHARE * (steps_s + loops.seconds), MIN_VALIDATION_S)
-    if loops.count >= 2 and loops.seconds >= least_s:
+    if loops.number >= 2 and loops.seconds >= least_s:
         yield Finding(
             kind="validation_heavy",
             summary="Validation takes much of the time.",
-            evidence=f"{wording.count(loops.count, 'validation loop')} took "
+            evidence=f"{wording.count(loops.number, 'validation loop')} took "
             f"{wording.duration(loops.seconds)}, beside {wording.duration(steps_s)} of steps.",
             advice="Validate less often or on fewer batches, or let a separate job validate the "
             "checkpoints.",

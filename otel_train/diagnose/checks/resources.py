@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import robust, wording
-from otel_train.diagnose.causes import GC_ADVICE
+from otel_train.diagnose.causes import ADVICE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.rows import THROTTLED
@@ -53,7 +53,7 @@ def gc_pause(evidence: Evidence) -> Iterator[Finding]:
         summary="Python's garbage collector is pausing the job.",
         evidence=f"Collections on {wording.ranks(ranks)} add {wording.duration(pauses.mean())} "
         "to the average step.",
-        advice=GC_ADVICE,
+        advice=ADVICE["gc"],
         seconds_per_step=float(pauses.mean()),
         ranks=ranks,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import episodes, robust, wording
-from otel_train.diagnose.causes import PeerComparison, likely_cause
+from otel_train.diagnose.causes import PeerComparison, causes
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
 from otel_train.diagnose.suspects import Suspect
@@ -23,11 +23,11 @@ def stragglers(evidence: Evidence) -> Iterator[Straggler]:
 
 def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
     timings, episode = evidence.timings, suspect.episode
-    comparison = PeerComparison.of(suspect.row, suspect.group, episode.typical)
+    comparison = PeerComparison(suspect.row, suspect.group, episode.typical)
     medians = {phase: comparison.medians(timings[phase]) for phase in suspect.phases}
     phase = max(medians, key=lambda name: medians[name][0] - medians[name][1])
     slow_columns, length = int(np.count_nonzero(episode.slow)), episode.last - episode.first + 1
-    cause = likely_cause(timings, comparison, phase, episode.cost_s / slow_columns)
+    cause = next(causes(timings, comparison, phase, episode.cost_s / slow_columns))
 
     in_phase, in_all = comparison.means(timings[phase]), comparison.means(evidence.work(suspect))
     phase_s, excess_s = in_phase[0] - in_phase[1], in_all[0] - in_all[1]
@@ -39,7 +39,8 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
     saving_s = _saving_s(evidence, suspect, comparison, phase, excess_s)
     if saving_s < (1 - AGREEMENT) * excess_s:
         text += " Without it the steps would still wait for a part of that time."
-    if _overlaps(evidence, suspect):
+    others = (each.episode.slow for each in evidence.suspects if each is not suspect)
+    if any(2 * np.count_nonzero(episode.slow & other) > slow_columns for other in others):
         text += " To save that much, also fix the ranks that are slow at the same time."
     if episode.intermittent:
         width = timings.steps_per_column
@@ -93,16 +94,9 @@ def _share_seen(evidence: Evidence, suspect: Suspect) -> float:
     steps = sum(timings[phase][suspect.row] for phase in schema.STEP_PHASES) + np.zeros(len(near))
     growth_s = robust.median(steps[during]) - robust.median(steps[without])
     error_s = sum(robust.spread(steps[part]) / np.sqrt(part.sum()) for part in (during, without))
-    own_s, peers_s = PeerComparison.of(suspect.row, suspect.group, during).medians(
-        evidence.work(suspect)
-    )
+    comparison = PeerComparison(suspect.row, suspect.group, during)
+    own_s, peers_s = comparison.medians(evidence.work(suspect))
     return growth_s / (own_s - peers_s) if 0 < growth_s + 2 * error_s < own_s - peers_s else 1.0
-
-
-def _overlaps(evidence: Evidence, suspect: Suspect) -> bool:
-    others = (other.episode.slow for other in evidence.suspects if other is not suspect)
-    slow = suspect.episode.slow
-    return any(2 * np.count_nonzero(slow & other) > np.count_nonzero(slow) for other in others)
 
 
 def _against(seconds: tuple[float, float]) -> str:
