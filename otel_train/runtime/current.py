@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from otel_train import settings
-from otel_train.runtime import dynamo, guard
+from otel_train.runtime import guard
 
 if TYPE_CHECKING:
     from otel_train.record.machine import LoopMachine
@@ -58,7 +58,6 @@ def start(arguments: Mapping[str, Any]) -> None:
             stop()
         loaded = settings.load(defaults | given)
         guard.forget_warnings()
-        dynamo.bind()
         off = settings.switched_off() or _in_loader_worker()
         if not off:
             from otel_train.runtime.session import Session
