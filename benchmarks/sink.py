@@ -11,6 +11,8 @@ from multiprocessing.connection import Connection
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_train.schema import STEPS_SCOPE
+
 
 class Sink:
     def __init__(self, pipe: Connection) -> None:
@@ -18,7 +20,7 @@ class Sink:
         self.url = f"http://127.0.0.1:{pipe.recv()}"
 
     def take_count(self) -> int:
-        """The spans that have arrived since the last call."""
+        """The spans that have arrived since the last call, without those of the table of steps."""
         self._pipe.send(None)
         return int(self._pipe.recv())
 
@@ -60,7 +62,8 @@ def _serve(pipe: Connection, failure_rate: float) -> None:
                 fault = None
             if fault in (None, "slow", "lost answer") and self.path.endswith("traces"):
                 groups = ExportTraceServiceRequest.FromString(body).resource_spans
-                seen.update(x.span_id for g in groups for s in g.scope_spans for x in s.spans)
+                scopes = (s for g in groups for s in g.scope_spans if s.scope.name != STEPS_SCOPE)
+                seen.update(span.span_id for scope in scopes for span in scope.spans)
             if fault in ("hang up", "lost answer"):
                 self.close_connection = True
                 return

@@ -111,7 +111,29 @@ def test_the_sample_of_format_1_opens_whole(capsys):
     assert spans.spans[0]["resource"]["train.run.id"] == "format-1"
     assert notes == []
     assert main(["report", "--json", str(SAMPLES / "format-1")]) == 0
-    assert json.loads(capsys.readouterr().out)["iterations"] == 3
+    said = json.loads(capsys.readouterr().out)
+    assert (said["iterations"], said["status"]) == (3, "inconclusive")
+    assert said["verdict"] == ["Too few steps to judge: 2 timed steps after warm-up."]
+    assert said["phases"]["other"]["mean"] == pytest.approx(0.013023138)
+    assert said["goodput"]["wall_seconds"] == pytest.approx(1.5437338)
+    parts = {"startup", "dataloading", "validation", "checkpoints", "other"}
+    assert said["goodput"]["lost_seconds"].keys() == parts
+
+
+def test_the_sample_of_format_2_opens_whole(capsys):
+    """It has 12 steps, and the spans of every second trace of 3."""
+    notes = []
+    spans = Spans(stored.read(SAMPLES / "format-2", notes))
+    step = ("iteration", ["dataloading", "forward", "backward", "optimizer_step"])
+    assert spans.tree() == [("training_loop", [step] * 3)] * 2
+    losses = [span["attributes"]["train.loss"] for span in spans.named("iteration")]
+    assert (losses, notes) == ([12, 11, 10, 6, 5, 4], [])
+    assert main(["report", "--json", str(SAMPLES / "format-2")]) == 0
+    said = json.loads(capsys.readouterr().out)
+    assert (said["iterations"], said["verdict"]) == (12, ["The job is waiting for data."])
+    assert said["phases"]["dataloading"]["mean"] == pytest.approx(0.10015209)
+    assert said["pauses"]["checkpoint_save"] == {"count": 1, "mean": pytest.approx(0.01024922)}
+    assert said["goodput"]["wall_seconds"] == pytest.approx(4.0156906)
 
 
 values = st.one_of(

@@ -11,19 +11,17 @@ from otel_train.otlp.push import push_run
 
 
 def push(path: Path, endpoint: str | None, everything: bool) -> int:
-
     target = resolve(settings.load({"endpoint": endpoint}).endpoint, "traces")
     if target is None:
         raise settings.SettingError(
             "the endpoint is 'none', so there is nowhere to push to: pass --endpoint"
         )
     with Console(stderr=True).status("Sending") as status:
-        result = push_run(
-            path,
-            target,
-            everything=everything,
-            progress=lambda sent: status.update(f"Sent {sent:,} spans"),
-        )
+
+        def show(sent: int) -> None:
+            status.update(f"Sent {sent:,} spans")
+
+        result = push_run(path, target, everything=everything, progress=show)
     for note in result.notes:
         print(note, file=sys.stderr)
     before = f"; it already had {result.skipped:,}" if result.skipped else ""

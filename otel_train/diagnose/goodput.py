@@ -13,8 +13,6 @@ USEFUL = "useful"
 STARTUP = "startup"
 DOWNTIME = "downtime"
 OTHER = "other"
-_SMALLEST_S = 1e-5
-"""The table's numbers have seven digits, so anything less is rounding."""
 
 _PARTS = {name: str(schema.PHASES[name].lost_to) for name in schema.PAUSES} | {rows.OUTSIDE: OTHER}
 _PARTS_ONCE = {
@@ -88,7 +86,8 @@ def account(launches: list[LaunchTime]) -> Goodput | None:
     if not wall_s > 0:
         return None
     useful_s = parts.pop(USEFUL, 0.0)
-    lost = {part: seconds for part, seconds in parts.items() if seconds > _SMALLEST_S}
+    rounding_s = min(1e-5, wall_s / 1e6)  # The table's numbers have seven digits.
+    lost = {part: seconds for part, seconds in parts.items() if seconds > rounding_s}
     return Goodput(useful_s / wall_s, wall_s, useful_s, lost)
 
 

@@ -195,10 +195,8 @@ def _blame_the_silent(
             "If ranks have different numbers of batches, even them out or use DDP's join(). "
             "Otherwise look in that rank's log for a crash."
         )
-    phase, step = (
-        JOINING if joining else UNKNOWN,
-        alarms[0].step if ended or least < 0 else least + 1,
-    )
+    phase = JOINING if joining else UNKNOWN
+    step = alarms[0].step if ended or least < 0 else least + 1
     hosts = {rank: known.host for rank, known in progress.items()}
     culprits = [Culprit(rank, hosts.get(rank), phase, step, "") for rank in absent]
     summary = _summary(f"{wording.ranks(absent)} {what}", alarms, ended)

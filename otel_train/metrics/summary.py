@@ -109,11 +109,8 @@ class RankSummary:
     def dumps(self) -> bytes:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
         if (rows := self.rows) is not None:
-            fields["rows"] = (
-                *rows[:-1],
-                *rows.packed[:-1],
-                pybase64.b64encode_as_string(rows.packed.data),
-            )
+            data = pybase64.b64encode_as_string(rows.packed.data)
+            fields["rows"] = (*rows[:-1], *rows.packed[:-1], data)
         return orjson.dumps(fields)
 
     @classmethod

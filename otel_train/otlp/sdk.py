@@ -11,13 +11,14 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
+from opentelemetry.trace import Link, SpanKind, Status, StatusCode
 
 from otel_train import schema
 from otel_train.journal.frames import Frame
 from otel_train.journal.writer import BUFFER_BYTES
 from otel_train.otlp import attributes
 from otel_train.otlp.encoder import MAX_STACK_TEXT
+from otel_train.otlp.trace_ids import span_context
 from otel_train.record.values import shortened
 from otel_train.runtime.background import Background, Backlog, Deadline
 from otel_train.runtime.guard import contain, contained, warn_once
@@ -158,8 +159,8 @@ def _readable(span: Span, resource: Resource, scope: InstrumentationScope) -> Re
     code = StatusCode(span.status.code)
     return ReadableSpan(
         name=span.name,
-        context=_context(span.trace_id, span.span_id),
-        parent=_context(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
+        context=span_context(span.trace_id, span.span_id),
+        parent=span_context(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
         resource=resource,
         attributes=attributes.as_dict(span.attributes),
         events=[
@@ -167,7 +168,7 @@ def _readable(span: Span, resource: Resource, scope: InstrumentationScope) -> Re
             for event in span.events
         ],
         links=[
-            Link(_context(link.trace_id, link.span_id), attributes.as_dict(link.attributes))
+            Link(span_context(link.trace_id, link.span_id), attributes.as_dict(link.attributes))
             for link in span.links
         ],
         kind=SpanKind(max(span.kind - 1, 0)),
@@ -175,13 +176,4 @@ def _readable(span: Span, resource: Resource, scope: InstrumentationScope) -> Re
         start_time=span.start_time_unix_nano,
         end_time=span.end_time_unix_nano,
         instrumentation_scope=scope,
-    )
-
-
-def _context(trace_id: bytes, span_id: bytes) -> SpanContext:
-    return SpanContext(
-        int.from_bytes(trace_id, "big"),
-        int.from_bytes(span_id, "big"),
-        is_remote=False,
-        trace_flags=TraceFlags(TraceFlags.SAMPLED),
     )

@@ -63,12 +63,12 @@ class TraceIds:
             root = root.parent
         if parent is None:
             return None
-        return SpanContext(
-            int.from_bytes(self.trace_id(root), "big"),
-            int.from_bytes(self.span_id(parent), "big"),
-            is_remote=False,
-            trace_flags=TraceFlags(self.sampled(root)),
-        )
+        return span_context(self.trace_id(root), self.span_id(parent), self.sampled(root))
+
+
+def span_context(trace_id: bytes, span_id: bytes, sampled: bool = True) -> SpanContext:
+    trace, span = int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big")
+    return SpanContext(trace, span, is_remote=False, trace_flags=TraceFlags(sampled))
 
 
 def root_of(record: Record) -> Record:

@@ -137,12 +137,8 @@ class _Grpc:
         import grpc
         from google.rpc import error_details_pb2, status_pb2
 
-        self._error, self._status, self._retry_info = (
-            grpc.RpcError,
-            status_pb2.Status,
-            error_details_pb2.RetryInfo,
-        )
-        self._endpoint = endpoint
+        self._status, self._retry_info = status_pb2.Status, error_details_pb2.RetryInfo
+        self._endpoint, self._error = endpoint, grpc.RpcError
         url = urlsplit(endpoint.url)
         target = url.netloc.rpartition("@")[2]
         options = [("grpc.max_reconnect_backoff_ms", 2000), ("grpc.use_local_subchannel_pool", 1)]

@@ -66,7 +66,7 @@ def measure(scenario, steps, folder):
     finally:
         stack.down()
     totals = {
-        "spans": len(stored_spans(run.runs)),
+        "spans": len(stored_spans(run.runs, with_table=False)),
         "journal, bytes": size(run.runs, "*.journal"),
         "OTLP, bytes": sum(request.ByteSize() for request in stored.read(run.runs, [])),
         "Collector's files, bytes": size(folder / "collector/traces"),

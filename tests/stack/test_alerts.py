@@ -6,6 +6,7 @@ import yaml
 
 from collector.native.processes import CONFIG
 from collector.native.programs import program
+from otel_train import schema
 
 pytestmark = pytest.mark.stack
 
@@ -32,3 +33,8 @@ def test_alerts_fire_when_they_should_and_only_then():
         if check["exp_alerts"]
     }
     assert fired == {rule["alert"] for rule in group["rules"] if "alert" in rule}
+
+
+def test_a_ranks_own_work_is_all_the_phases_of_work():
+    phases = "|".join(schema.WORK_PHASES)
+    assert f'train_phase=~"{phases}"' in (CONFIG / "prometheus/alerts.yml").read_text()

@@ -28,6 +28,9 @@ def test_killing_the_collector_in_mid_run_loses_no_span(stack, start_run, tmp_pa
     def in_jaeger():
         return jaeger_spans(search(stack, run.name, 0, {"train.run.id": run.run_id}))
 
+    def journalled():
+        return stored_spans(run.runs, with_table=False)
+
     def wait_for_more(spans, than):
         def grown():
             count = len(spans())
@@ -38,7 +41,7 @@ def test_killing_the_collector_in_mid_run_loses_no_span(stack, start_run, tmp_pa
 
     wait_for_more(in_jaeger, than=0)
     stack.kill("collector")
-    recorded = wait_for_more(lambda: stored_spans(run.runs), than=len(stored_spans(run.runs)))
+    recorded = wait_for_more(journalled, than=len(journalled()))
     assert len(in_jaeger()) < recorded
     stack.start("collector")
     wait_for_more(in_jaeger, than=recorded)

@@ -124,7 +124,7 @@ def test_no_finished_step_is_held_back_by_a_job_that_is_stuck(stack, start_run):
 def test_traces_stay_small_and_searchable_in_a_long_run(stack, start_run):
     run = start_run(scenarios.tiny, ranks=4, endpoint=stack.url("OTLP_HTTP_PORT"))
     run.finish()
-    recorded = stored_spans(run.runs)
+    recorded = stored_spans(run.runs, with_table=False)
     assert sum(span.name == "iteration" for span in recorded) == 4 * scenarios.TINY_STEPS
     assert max(collections.Counter(span.trace for span in recorded).values()) <= 2000
 
