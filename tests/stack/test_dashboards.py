@@ -173,6 +173,7 @@ def test_a_rank_has_at_most_60_series_with_these_labels_only(stack, run):
         *("__name__", "job", "instance", "host_name"),
         *("train_run_id", "train_rank", "train_replica", "train_pipeline_stage"),
         *("train_phase", "train_mode", "le", "hw_id", "hw_type", "train_gpu_throttle_reason"),
+        "train_finding_kind",
     }
 
 
