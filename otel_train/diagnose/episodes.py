@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.diagnose import robust
-from otel_train.diagnose.timings import Flags, Floats
+from otel_train.diagnose.timings import Flags, Floats, Ints
 
 MIN_STEPS = 5
 MIN_SHARE = 0.02
@@ -83,20 +83,23 @@ def lasting(excess: Floats, step_s: float, steps_per_column: int) -> list[Episod
     """
     rows, columns = excess.shape
     smallest = smallest_excess(step_s)
+    # An episode's median is at least `smallest`, which rules most rows of a large job out.
+    possible = np.flatnonzero(2 * np.count_nonzero(excess >= smallest, axis=1) >= MIN_STEPS)
+    if not possible.size:
+        return []
     sigma = noise(excess, step_s)
-    scores = _scores(excess / sigma)
-    starts, stops, sums = _best_stretches(scores - DRIFT)
+    starts, stops, sums = _best_stretches(_scores(excess / sigma, possible) - DRIFT)
     lengths = stops - starts
     significance = (sums + DRIFT * lengths) / np.sqrt(np.maximum(lengths, 1))
     # Every row and every starting column is a chance of a false alarm.
     needed = math.sqrt(2 * math.log(rows * columns / FALSE_ALARM))
-    suspects = np.flatnonzero(significance > needed)
+    suspects = np.array([possible, starts, stops]).T[significance > needed]
     if suspects.size and rows >= CROWD:
         smallest = max(smallest, STANDS_OUT * _lasting_differences(excess, sigma))
 
     episodes = []
-    for row in suspects[robust.column_maxima(excess[suspects].T) >= smallest]:
-        level = robust.median(excess[row, starts[row] : stops[row]])
+    for row, start, stop in suspects[robust.column_maxima(excess[suspects[:, 0]].T) >= smallest]:
+        level = robust.median(excess[row, start:stop])
         if not level >= smallest / 4:
             continue
         # The stretch errs on the long side, which waters its level down; twice settles both.
@@ -146,14 +149,14 @@ def recurring(excess: Floats, step_s: float) -> list[Episode]:
     return list(episodes.values())
 
 
-def _scores(deviations: Floats) -> Floats:
-    """Return bounded scores that have mean 0 and variance at most 1 on a healthy rank."""
+def _scores(deviations: Floats, rows: Ints) -> Floats:
+    """Return those rows' bounded scores, which have mean 0 and variance at most 1 on a healthy rank."""
     clipped = np.clip(deviations, -CLIP, CLIP)
     # Timings are skewed and heavy-tailed, so neither holds by itself.
     # A centre below zero is no skew: it is a straggler raising its few peers' medians.
     centre = np.fmax(0.0, robust.median(robust.row_means(clipped)))
     scale = np.fmax(1.0, math.sqrt(robust.mean(np.diff(clipped) ** 2) / 2))
-    scores: Floats = (clipped - centre) / scale
+    scores: Floats = (clipped[rows] - centre) / scale
     return np.where(np.isnan(scores), 0.0, scores)
 
 

@@ -14,10 +14,10 @@ MAD_TO_SIGMA = 1.4826
 
 def median(values: Floats) -> float:
     """Return the median of all values, or NaN if there are none."""
-    ordered = np.sort(values[~np.isnan(values)])
-    if not ordered.size:
+    if not (present := values[~np.isnan(values)]).size:
         return float("nan")
-    return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
+    present.partition(middle := present.size // 2)
+    return float(present[: middle + present.size % 2].max() + present[middle]) / 2
 
 
 def mean(values: Floats) -> float:

@@ -51,9 +51,6 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
 def _episodes(work: Floats, step_s: float, steps_per_column: int) -> list[Episode]:
     """Return at most one episode for each row."""
     excess = robust.excess_over_peers(work)
-    over = np.count_nonzero(excess >= episodes.smallest_excess(step_s), axis=1)
-    if 2 * over.max() < episodes.MIN_STEPS:
-        return []
     found = {episode.row: episode for episode in episodes.lasting(excess, step_s, steps_per_column)}
     for episode in episodes.recurring(excess, step_s):
         if episode.row not in found or episode.cost_s > 2 * found[episode.row].cost_s:
