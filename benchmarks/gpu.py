@@ -8,16 +8,16 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import record_function
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import otel_train as ot
 from benchmarks.measuring import spread, verdict
+from otel_train.cli.doctor.timing import compared
 from otel_train.testing import capture
 
 ROUNDS = 10
 STEPS = 20
-PHASES = ("forward", "backward", "optimizer_step")
 
 
 def make_loop(compiled: bool, device: str, config: GPT2Config, shape: tuple[int, int]) -> Any:
@@ -74,26 +74,12 @@ def syncs(loop: Any) -> None:
 
 def phase_times(loop: Any) -> None:
     """Against the time from the first to the last kernel that the host launched in a phase."""
-    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
-    with capture() as captured, profile(activities=activities) as profiler:
-        ot.instrument(seconds)(lambda traced: loop(traced, record_function), True)
-    events = list(profiler.profiler.kineto_results.events())
-    on_host = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
-    launched = {e.correlation_id(): e.start_ns() for e in on_host if e.name().startswith("cu")}
-    kernels = [
-        (launched[event.correlation_id()], event.start_ns(), event.end_ns())
-        for event in events
-        if event.device_type() == torch.autograd.DeviceType.CUDA
-        and not event.is_user_annotation()
-        and event.correlation_id() in launched
-    ]
-    for phase in PHASES:
-        theirs = []
-        for event in (event for event in on_host if event.name() == phase):
-            own = [k for k in kernels if event.start_ns() <= k[0] <= event.end_ns()]
-            theirs.append((max(k[2] for k in own) - min(k[1] for k in own)) / 1e9)
-        ours = statistics.median(span["duration_s"] for span in captured.named(phase))
-        off = (ours / statistics.median(theirs) - 1) * 100
+
+    def labelled() -> None:
+        seconds(lambda traced: loop(traced, record_function), True)
+
+    for phase, (ours, theirs) in compared(labelled, gpu=True).items():
+        off = (ours / theirs - 1) * 100
         print(f"  {phase}: {ours * 1000:.2f} ms, {off:+.1f}% {verdict(abs(off) < 2, 'within 2%')}")
 
 

@@ -49,8 +49,12 @@ def per_step(phases: tuple[str, ...], *, by: str = "train_rank", window: str = R
 
 
 def slowest_ranks() -> str:
-    work = per_step(schema.WORK_PHASES, by="train_rank, host_name", window=SHOWN)
-    return f"sort_desc(topk(10, {work}))"
+    """By own work, without the phases in which any rank's waits are unseen."""
+    ranks = "train_rank, host_name"
+    phases = phase_rate(schema.WORK_PHASES, by=f"{ranks}, train_phase", window=SHOWN)
+    hidden = f"last_over_time({series('train_phase_hidden_waits')}[{SHOWN}])"
+    work = f"sum by ({ranks}) ({phases} unless on (train_phase) {hidden})"
+    return f"sort_desc(topk(10, {work} / {step_rate(by=ranks, window=SHOWN)}))"
 
 
 def throughput(metric: str) -> str:

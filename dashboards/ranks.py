@@ -19,7 +19,8 @@ def build() -> Dashboard:
     board.with_panel(
         rank_bars(
             "Slowest ranks",
-            "A rank's own work in a step, without its waits for others, over the time shown.",
+            "A rank's own work in a step, over the time shown. Its waits for others are left "
+            "out, and so are phases with unseen waits.",
             "s",
             queries.slowest_ranks(),
         )
@@ -34,11 +35,22 @@ def build() -> Dashboard:
     )
 
     board.with_row(Row("Time per step in each phase"))
+    hidden = f"count by (train_phase) ({queries.latest('train_phase_hidden_waits')})"
+    board.with_panel(
+        lines(
+            "Phases with unseen waits",
+            "How many ranks wait for others inside a phase where that cannot be timed, as in a "
+            "compiled graph. A long time in such a phase is no sign of a slow rank. Empty: none.",
+            "none",
+            {"{{train_phase}}": hidden},
+        ).min(0)
+    )
     for phase in schema.STEP_PHASES:
         about = (
             "A wait for other ranks: the straggler is the rank that waits least."
             if phase in schema.WAIT_PHASES
-            else "A rank's own work: the straggler is the rank that takes longest."
+            else "A rank's own work, unless the phase has unseen waits: the straggler is the "
+            "rank that takes longest."
         )
         board.with_panel(rank_heat_map(phase, about, "s", queries.per_step((phase,))))
 
@@ -49,7 +61,8 @@ def build() -> Dashboard:
     board.with_panel(
         lines(
             "Throttled GPUs",
-            "How many GPUs have lowered their clocks, by reason.",
+            "How many GPUs have lowered their clocks, by reason. `power` is the software power "
+            "cap, which is normal under load.",
             "none",
             {"{{train_gpu_throttle_reason}}": throttled},
         ).min(0)
@@ -57,9 +70,9 @@ def build() -> Dashboard:
     board.with_panel(
         rank_heat_map(
             "Throttled ranks",
-            "1 while the rank's GPU has lowered its clocks, for any reason.",
+            "1 while the rank's GPU has lowered its clocks because of a fault.",
             "none",
-            queries.by_rank("train_gpu_throttled"),
+            queries.by_rank("train_gpu_throttled", 'train_gpu_throttle_reason!="power"'),
         )
     )
     return board

@@ -20,6 +20,7 @@ BACKWARD = "backward"
 GRADIENT_SYNC = "gradient_sync"
 OPTIMIZER_STEP = "optimizer_step"
 OPTIMIZER_INIT = "optimizer_init"
+GRAPH_REPLAY = "graph_replay"
 COLLECTIVE = "collective"
 COMPILE = "compile"
 GC = "gc"
@@ -60,6 +61,7 @@ PHASES = {
         PhaseRow(FORWARD, "work", "forward", "#56b4e9", "avg_forward_pass_time"),
         PhaseRow(BACKWARD, "work", "backward", "#0072b2", "backward_pass_time"),
         PhaseRow(OPTIMIZER_STEP, "work", "optim", "#009e73", "optimizer_step_time"),
+        PhaseRow(GRAPH_REPLAY, "work", "graph", "#3b5b92"),
         PhaseRow(OTHER, "work", "other", "#e6dcc8", has_span=False),
         PhaseRow(BETWEEN, "work", "between", "#b8a888", None, "other", has_span=False),
         PhaseRow(GRADIENT_SYNC, "wait", "sync", "#c5ccd3", "gradient_sync_time"),
@@ -137,6 +139,8 @@ SKIPPED = "train.skipped"
 WAIT = "train.wait"
 COLLECTIVE_OP = "train.collective.op"
 HOST_DURATION = "train.host_duration"
+UNTIMED = "train.untimed"
+HIDDEN_WAITS = "train.hidden_waits"
 INTERRUPTED = "train.interrupted"
 CHECKPOINT_PATH = "train.checkpoint.path"
 CHECKPOINT_MODE = "train.checkpoint.mode"
@@ -145,6 +149,7 @@ CHECKPOINT_INTERVAL = "train.checkpoint.interval"
 GPU_MEMORY_PEAK = "gpu.memory.peak"
 GPU_TEMPERATURE = "gpu.temperature"
 GPU_THROTTLED = "gpu.throttled"
+GPU_UTILIZATION = "gpu.utilization"
 HANG_PHASE = "train.hang.phase"
 HANG_COLLECTIVES = "train.hang.collectives"
 HANG_STACK = "train.hang.stack"
@@ -152,7 +157,9 @@ STEPS_COLUMNS = "train.steps.columns"
 STEPS_FIRST_ROW = "train.steps.first_row"
 STEPS_DATA = "train.steps.data"
 
-THROTTLE_REASONS = ("power", "thermal", "hardware")
+THROTTLE_FAULTS = ("power_brake", "thermal", "hardware")
+THROTTLE_REASONS = ("power", *THROTTLE_FAULTS)
+"""The first is the software power cap, at which a busy GPU is meant to run."""
 
 # Values of MODE
 TRAIN = "train"
@@ -160,6 +167,7 @@ VALIDATION = "validation"
 
 # OTLP metrics, and the attributes of their points
 METRIC_PHASE_TIME = "train.phase.time"
+METRIC_HIDDEN_WAITS = "train.phase.hidden_waits"
 METRIC_ITERATION_DURATION = "train.iteration.duration"
 METRIC_STEP = "train.step"
 METRIC_RUNNING = "train.running"

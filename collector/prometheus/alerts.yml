@@ -35,11 +35,13 @@ groups:
           summary: The watchdog of run {{ $labels.train_run_id }} reports a hang.
 
       # Ranks that synchronise all have the same step time. Only their own work tells them apart.
+      # A phase in which any rank waits unseen is left out, or the waiting ranks would be blamed.
       - record: rank:train_work_seconds:mean5m
         expr: |
-          sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
-            train_phase_time_seconds_total{
-              train_phase=~"dataloading|forward|backward|optimizer_step|other|between_iterations"}[5m]))
+          sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (
+            rate(train_phase_time_seconds_total{
+              train_phase=~"dataloading|forward|backward|optimizer_step|graph_replay|other|between_iterations"}[5m])
+            unless on (job, train_run_id, train_phase) last_over_time(train_phase_hidden_waits[5m]))
           /
           (sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(
             train_iteration_duration_seconds_count[5m])) > 0)
@@ -65,6 +67,19 @@ groups:
           summary: >-
             Rank {{ $labels.train_rank }} on {{ $labels.host_name }} works
             {{ $value | humanizePercentage }} of a step longer than the median rank of its stage.
+
+      # The software power cap, `power`, is where a busy GPU is meant to run.
+      - alert: GpuThrottled
+        expr: |
+          max by (job, train_run_id, train_rank, host_name, hw_id, train_gpu_throttle_reason)
+            (avg_over_time(train_gpu_throttled{train_gpu_throttle_reason!="power"}[5m])) >= 0.2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The GPU of rank {{ $labels.train_rank }} on {{ $labels.host_name }} has lowered its
+            clocks ({{ $labels.train_gpu_throttle_reason }}).
 
       - alert: GpuHot
         expr: |

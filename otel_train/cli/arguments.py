@@ -62,11 +62,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("path", type=_path, help=_PATH)
     export.add_argument("-o", "--output", type=_path, metavar="FILE", required=True)
 
-    demo = commands.add_parser("demo", help="train a small model on two ranks, one of them slow")
-    demo.add_argument(
-        "--dir", dest="directory", metavar="DIR", type=_path, help="default: otel_runs"
-    )
-    demo.add_argument("--endpoint", metavar="URL", help="default: as in training")
+    for name, about in (
+        ("demo", "train a small model on two ranks, one of them slow"),
+        ("doctor", "check on this hardware that the answers are right; also under torchrun"),
+    ):
+        command = commands.add_parser(name, help=about)
+        command.add_argument(
+            "--dir", dest="directory", metavar="DIR", type=_path, help="default: otel_runs"
+        )
+        command.add_argument("--endpoint", metavar="URL", help="default: as in training")
     return parser
 
 

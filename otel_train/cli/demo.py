@@ -1,6 +1,5 @@
 """`otel-train demo`: a small transformer on two ranks, one of which has a slow loader."""
 
-import multiprocessing
 import secrets
 import shlex
 import tempfile
@@ -10,6 +9,7 @@ from typing import Any
 
 import otel_train as ot
 from otel_train import settings
+from otel_train.cli import ranks
 from otel_train.cli.report import report
 
 WORLD_SIZE = 2
@@ -26,9 +26,12 @@ def demo(directory: Path | None, endpoint: str | None) -> None:
     run_id = f"demo-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     arguments = {"run_name": "demo", "run_id": run_id, "dir": directory, "endpoint": endpoint}
     folder = settings.run_folder(settings.load(arguments).dir, run_id)
-    print(f"Training on {WORLD_SIZE} ranks. One of them has a slow loader.", flush=True)
+    devices = "GPUs" if ranks.gpus() >= WORLD_SIZE else "CPUs"
+    print(
+        f"Training on {WORLD_SIZE} ranks, on {devices}. One of them has a slow loader.", flush=True
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        _run_ranks(Path(scratch), arguments)
+        ranks.spawn(_rank, WORLD_SIZE, Path(scratch), arguments)
     page = folder / "report.html"
     print(flush=True)
     report(folder, html=page)
@@ -40,34 +43,15 @@ def demo(directory: Path | None, endpoint: str | None) -> None:
     )
 
 
-def _run_ranks(scratch: Path, arguments: dict[str, Any]) -> None:
-    context = multiprocessing.get_context("spawn")
-    ranks = [
-        context.Process(target=_rank, args=(rank, scratch, arguments), daemon=True)
-        for rank in range(WORLD_SIZE)
-    ]
-    for process in ranks:
-        process.start()
-    while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks):
-        time.sleep(0.1)
-    if any(process.exitcode for process in ranks):
-        raise ChildProcessError("a rank of the demo failed; its error is above")
-
-
-def _rank(rank: int, scratch: Path, arguments: dict[str, Any]) -> None:
+def _rank(hardware: ranks.Hardware, scratch: Path, arguments: dict[str, Any]) -> None:
     import torch
-    import torch.distributed as dist
 
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    store = f"file://{scratch / 'store'}"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=WORLD_SIZE)
-    ot.instrument(log_every=10, wandb=False, **arguments)(_train)(rank, scratch)
+    torch.manual_seed(rank := torch.distributed.get_rank())
+    ot.instrument(log_every=10, wandb=False, **arguments)(_train)(rank, hardware.device, scratch)
     ot.shutdown()
-    dist.destroy_process_group()
 
 
-def _train(rank: int, scratch: Path) -> None:
+def _train(rank: int, device: str, scratch: Path) -> None:
     """An ordinary loop. Its only line for us is the optional `ot.log`."""
     import torch
     from torch import nn
@@ -76,7 +60,7 @@ def _train(rank: int, scratch: Path) -> None:
     network = nn.Sequential(
         nn.Embedding(VOCABULARY, 64), nn.TransformerEncoder(layer, 2), nn.Linear(64, VOCABULARY)
     )
-    model = nn.parallel.DistributedDataParallel(network)
+    model = nn.parallel.DistributedDataParallel(network.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     def loader(batches: int, delay_s: float) -> Any:
@@ -88,6 +72,7 @@ def _train(rank: int, scratch: Path) -> None:
         return torch.utils.data.DataLoader(data, BATCH_SIZE, collate_fn=collate)
 
     def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.to(device)
         successors = (tokens + 1) % VOCABULARY
         loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), successors.flatten())
         ot.log(loss=loss, tokens=tokens.numel(), samples=len(tokens))

@@ -8,13 +8,18 @@ import copy
 from otel_train import schema
 from otel_train.diagnose import rows
 from otel_train.diagnose.rows import PackedRows, Row, RowPacker
-from otel_train.diagnose.timings import READINGS
+from otel_train.diagnose.timings import HIDDEN_WAITS, READINGS
 from otel_train.record.records import Iteration, Record, ValidationPart
 
 _PAUSES = frozenset(schema.PAUSES)
 _PHASES = frozenset(name for name in schema.STEP_PHASES if schema.PHASES[name].has_span)
 _NOT_IN_THE_STEP = (*schema.PAUSES, rows.COMPILE_OUTSIDE)
+_LISTS = {schema.GPU_THROTTLED: rows.THROTTLED, schema.HIDDEN_WAITS: HIDDEN_WAITS}
+"""The attributes that list words, each of which has a column."""
 _MOST_OPEN = 1000
+
+ATTRIBUTES = (*READINGS, *_LISTS)
+"""Those of an iteration that go into its row."""
 
 
 class StepAccount:
@@ -78,6 +83,7 @@ class Accounting:
         values = self._gap if account is None else account.seconds
         if account is not None and pause is None and name in _PHASES:
             _move(values, holder or schema.OTHER, name, seconds)
+            _move_caught_up(values, holder or schema.OTHER, record)
             if name == schema.FORWARD:
                 account.forwards += 1
             elif name == schema.BACKWARD:
@@ -91,6 +97,7 @@ class Accounting:
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)
             if name in _PAUSES:
                 _move(values, None, rows.COUNTS[name], 1)
+            _move_caught_up(values, source, record)
             self._explained_s += 0 if source else seconds
         elif name in schema.WAIT_PHASES and pause is None:
             self._waited_s += seconds
@@ -102,7 +109,7 @@ class Accounting:
         )
         values, step = account.seconds, iteration.step
         self.end_ns = max(self.end_ns, iteration.end_ns)
-        if iteration.failure is not None:
+        if iteration.failure is not None or not iteration.timed:
             self._add_outside(account.duration_s)
             for name in values.keys() & {*_NOT_IN_THE_STEP, *rows.COUNTS.values()}:
                 _move(self._gap, None, name, values[name])
@@ -160,9 +167,18 @@ def _move(values: dict[str, float], source: str | None, target: str, amount: flo
         values[source] = values.get(source, 0.0) - amount
 
 
+def _move_caught_up(values: dict[str, float], source: str | None, record: Record) -> None:
+    if record.caught_up_ns:
+        for name, sign in ((record.name, 1), (source, -1)):
+            if name in rows.CAUGHT_UP:
+                _move(values, None, rows.CAUGHT_UP[name], sign * record.caught_up_ns / 1e9)
+
+
 def _closed(account: StepAccount, iteration: Iteration) -> StepAccount:
     values, seconds = account.seconds, (iteration.end_ns - iteration.start_ns) / 1e9
     _move(values, None, schema.OTHER, seconds)
+    if iteration.caught_up_ns:
+        _move(values, None, rows.CAUGHT_UP[schema.OTHER], iteration.caught_up_ns / 1e9)
     for name, value in values.items():
         if value < 2e-9:
             values[name] = 0.0
@@ -176,6 +192,7 @@ def _add_readings(values: dict[str, float], attributes: dict[str, object]) -> No
     for name in READINGS:
         if isinstance(value := attributes.get(name), int | float) and abs(value) < 2**53:
             values[name] = value
-    if reasons := attributes.get(schema.GPU_THROTTLED):
-        found = rows.THROTTLED.keys() & map(str.strip, str(reasons).split(","))
-        values.update({rows.THROTTLED[reason]: 1.0 for reason in found})
+    for name, columns in _LISTS.items():
+        if text := attributes.get(name):
+            found = columns.keys() & map(str.strip, str(text).split(","))
+            values.update({columns[word]: 1.0 for word in found})

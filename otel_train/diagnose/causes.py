@@ -19,6 +19,8 @@ ADVICE = {
     "step.",
     "compile": "Run with TORCH_LOGS=recompiles to see what changes; pad to fixed shapes.",
     "loader": "Check that rank's data shard, its storage, and the cores its loader workers get.",
+    "input": "Raise the DataLoader's num_workers and prefetch_factor, preprocess ahead of time, "
+    "or move the data to faster storage.",
     "tokens": "Balance tokens between ranks: shuffle before sharding, or pack sequences.",
     "gpu": "Check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE), or swap it.",
     "unmarked": "The time is outside the known phases. Look for code that only this rank runs, "

@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import episodes, findings, wording
-from otel_train.diagnose.checks import balance, pauses, resources, stalls, stragglers
+from otel_train.diagnose.checks import balance, idle, pauses, resources, stalls, stragglers
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Found, Stall, Statement, Straggler
 from otel_train.diagnose.table import RECENT_STEPS, StepTable
@@ -17,6 +17,7 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[Found]]] = {
     "straggler": stragglers.stragglers,
     "stall": stalls.stalls,
     "input_bound": resources.input_bound,
+    "gpu_idle": idle.gpu_idle,
     "gc_pause": resources.gc_pause,
     "gpu_throttled": resources.gpu_throttled,
     "workload_imbalance": balance.workload_imbalance,
@@ -125,15 +126,25 @@ def _doubts(table: StepTable, timings: Timings) -> list[str]:
             "Use @ot.instrument with its hooks, or place the phases by hand."
         ]
     numbers, doubts = timings.ranks.numbers, []
+    if idle.cannot_tell(timings):
+        doubts.append(
+            "The GPU keeps up with the host for most of each step, and may be waiting for it. "
+            "There are too few readings of its utilisation to tell."
+        )
     if len(numbers) < 2:
-        return []
+        return doubts
     brief = table.timed_by_rank[table.recorded] < episodes.MIN_STEPS
     if brief.any():
         doubts.append(f"Too few steps to judge {wording.ranks(numbers[brief])}.")
     stages = [rows[~brief[rows]] for rows in timings.ranks.by_stage()]
     if alone := [int(numbers[rows[0]]) for rows in stages if len(rows) == 1]:
         doubts.append(f"No peer in the same pipeline stage to compare {wording.ranks(alone)} with.")
-    if not timings.recorded(schema.WAIT_PHASES):
+    if hidden := [name for name in timings.hidden_phases() if timings.recorded((name,))]:
+        doubts.append(
+            f"Waits for other ranks cannot be told from work in {wording.listed(hidden)}, as "
+            "happens inside a compiled graph or a CUDA graph. No rank is judged on that time."
+        )
+    elif not timings.recorded(schema.WAIT_PHASES):
         doubts.append(
             "No waits were recorded, so backward includes waiting for other ranks, and a rank "
             "that is slow there cannot be seen."

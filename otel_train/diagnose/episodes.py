@@ -150,7 +150,7 @@ def recurring(excess: Floats, step_s: float) -> list[Episode]:
 
 
 def _scores(deviations: Floats, rows: Ints) -> Floats:
-    """Return those rows' bounded scores, which have mean 0 and variance at most 1 on a healthy rank."""
+    """Return those rows' bounded scores: of mean 0 and variance at most 1 on a healthy rank."""
     clipped = np.clip(deviations, -CLIP, CLIP)
     # Timings are skewed and heavy-tailed, so neither holds by itself.
     # A centre below zero is no skew: it is a straggler raising its few peers' medians.

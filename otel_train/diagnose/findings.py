@@ -36,6 +36,8 @@ class Finding:
     """What it costs, where that can be measured."""
     ranks: list[int] = field(default_factory=list)
     """Empty when it concerns the whole job."""
+    phase: str | None = None
+    """Where the time is lost, if that is one phase."""
 
     def statement(self) -> Statement:
         return Statement(FINDING, self.summary, self.evidence, self.advice)

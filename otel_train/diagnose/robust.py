@@ -40,6 +40,11 @@ def row_means(table: Floats) -> Floats:
     return means
 
 
+def means_without_outlier(table: Floats) -> Floats:
+    """Return the rows' means, capped at the second largest value: one alone is no pattern."""
+    return row_means(np.minimum(table, np.sort(np.nan_to_num(table), axis=1)[:, -2:-1]))
+
+
 def column_maxima(table: Floats) -> Floats:
     maxima: Floats = np.fmax.reduce(table, axis=0)
     return maxima

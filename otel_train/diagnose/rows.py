@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose.timings import READINGS, Floats
+from otel_train.diagnose.timings import HIDDEN_WAITS, READINGS, Floats
 
 STARTUP = "startup"
 """From the start of the process to the first step."""
@@ -18,12 +18,16 @@ OUTSIDE = "outside_steps"
 COMPILE_OUTSIDE = "compile_outside_steps"
 COUNTS = {pause: f"{pause}/count" for pause in schema.PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
+CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in schema.WORK_PHASES if name != schema.BETWEEN}
+"""The part of a phase in which the GPU had caught up with the host."""
 COLUMNS = (
     *schema.PHASES,
     *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE),
     *COUNTS.values(),
     *READINGS,
     *THROTTLED.values(),
+    *CAUGHT_UP.values(),
+    *HIDDEN_WAITS.values(),
 )
 
 NO_STEP = -1

@@ -12,9 +12,11 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
-READINGS = (schema.TOKENS, schema.GPU_TEMPERATURE)
+READINGS = (schema.TOKENS, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
 """The values of a step that may be unknown. Any other is zero where it does not occur."""
-COMPUTE_PHASES = (schema.FORWARD, schema.BACKWARD)
+HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in schema.WORK_PHASES}
+"""1 where the phase may hold waits for other ranks that have no span."""
+COMPUTE_PHASES = (schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY)
 MARKED_PHASES = tuple(name for name in schema.WORK_PHASES if schema.PHASES[name].has_span)
 
 
@@ -61,25 +63,35 @@ class Timings:
 
     def total(self, names: tuple[str, ...]) -> Floats:
         """Return the table of their sum."""
-        return sum((self.tables[name] for name in names[1:] if name in self.tables), self[names[0]])
+        first, *rest = [name for name in names if name in self.tables] or [""]
+        return sum((self.tables[name] for name in rest), self[first])
 
     def recorded(self, phases: tuple[str, ...]) -> bool:
         """Say whether any rank spent time in any of these phases."""
         return any((self.tables[phase] > 0).any() for phase in phases if phase in self.tables)
 
+    def hidden_phases(self) -> tuple[str, ...]:
+        """Return the phases in which some rank is known to wait without a span."""
+        return tuple(name for name, column in HIDDEN_WAITS.items() if self.recorded((column,)))
+
+    def visible(self, phases: tuple[str, ...]) -> tuple[str, ...]:
+        hidden = self.hidden_phases()
+        return tuple(name for name in phases if name not in hidden)
+
     def trusted_phases(self) -> tuple[str, ...]:
         """Return the phases that are surely own work. Elsewhere, a wait that has no span of its
         own would pass for work, and get the waiting rank blamed."""
         waits_known = self.recorded(schema.WAIT_PHASES)
-        return tuple(name for name in MARKED_PHASES if waits_known or name != schema.BACKWARD)
+        return self.visible(tuple(n for n in MARKED_PHASES if waits_known or n != schema.BACKWARD))
 
     def doubtful_phases(self) -> list[tuple[str, ...]]:
         """Return the wider sets of phases that may be all work, depending on where waits hide."""
+        widest = self.visible(schema.WORK_PHASES)
         if self.recorded(schema.WAIT_PHASES):
-            return [schema.WORK_PHASES]
+            return [widest]
         # Of two ranks, a wait in `other` for a slow backward looks just like the reverse.
         unmarked = (schema.BETWEEN, schema.OTHER)[: 1 + (len(self.ranks.numbers) > 2)]
-        return [schema.WORK_PHASES, (*self.trusted_phases(), *unmarked)]
+        return [widest, self.visible((*self.trusted_phases(), *unmarked))]
 
     def select(self, columns: Flags | Ints | slice) -> "Timings":
         """Return the same ranks' timings in some columns only."""

@@ -15,6 +15,7 @@ from torch._dynamo.variables import nn_module
 from otel_train import schema
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, current_machine, safely, threads, uncompiled
+from otel_train.hooks.unseen import process_groups, watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime.guard import contained
@@ -70,6 +71,7 @@ def _begin_compilation(*_: Any, **__: Any) -> None:
 
 
 def _end_compilation(*_: Any, **__: Any) -> None:
+    watch.compiled()
     if _open.compilation is not None:
         (machine, record), _open.compilation = _open.compilation, None
         machine.end(record)
@@ -78,7 +80,7 @@ def _end_compilation(*_: Any, **__: Any) -> None:
 def _marking_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     @uncompiled
     def mark(*args: Any) -> Any:
-        if _open.call is not None or threads.outside_modules is not None:
+        if _open.call is not None or threads.machine is not None:
             safely(_mark, sys._getframe(1))
         return original(*args)
 
@@ -86,17 +88,29 @@ def _marking_calls(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _mark(caller: FrameType) -> None:
-    if (call := _open.call) is not None:
-        if caller is call.frame:
-            _open.call = None
-            threads.outside_modules = threads.machine
-            call.end()
+    call, machine = _open.call, threads.machine
+    if caller is watch.frame and watch.end_call() and machine is not None:
+        _hide_waits(machine, call.function if call else None)
+    if call is not None and caller is call.frame:
+        _open.call = None
+        threads.outside_modules = machine
+        call.end()
         return
-    names, machine = caller.f_locals, threads.outside_modules
+    outermost, distributed = call is None and threads.outside_modules, process_groups()
+    if machine is None or not (outermost or distributed):
+        return
+    names = caller.f_locals
     starts = "fn" in names and "prior_skip_guard_eval_unsafe" not in names
-    if machine is not None and starts and isinstance(names.get("self"), eval_frame.OptimizeContext):
-        _open.call = _Call(caller, names["fn"], machine)
-        threads.outside_modules = None
+    if starts and isinstance(names.get("self"), eval_frame.OptimizeContext):
+        if outermost:
+            _open.call = _Call(caller, names["fn"], machine)
+            threads.outside_modules = None
+        if distributed and watch.begin_call(caller, names["fn"]):
+            _hide_waits(machine, names["fn"])
+
+
+def _hide_waits(machine: LoopMachine, function: Callable[..., Any] | None) -> None:
+    machine.hide_waits(*([schema.OPTIMIZER_STEP] if function in _stepping else []))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,5 +1,6 @@
 """Hooks for the waits for other ranks, the device mesh, and the end of the process group."""
 
+import os
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from otel_train.hooks import layout
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Begin, Patches, threads
+from otel_train.hooks.unseen import watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import current
@@ -46,12 +48,12 @@ def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     for name in _COLLECTIVES:
-        patches.time(dist, name, _waiting(name), aliases=True)
-    patches.time(dist.Work, "wait", _waiting("wait"))
+        patches.time(dist, name, _waiting(name), _end_wait, aliases=True)
+    patches.time(dist.Work, "wait", _waiting("wait"), _end_wait)
     patches.when_imported("torch.distributed._functional_collectives", _install_functional)
     ddp = torch.nn.parallel.DistributedDataParallel
-    patches.time(ddp, "_sync_buffers", _waiting("broadcast_buffers"))
-    patches.time(ddp, "_pre_forward", _begin_rebuild)
+    patches.time(ddp, "_sync_buffers", _waiting("broadcast_buffers"), _end_wait)
+    patches.time(ddp, "_pre_forward", _begin_rebuild, _end_wait)
     patches.time(ddp, "_post_forward", _note_sync)
     patches.after(dist.device_mesh.DeviceMesh, "__init__", _note_mesh)
     # Unlike destroy_process_group itself, this cannot have been imported by name.
@@ -60,19 +62,47 @@ def install(patches: Patches) -> None:
 
 def _waiting(operation: str) -> Begin:
     def begin(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-        return None if kwargs.get("async_op") else machine.begin_wait(operation)
+        record = _begin_wait(machine, operation, at_once=bool(kwargs.get("async_op")))
+        if record is None and operation != "wait":
+            watch.saw_start()
+        return record
 
     return begin
+
+
+def _begin_wait(machine: LoopMachine, operation: str, *, at_once: bool = False) -> Record | None:
+    timeline = machine.recorder.timeline
+    aside = timeline is not None and timeline.streams.note_collective()
+    # On a side stream, the training waits only later, for an event: see hooks/gpu.py.
+    if at_once or (aside and not _blocks_host(operation)):
+        return None
+    if (record := machine.begin_wait(operation)) is not None:
+        watch.begin_wait()
+    return record
+
+
+def _end_wait(machine: LoopMachine, record: Record, error: BaseException | None) -> None:
+    watch.end_wait()
+    machine.end(record, error)
+
+
+def _blocks_host(operation: str) -> bool:
+    if "object" in operation or "barrier" in operation or not dist.is_initialized():
+        return True
+    return dist.get_backend() == "gloo" or os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
 
 
 def _install_functional(patches: Patches, module: Any) -> None:
     """DTensor's collectives return at once, and the first use of their result waits."""
 
     def begin(machine: LoopMachine, tensor: Any) -> Record | None:
-        return None if tensor.completed else machine.begin_wait("wait_tensor")
+        if tensor.completed:
+            return None
+        watch.saw_start()
+        return _begin_wait(machine, "wait_tensor")
 
     for name in ("trigger_wait", "wait"):
-        patches.time(module.AsyncCollectiveTensor, name, begin)
+        patches.time(module.AsyncCollectiveTensor, name, begin, _end_wait)
 
 
 def _note_sync(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -87,7 +117,7 @@ def _begin_rebuild(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any)
     if not _will_rebuild or ddp not in _will_rebuild or not torch.is_grad_enabled():
         return None
     _will_rebuild.discard(ddp)
-    return machine.begin_wait("rebuild_buckets")
+    return _begin_wait(machine, "rebuild_buckets")
 
 
 def _note_mesh(_: None, mesh: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -8,6 +8,7 @@ from otel_train.hooks import (
     checkpoints,
     compiled,
     distributed,
+    gpu,
     loaders,
     optimizers,
     pipelines,
@@ -19,7 +20,7 @@ from otel_train.hooks.pauses import Collections
 from otel_train.record.machine import LoopMachine
 from otel_train.runtime.guard import contained
 
-_MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines)
+_MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines, gpu)
 
 _lock = threading.Lock()
 _patches = Patches()

@@ -20,6 +20,7 @@ from otel_train.runtime.guard import contain, contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
+End = Callable[[LoopMachine, Record, BaseException | None], None]
 
 _MISSING = object()
 _NOT_THE_USERS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "otel_train"})
@@ -67,7 +68,7 @@ def current_machine() -> LoopMachine | None:
     return machines[0] if len(machines) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
-def timed(original: F, begin: Begin) -> F:
+def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
     """Wrap `original` in the record that `begin(machine, *args, **kwargs)` opens, if any."""
 
     @functools.wraps(original)
@@ -82,9 +83,9 @@ def timed(original: F, begin: Begin) -> F:
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            safely(machine.end, record, error)
+            safely(end, machine, record, error)
             raise
-        safely(machine.end, record)
+        safely(end, machine, record, None)
         return result
 
     return wrapper  # type: ignore[return-value]
@@ -125,8 +126,16 @@ class Patches(ExitStack):
             if aliases:
                 self._aliased[id(original)] = (original, wrapper)
 
-    def time(self, owner: Any, name: str, begin: Begin, *, aliases: bool = False) -> None:
-        self.wrap(owner, name, lambda original: timed(original, begin), aliases=aliases)
+    def time(
+        self,
+        owner: Any,
+        name: str,
+        begin: Begin,
+        end: End = LoopMachine.end,
+        *,
+        aliases: bool = False,
+    ) -> None:
+        self.wrap(owner, name, lambda original: timed(original, begin, end), aliases=aliases)
 
     def after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
         self.wrap(owner, name, lambda original: followed(original, listener))

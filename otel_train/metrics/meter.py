@@ -13,6 +13,7 @@ from otel_train.diagnose.accounting import Accounting
 from otel_train.diagnose.live import RankRows
 from otel_train.diagnose.rows import RowPacker
 from otel_train.metrics import logged
+from otel_train.metrics.readings import StepReadings
 from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
 from otel_train.metrics.window import ITERATION, MetricsWindow
@@ -44,6 +45,7 @@ class Meter:
         self.journal_rows = JournalRows(self._accounting, born_ns)
         self._for_rank_0 = RowPacker(born_ns)
         self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
+        self._gpu = StepReadings(totals)
         self._window = MetricsWindow()
         self._window_end = 0
         self._position: Position = (0, 0, 0)
@@ -115,9 +117,7 @@ class Meter:
             self._accounting.add(iteration)
             self._add_validation(iteration.validation, batches, iteration)
             return
-        if (reading := self._totals.gpu) is not None:
-            iteration.set(schema.GPU_TEMPERATURE, reading.temperature_c)
-            iteration.set(schema.GPU_THROTTLED, ",".join(reading.throttled) or None)
+        self._gpu.describe(iteration, warming_up=self._warm_up > 0)
         window, (account, row) = iteration.parent, self._accounting.close(iteration)
         if row is not None:
             self.journal_rows.add(row)
@@ -127,12 +127,15 @@ class Meter:
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
             self._jump_to(iteration.step)
         self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
-        self._window.add_iteration(iteration, account, batches, not self._warm_up)
+        timed = iteration.timed and not self._warm_up
+        self._window.add_iteration(iteration, account, batches, timed)
         if row is not None:
             self._for_rank_0.rows.append(row)
         if iteration.attributes:
             self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
             self._count(batches)
+            if hidden := iteration.attributes.get(schema.HIDDEN_WAITS):
+                self._totals.hidden_waits = sorted({*self._totals.hidden_waits, *hidden.split(",")})
         self._warm_up = max(0, self._warm_up - 1)
         self._time_epoch(iteration)
         if self._step == self._window_end:
@@ -181,6 +184,7 @@ class Meter:
             self._count(batches)
 
     def _add_pause(self, record: Record) -> None:
+        self._gpu.interrupt()
         duration_s = (record.end_ns - record.start_ns) / 1e9
         if schema.PHASES[record.name].metric:
             self._window.own.add(record.name, duration_s)
@@ -222,6 +226,7 @@ class Meter:
         self._send(summary, validation.step, ordinal + 1 if step == validation.step else 1)
 
     def _end_loop(self) -> None:
+        self._gpu.interrupt()
         self._time_epoch(None)
         self._end_window(last=True)
         self._position = (self._position[0] + 1, 0, 0)

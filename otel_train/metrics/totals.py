@@ -3,6 +3,7 @@
 import bisect
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ class Totals:
     def __init__(self, settings: Settings, resource: Resource) -> None:
         self.settings, self.resource = settings, resource
         self.gpu: GpuReading | None = None
+        self.readings: deque[GpuReading] = deque(maxlen=1000)
+        """Those that no step has been given yet."""
+        self.hidden_waits: list[str] = []
+        """The phases that have been found to hold waits without a span."""
         self.wandb_run: dict[str, Any] | None = None
         self.lock = threading.Lock()
         self.seconds = dict.fromkeys(schema.STEP_PHASES + schema.PAUSES, 0.0)
@@ -49,6 +54,7 @@ class Totals:
     def add_reading(self, reading: GpuReading) -> None:
         with self.lock:
             self.gpu = reading
+            self.readings.append(reading)
             self.temperature.extend(
                 [] if reading.temperature_c is None else [reading.temperature_c]
             )

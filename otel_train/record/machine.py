@@ -8,13 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train import schema
+from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
 from otel_train.record.state import CHECKPOINTS, LoopState
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
+from otel_train.sensors.cuda import Mark
 
 MAX_DEPTH = 100
+MAX_WAITS = 1000
+"""In one phase. Each costs two CUDA events, so further ones are not timed."""
 
 _PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
 _OPAQUE = frozenset({*_PER_BATCH, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
@@ -53,6 +57,8 @@ class LoopMachine(LoopState):
     _held_fetch: Record | None = None
     _abandoned: Iteration | None = None
     """An iteration that ended as its `for` loop was left, by `break` or by an exception."""
+    _captured: GraphContent | None = None
+    _replayed: GraphContent | None = None
 
     def inside(self) -> str | None:
         """The outermost open phase that hides what torch does inside it."""
@@ -118,6 +124,8 @@ class LoopMachine(LoopState):
 
     def begin_backward(self) -> Record | None:
         inside, stack = self.inside(), self.recorder.stack
+        if self._captured is not None:
+            self._captured.trains = True
         if inside is schema.FORWARD and stack[-1].name is schema.FORWARD and stack[-1].auto:
             # The module is a whole training step, as a LightningModule under DDP can be.
             self._end(stack[-1])
@@ -186,16 +194,56 @@ class LoopMachine(LoopState):
 
     def begin_wait(self, operation: str) -> Record | None:
         """This rank starts to wait for others."""
-        for record in self.recorder.stack:
+        stack = self.recorder.stack
+        for record in stack:
             if record.name in _HIDE_WAITS:
                 return None
-        timeline = self.recorder.timeline
-        if timeline is not None and timeline.on_side_stream:
-            return None
+        if self.iteration is not None:
+            stack[-1].waits += 1
+            if stack[-1].waits > MAX_WAITS:
+                self.hide_waits()
+                return None
         if self.inside() is None:
             self._leave_finished_validation()
         self._ensure_loop()
         return self._open_phase(schema.COLLECTIVE, {schema.COLLECTIVE_OP: operation}, auto=True)
+
+    def hide_waits(self, *also: str) -> None:
+        """The open phase waits for other ranks where no hook sees it."""
+        if self.iteration is not None:
+            names = (record.name for record in reversed(self.recorder.stack))
+            phase = next((name for name in names if name in schema.WORK_PHASES), schema.OTHER)
+            # Code that communicates in its forward pass does so in its backward pass too.
+            mirrored = [schema.BACKWARD] if phase == schema.FORWARD else []
+            self.iteration.hide_waits([phase, *mirrored, *also])
+
+    def begin_capture(self, content: GraphContent) -> Record | None:
+        """A CUDA graph is captured, until `end_capture`. That runs nothing, so it is no step."""
+        if self.inside() is None and self.iteration is not None and self.iteration.found:
+            self.cut_iteration()
+        self._captured = content
+        return self.begin(schema.COMPILE)
+
+    def end_capture(self, record: Record | None) -> None:
+        self._captured = None
+        if record is not None:
+            self._end(record)
+
+    def begin_replay(self, graph: int, content: GraphContent) -> Record | None:
+        """A CUDA graph is replayed, which counts for all that was captured in it."""
+        if self.inside() is not None or self.recorder.innermost(schema.OPTIMIZER_STEP):
+            record = None
+        elif content.trains:
+            record = self._open_replay(graph, content)
+        elif content.steps:
+            record = self._open_step(graph)
+        else:
+            record = self.begin_forward(
+                graph, learns=False, evaluates=True, trained=False, accessory=False
+            )
+        if content.waits:
+            self.hide_waits()
+        return record
 
     def begin(self, name: str) -> Record | None:
         """Something begins that says nothing about the iteration."""
@@ -213,13 +261,21 @@ class LoopMachine(LoopState):
         elif error is not None or not self._paused.take(record):
             self._end(record, error)
 
-    def collected_garbage(self, start_ns: int, end_ns: int) -> None:
-        """Any thread may report this, and in the middle of any line of ours."""
-        for parent in self.recorder.stack[-1:]:
+    def collected_garbage(self, start_ns: int, end_ns: int, start_mark: Mark | None) -> None:
+        """Any thread may report this, and in the middle of any line of ours.
+
+        On a GPU it lasts as long as the device stood still for it: without a mark, no time.
+        """
+        recorder = self.recorder
+        for parent in recorder.stack[-1:]:
             if 0 < parent.start_ns <= start_ns:
-                record = self.recorder.adopt(Record(), parent)
+                record = recorder.adopt(Record(), parent)
                 record.name, record.start_ns, record.end_ns = schema.GC, start_ns, end_ns
-                self.recorder.publish(record)
+                if start_mark is not None:
+                    record.start_mark, record.end_mark = start_mark, recorder.mark()
+                elif (timeline := recorder.timeline) is not None:
+                    record.start_mark = record.end_mark = timeline.last
+                recorder.publish(record)
 
     # Events from the user's code
 
@@ -560,6 +616,11 @@ class LoopMachine(LoopState):
     def _open_step(self, optimizer: int, attributes: Attributes = None) -> Record | None:
         iteration, inside = self.iteration, self.inside()
         self._updated = True
+        if self._captured is not None:
+            self._captured.steps = True
+        elif self._replayed is not None and self._replayed.guessed and iteration is not None:
+            # An optimizer that follows a replay shows that the graph has none.
+            self._replayed.steps &= getattr(iteration.stepped, "name", "") != schema.GRAPH_REPLAY
         if inside is schema.BACKWARD and iteration is not None:
             # The optimizer runs in gradient hooks, a parameter at a time.
             iteration.stepped = self.recorder.innermost(schema.BACKWARD)
@@ -573,6 +634,20 @@ class LoopMachine(LoopState):
             )
         self._before_step(optimizer)
         return self._open_phase(schema.OPTIMIZER_STEP, attributes, auto=True)
+
+    def _open_replay(self, graph: int, content: GraphContent) -> Record:
+        self._paused.end()
+        if (last := self.iteration) is not None and last.found and graph in last.optimizers:
+            self._next(last)
+        self._before_forward()
+        self._trains()
+        if content.steps:
+            self._before_step(graph)
+        self._replayed, record = content, self._open_phase(schema.GRAPH_REPLAY, auto=True)
+        if (iteration := self.iteration) is not None:
+            iteration.backwards, iteration.unused_batch = iteration.backwards + 1, False
+            iteration.stepped = record if content.steps else iteration.stepped
+        return record
 
     def _start(self) -> Iteration:
         iteration = self._open_iteration(auto=True)

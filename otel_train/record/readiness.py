@@ -1,24 +1,56 @@
 """When an ended record may be read: a log can follow its block, and the GPU lags the host."""
 
+from collections import deque
+
+from otel_train import schema
 from otel_train.record.records import Iteration, Record
+from otel_train.runtime.guard import warn_once
+from otel_train.sensors.cuda import Mark
 
 _LATE_LOG_NS = 400_000_000
-_DEVICE_WAIT_NS = 120_000_000_000
+_OVERTAKEN_NS = 120_000_000_000
 
 
-def is_ready(record: Record, now_ns: int) -> bool:
-    age_ns = now_ns - record.end_ns
-    if type(record) is Iteration and age_ns < _LATE_LOG_NS:
+def may_get_logs(record: Record, now_ns: int) -> bool:
+    return type(record) is Iteration and now_ns - record.end_ns < _LATE_LOG_NS
+
+
+def awaits_device(record: Record, tape: deque[Record]) -> bool:
+    """Only a record's own thread can learn its times, and that may be in a save for an hour. So
+    time alone ends no wait. But a thread that never returns must not hold up the others."""
+    if all(mark.time_ns is not None for mark in _marks(record)):
         return False
-    marks = (record.end_mark, *record.awaited)
-    return age_ns >= _DEVICE_WAIT_NS or all(m is None or m.time_ns is not None for m in marks)
+    newest = tape[-1]
+    return newest.name == schema.GC or newest.end_ns - record.end_ns < _OVERTAKEN_NS
 
 
 def use_device_times(record: Record) -> None:
     start, end = record.start_mark, record.end_mark
-    if end is not None and end.time_ns:
+    if not all(mark.time_ns for mark in _marks(record)):
+        _keep_host_times(record)
+    elif end is not None and end.time_ns:
         record.host_ns = record.end_ns - record.start_ns
         # A span that began before the GPU was in use has no mark at its start.
         if start is not None and start.time_ns:
             record.start_ns = start.time_ns
+            record.caught_up_ns = end.caught_up_ns - start.caught_up_ns
         record.end_ns = max(record.start_ns, end.time_ns)
+
+
+def _marks(record: Record) -> list[Mark]:
+    ends = (record.start_mark, record.end_mark) if record.end_mark else ()
+    return [mark for mark in (*ends, *record.awaited) if mark is not None]
+
+
+def _keep_host_times(record: Record) -> None:
+    """The host's times only say how long it took to launch the work, so no step may count them."""
+    outer: Record | None = record
+    while outer is not None and not isinstance(outer, Iteration):
+        outer = outer.parent
+    if outer is not None:
+        outer.set(schema.UNTIMED, True)
+        warn_once(
+            "untimed",
+            f"the GPU was not seen to finish step {outer.step}. Such steps keep the host's times, "
+            "may lack logged values, and are left out of the timings and the verdict",
+        )

@@ -23,6 +23,8 @@ Attributes = Mapping[str, Any] | None
 MAX_WAITING = 200_000
 """Records that may wait for the worker; further ones are dropped and counted."""
 
+_COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY})
+
 
 class Tape:
     """Carries ended records from all threads to the worker."""
@@ -155,15 +157,31 @@ class Recorder:
             self._timing, self._on_device = self.timeline, True
         return self.timeline
 
-    def poll_device(self) -> bool:
-        """Learn how far the device has come; True if it has caught up."""
-        if self.timeline is None:
-            return True
+    @property
+    def times_device(self) -> bool:
+        return self._timing is not None
+
+    def poll_device(self) -> int:
+        """Learn how far the device has come, and return by how many marks it is behind."""
         try:
-            self.timeline.poll()
+            if self.timeline is not None:
+                self.timeline.poll()
         except RuntimeError:
             self._lose_device()
-        return self.timeline is None or self.timeline.idle
+        return self.timeline.behind if self.timeline else 0
+
+    def release_device(self) -> None:
+        """Stop following the GPU. What it has not been seen to finish keeps the host's times."""
+        timeline, self.timeline, self._timing = self.timeline, None, None
+        if timeline is not None:
+            timeline.close()
+
+    def mark(self, *, computes: bool = False) -> Mark | None:
+        try:
+            return self._timing.mark(computes=computes) if self._timing else None
+        except RuntimeError:
+            self._lose_device()
+            return None
 
     def replace(self, ended: Record, following: Record) -> None:
         """Put `following` in the place of an open record. One NVTX range covers both."""
@@ -187,14 +205,14 @@ class Recorder:
     def _start_on_device(self, record: Record) -> None:
         if self._nvtx:
             self._start_range(record)
-        record.start_mark = self._mark()
+        record.start_mark = self.mark(computes=record.name in _COMPUTING)
 
     def _end_on_device(self, record: Record) -> None:
-        record.end_mark = self._mark()
+        record.end_mark = self.mark()
         if record.id in self._ranges:
             cuda.driver().nvtx.range_end(self._ranges.pop(record.id))
         # The autograd engine's threads also end records, and must not ask about events.
-        if threading.current_thread() is self.thread:
+        if record.name is not schema.COLLECTIVE and threading.current_thread() is self.thread:
             self.poll_device()
 
     def _start_range(self, record: Record) -> None:
@@ -205,14 +223,10 @@ class Recorder:
             self._nvtx = False
             warn_once("nvtx", "nvtx=True needs a build of torch with CUDA; no ranges are emitted")
 
-    def _mark(self) -> Mark | None:
-        try:
-            return self._timing.mark() if self._timing else None
-        except RuntimeError:
-            self._lose_device()
-            return None
-
     def _lose_device(self) -> None:
         # A CUDA error is sticky: the user's next call raises it too, and their spans must survive.
+        # Destroying an event would raise it as well, so the timeline is not closed.
+        if self.timeline is not None:
+            self.timeline.give_up()
         self.timeline = self._timing = None
         warn_once("cuda", "CUDA reports an error; spans have the host's times from here on")

@@ -5,6 +5,7 @@ Records have class-level defaults and no `__init__`, which halves the cost of ma
 
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,9 +70,13 @@ class Record:
     end_mark: Mark | None = None
     awaited: tuple[Mark, ...] = ()
     """Marks of the values that are still on their way from the device."""
+    waits: int = 0
+    """How many waits for other ranks have begun directly inside it."""
 
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
+    caught_up_ns: int = 0
+    """For how long in it the device had caught up with the host."""
 
     def set(self, key: str, value: Any) -> None:
         if self.attributes is None:
@@ -149,6 +154,16 @@ class Iteration(Record):
     @property
     def updated(self) -> bool:
         return self.stepped is not None and self.stepped.end_ns > 0
+
+    @property
+    def timed(self) -> bool:
+        """False if the GPU was not seen to finish it, so that its times mean nothing."""
+        return self.attributes is None or schema.UNTIMED not in self.attributes
+
+    def hide_waits(self, phases: Iterable[str]) -> None:
+        """These phases may hold waits for other ranks that have no span."""
+        known = (self.attributes or {}).get(schema.HIDDEN_WAITS, "").split(",")
+        self.set(schema.HIDDEN_WAITS, ",".join(sorted({*known, *phases} - {""})))
 
     def release(self) -> None:
         """Drop the reference that forms a cycle. Garbage would bring on collections in training."""

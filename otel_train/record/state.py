@@ -224,6 +224,12 @@ class LoopState:
         if recorder.timeline is not None:
             iteration.set(schema.GPU_MEMORY_PEAK, recorder.timeline.memory_peak())
             recorder.poll_device()
+        if recorder.timeline is not None and self._world_size > 1:
+            if not recorder.times_device:
+                # The host waits wherever it next needs a result.
+                iteration.hide_waits(schema.WORK_PHASES)
+            elif recorder.timeline.streams.waits_unseen:
+                iteration.hide_waits(set(schema.WORK_PHASES) - {schema.DATALOADING})
         above = stack[stack.index(iteration) + 1 :]
         recorder.pause(iteration)
         for record in above:

@@ -9,13 +9,12 @@ import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_train import schema
-from otel_train.diagnose.accounting import Accounting
+from otel_train.diagnose.accounting import ATTRIBUTES, Accounting
 from otel_train.diagnose.rows import PackedRows, RowPacker
 from otel_train.diagnose.timings import READINGS
 from otel_train.otlp.attributes import as_dict
 from otel_train.record.records import Failure, Iteration, Record, Validation, ValidationPart
 
-_READ = (*READINGS, schema.GPU_THROTTLED)
 _UNFINISHED = Failure(message="unfinished")
 _COMPUTING = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP)
 _FRAMES = (schema.ITERATION, schema.VALIDATION_LOOP)
@@ -133,12 +132,13 @@ def _valid(starts: Any, ends: Any) -> Any:
 
 def _details(span: Span) -> tuple[Any, ...]:
     values = as_dict(span.attributes)
+    cut_short = bool(values.get(schema.INTERRUPTED) or values.get(schema.UNTIMED))
     return (
         number(values.get(schema.WAIT, 0)),
         whole_number(values.get(schema.STEP)),
         values.get(schema.MODE) == schema.VALIDATION or bool(values.get(schema.CONTINUED)),
-        bool(values.get(schema.INTERRUPTED)) or span.status.code == Status.STATUS_CODE_ERROR,
-        *map(values.get, _READ),
+        cut_short or span.status.code == Status.STATUS_CODE_ERROR,
+        *map(values.get, ATTRIBUTES),
     )
 
 
@@ -153,7 +153,8 @@ def _frame(
         return iteration
     iteration.step = step if step is not None and 0 <= step < 2**53 else -1
     iteration.failure = _UNFINISHED if cut or iteration.step < 0 else None
-    iteration.attributes = dict(zip(_READ, (*map(number, read[:-1]), read[-1]), strict=True))
+    pairs = zip(ATTRIBUTES, read, strict=True)
+    iteration.attributes = {key: number(v) if key in READINGS else v for key, v in pairs}
     return iteration
 
 

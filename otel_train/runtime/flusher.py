@@ -1,6 +1,7 @@
 """Gets out all that has ended, within a time limit: when asked, and at each kind of end."""
 
 import sys
+import threading
 from typing import TYPE_CHECKING
 
 from otel_train.cluster import store
@@ -21,6 +22,8 @@ EXIT_S = 2.5
 PEERS_S = 10.0
 SIGTERM_S = 2.0
 DEVICE_S = 1.0
+STUCK_DEVICE_S = 30.0
+"""Where there is no later chance, we wait for the GPU until it stands still for this long."""
 
 
 class Flusher:
@@ -29,8 +32,12 @@ class Flusher:
         self._gave_up = self._failed = False
         self._sigterm = Sigterm(self._on_sigterm) if Sigterm.applies() else None
 
-    def flush(self, timeout_s: float) -> bool:
-        """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network."""
+    def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
+        """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network, and
+        unless `device_s` is given, once more for the GPU."""
+        finished = Deadline(timeout_s if device_s is None else device_s).wait_for(
+            lambda: not self._poll_devices()
+        )
         if not self._catch_up():
             return True
         deadline, metrics = Deadline(timeout_s), self._metrics
@@ -40,14 +47,14 @@ class Flusher:
         framed = self._worker.flush()
         metrics.send()
         delivered = self._session.destinations.flush(deadline)
-        return all([framed, merged, delivered, metrics.files.flush(deadline)])
+        return all([finished, framed, merged, delivered, metrics.files.flush(deadline)])
 
     def after_loop(self, failed: bool) -> None:
         """A forked child may leave through os._exit next, so this is the time to flush."""
         self._failed = failed
         with contained("the end of the loop"):
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
-            self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S)
+            self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S, DEVICE_S)
 
     def before_group_ends(self, machine: LoopMachine) -> None:
         """Rank 0's store ends with its process group, so the last window must get there first."""
@@ -57,6 +64,7 @@ class Flusher:
         machine.end_validation()
         machine.cut_iteration()
         self._session.tape.put(Break())
+        self._await_devices()
         self._catch_up()
         self._session.membership.address = None
         self._metrics.exchange.leave(Deadline(GLANCE_S if sys.exc_info()[1] else PEERS_S))
@@ -64,6 +72,7 @@ class Flusher:
     def before_wandb_ends(self) -> list[Row]:
         if (mine := self._session.mine) is not None:
             mine.end_validation()
+        self._await_devices()
         self._catch_up()
         self._worker.catch_up(self._session.peek)
         return self._metrics.exchange.conclude(self._for_peers(PEERS_S / 2))
@@ -72,6 +81,9 @@ class Flusher:
         session, metrics = self._session, self._metrics
         session.watchdog.close()
         self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if exiting else None))
+        self._await_devices(timeout_s)
+        for machine in session.machines:
+            machine.recorder.release_device()
         if self._catch_up():
             self._worker.catch_up(metrics.meter.close)
         if (address := session.membership.address) is not None and address.outlives_group:
@@ -97,10 +109,21 @@ class Flusher:
         if not self._session.used and not self._worker.user_spans.waiting:
             return False
         self._session.membership.settle_within(store.PATIENCE_S)
-        if (mine := self._session.mine) is not None:
-            Deadline(DEVICE_S).wait_for(mine.recorder.poll_device)
         self._worker.catch_up()
         return True
+
+    def _poll_devices(self) -> int:
+        """Return by how much the GPU is behind. Only its own thread may ask, or else one that has
+        outlived it."""
+        me, recorders = threading.current_thread(), (m.recorder for m in self._session.machines)
+        return sum(r.poll_device() for r in recorders if r.thread is me or not r.thread.is_alive())
+
+    def _await_devices(self, patience_s: float | None = None) -> None:
+        if patience_s is None:
+            patience_s = DEVICE_S if self._failed or sys.exc_info()[1] else STUCK_DEVICE_S
+        while behind := self._poll_devices():
+            if not Deadline(patience_s).wait_for(lambda: self._poll_devices() < behind):
+                return
 
     def _close_open_spans(self, uncaught: Failure | None) -> None:
         self._failed |= uncaught is not None
@@ -116,6 +139,8 @@ class Flusher:
     def _on_sigterm(self) -> None:
         for machine in self._session.machines:
             machine.interrupt(Failure(message="SIGTERM", interrupted=True))
+            if (timeline := machine.recorder.timeline) is not None:
+                timeline.give_up()
         deadline = Deadline(SIGTERM_S)
         if self._session.used:
             self._session.membership.settle_within(SIGTERM_S / 4)

@@ -21,6 +21,7 @@ from otel_train.runtime.background import Deadline
 from otel_train.runtime.flusher import Flusher
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
+from otel_train.sensors import cuda
 from otel_train.settings import Settings, run_folder
 
 _UNSETTLED_RECORDS = 1000
@@ -73,6 +74,9 @@ class Session:
     def new_machine(self) -> LoopMachine:
         recorder = Recorder(self.tape, self._context_of, nvtx=self.settings.nvtx)
         alive = [m for m in self.machines if m.recorder.stack or m.recorder.thread.is_alive()]
+        for ended in set(self.machines) - set(alive):
+            ended.recorder.poll_device()
+            ended.recorder.release_device()
         self.machines = [*alive, LoopMachine(self, recorder, self.first_step)]
         return self.machines[-1]
 
@@ -103,7 +107,7 @@ class Session:
             self.between_iterations()
         timeline = recorder.use_device(timed=self.settings.clock == "auto")
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
-            self.resource.attributes.update(timeline.describe())
+            self.resource.attributes.update(cuda.describe(timeline.index))
             self.metrics.sensors.watch(self.resource.attributes[schema.GPU_UUID])
         return world_size
 

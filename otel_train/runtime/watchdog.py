@@ -122,7 +122,7 @@ class Watchdog:
     def _write(self, hang: Record) -> None:
         session, settings = self._session, self._session.settings
         if session.membership.proposed is not None or stores.find() is not None:
-            session.tape.put(hang)
+            session.worker.urgent.append(hang)
             session.membership.begin()
             Deadline(stores.PATIENCE_S).wait_for(lambda: session.membership.identity)
             session.worker.flush()

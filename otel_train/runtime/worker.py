@@ -8,7 +8,7 @@ from otel_train.metrics.meter import Meter
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import UserSpans
-from otel_train.record.readiness import is_ready, use_device_times
+from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import Tape
 from otel_train.record.records import Iteration, Record, TraceWindow, now_ns
 from otel_train.runtime.background import Background, Deadline, give_way
@@ -37,6 +37,8 @@ class Worker:
         self.encoder: Encoder | None = None
         """Set once the ids are settled. Until then the records stay on the tape."""
         self.user_spans = UserSpans()
+        self.urgent: deque[Record] = deque()
+        """Records that must not wait behind those on the tape, which may wait for a stuck GPU."""
         self._tape = tape
         self._meter = meter
         self._destinations = destinations
@@ -47,7 +49,7 @@ class Worker:
         self._thread = Background("worker", self._work, PERIOD_S)
 
     def catch_up(self, then: Callable[[], None] = lambda: None, timeout_s: float = WAIT_S) -> bool:
-        """Read the whole tape without waiting for stragglers, then call `then` in our thread."""
+        """Read the tape as far as the GPU has come, then call `then` in our thread."""
         self._requests.append(then)
         return self._thread.run(Deadline(timeout_s))
 
@@ -63,6 +65,9 @@ class Worker:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         if (encoder := self.encoder) is not None:
             self._read(encoder, patient=not requests)
+            while self.urgent:
+                self._meter.add(record := self.urgent.popleft())
+                encoder.add(record)
             give_way()
             self._meter.fold()
             for spans in self.user_spans.encoded(self._resource.current):
@@ -82,7 +87,7 @@ class Worker:
             record = records[0]
             plain = type(record) is Record
             if record.end_mark is not None or record.awaited or not plain:
-                if patient and not is_ready(record, started_ns):
+                if (patient and may_get_logs(record, started_ns)) or awaits_device(record, records):
                     break
                 use_device_times(record)
             records.popleft()

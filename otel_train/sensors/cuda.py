@@ -1,13 +1,23 @@
 """The GPU's side of a span, from CUDA events, without ever waiting for the device."""
 
+import ctypes
+import os
 import sys
+import threading
 from collections import deque
 from time import perf_counter_ns as now_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_train import schema
+from otel_train.sensors.streams import Streams
 
-_MAX_PENDING = 10_000
+LOST = 0
+"""The time of a mark that we have given up on."""
+
+_MAX_PENDING = 20_000
+_ASK_EVERY_NS = 10_000_000
+_LATENCY_NS = 50_000
+"""An idle device reaches an event within this time."""
 
 
 class Mark:
@@ -15,8 +25,20 @@ class Mark:
 
     time_ns: int | None = None
     """When the device got there, on the host's clock; None until we know that it has."""
+    caught_up_ns: int = 0
+    """A running total of the time in which the device had passed every mark that was set. Only
+    then can it have been waiting for the host."""
     value: Any = None
     """The content of a tensor that was copied to the host just before the mark."""
+
+
+class _Pending(NamedTuple):
+    mark: Mark
+    event: Any
+    set_ns: int = 0
+    reached_by_ns: int | None = None
+    """Known if the device was idle."""
+    copy: Any = None
 
 
 def driver() -> Any:
@@ -35,35 +57,42 @@ def device_in_use() -> int | None:
     return next((index for index in candidates if cuda.memory_allocated(index)), None)
 
 
+def describe(index: int) -> dict[str, Any]:
+    """Return a device's resource attributes."""
+    properties = driver().get_device_properties(index)
+    return {
+        schema.DEVICE: f"cuda:{index}",
+        schema.GPU_INDEX: index,
+        schema.GPU_UUID: f"GPU-{properties.uuid}",
+        schema.GPU_NAME: properties.name,
+        schema.GPU_MEMORY_TOTAL: properties.total_memory,
+    }
+
+
 class DeviceTimeline:
-    """Sets marks in one device's work and learns when they were reached. One thread's own."""
+    """Sets marks in one device's work and learns when they were reached. One thread's own.
+
+    It lives until `close`. If the garbage collector had its events, it could destroy them in a
+    forked child, such as a loader's worker, which that aborts.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
         self._cuda = driver()
-        self._pending: deque[tuple[Mark, Any, int, Any]] = deque()
-        self._main_stream = self._cuda.current_stream(index)
+        self.streams = Streams(self._cuda, index)
+        self.last: Mark | None = None
+        """The mark that was set last."""
+        self._thread = threading.get_ident()
+        self._pending: deque[_Pending] = deque()
         self._spare: list[Any] = []
-        self._previous: tuple[Any, int] | None = None
+        self._previous: _Pending | None = None
+        self._asked_ns = self._unreached_ns = 0
+        _open.add(self)
 
     @property
-    def idle(self) -> bool:
-        return not self._pending
-
-    @property
-    def on_side_stream(self) -> bool:
-        return bool(self._cuda.current_stream(self.index) != self._main_stream)
-
-    def describe(self) -> dict[str, Any]:
-        """The device's resource attributes."""
-        properties = self._cuda.get_device_properties(self.index)
-        return {
-            schema.DEVICE: f"cuda:{self.index}",
-            schema.GPU_INDEX: self.index,
-            schema.GPU_UUID: f"GPU-{properties.uuid}",
-            schema.GPU_NAME: properties.name,
-            schema.GPU_MEMORY_TOTAL: properties.total_memory,
-        }
+    def behind(self) -> int:
+        """How many marks the device had not reached at the last `poll`."""
+        return len(self._pending)
 
     def memory_peak(self) -> int:
         """Torch's running peak, which is the user's to reset."""
@@ -71,40 +100,83 @@ class DeviceTimeline:
         statistics = self._cuda.memory_stats_as_nested_dict(self.index)
         return int(statistics["allocated_bytes"]["all"]["peak"])
 
-    def mark(self, copy: Any = None) -> Mark | None:
-        """Set a mark after all the work queued so far; None while a CUDA graph is captured."""
-        if len(self._pending) >= _MAX_PENDING or self._capturing():
+    def mark(self, *, computes: bool = False) -> Mark | None:
+        """Set a mark after the training's work so far; None while a CUDA graph is captured.
+
+        If what follows `computes` the model, the current stream is the training's from now on.
+        """
+        if self._capturing():
             return None
-        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
-        mark, set_ns = Mark(), now_ns()
-        event.record(self._cuda.current_stream(self.index))
-        self._pending.append((mark, event, set_ns, copy))
+        self.last = mark = Mark()
+        if len(self._pending) >= _MAX_PENDING:
+            mark.time_ns = LOST
+            return mark
+        stream, event, idle = self.streams.follow(computes), self._event(), False
+        if now_ns() - self._asked_ns > _ASK_EVERY_NS and threading.get_ident() == self._thread:
+            self._asked_ns, idle = now_ns(), stream.query()
+        set_ns = now_ns()
+        event.record(stream)
+        self._pending.append(
+            _Pending(mark, event, set_ns, now_ns() + _LATENCY_NS if idle else None)
+        )
         return mark
 
     def fetch(self, tensor: Any) -> Mark | None:
         """Start copying `tensor` to the host. The mark gets its value."""
-        if not tensor.is_cuda or tensor.get_device() != self.index or self._capturing():
+        elsewhere = not tensor.is_cuda or tensor.get_device() != self.index
+        if elsewhere or len(self._pending) >= _MAX_PENDING or self._capturing():
             return None
-        return self.mark(tensor.to("cpu", non_blocking=True))
+        pending = _Pending(Mark(), self._event(), copy=tensor.to("cpu", non_blocking=True))
+        pending.event.record(self._cuda.current_stream(self.index))
+        self._pending.append(pending)
+        return pending.mark
 
     def poll(self) -> None:
         """Give each mark that the device has reached its time."""
         if not self._pending or self._capturing():
             return
-        while self._pending and self._pending[0][1].query():
-            mark, event, set_ns, copy = self._pending.popleft()
-            time_ns = set_ns
-            if self._previous is not None:
-                # From event to event, because elapsed_time has only a float32's precision. The
-                # bounds tie that chain to the host's clock, and keep it from drifting.
-                previous, previous_ns = self._previous
-                chained_ns = previous_ns + round(previous.elapsed_time(event) * 1e6)
-                time_ns = min(max(chained_ns, set_ns), now_ns())
-                self._spare.append(previous)
-            self._previous = (event, time_ns)
-            if copy is not None:
-                mark.value = copy.tolist()
-            mark.time_ns = time_ns
+        while self._pending:
+            asked_ns, reached = now_ns(), self._pending[0]
+            if not reached.event.query():
+                self._unreached_ns = asked_ns
+                return
+            if reached.copy is None:
+                self._time(reached)
+            else:
+                reached.mark.value, reached.mark.time_ns = reached.copy.tolist(), now_ns()
+                self._spare.append(reached.event)
+            self._pending.popleft()
+
+    def give_up(self) -> None:
+        """Let nothing wait for the marks that are set. Any thread may call this."""
+        for pending in self._pending.copy():
+            pending.mark.time_ns = pending.mark.time_ns or LOST
+
+    def close(self) -> None:
+        """Destroy the events now, in the process that made them."""
+        self.give_up()
+        self._pending.clear()
+        self._spare.clear()
+        self._previous = None
+        _open.discard(self)
+
+    def _event(self) -> Any:
+        return self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+
+    def _time(self, reached: _Pending) -> None:
+        mark, time_ns, previous = reached.mark, reached.set_ns, self._previous
+        if previous is None:
+            # The device may have had a queue of work before we began.
+            time_ns = max(time_ns, min(self._unreached_ns, reached.reached_by_ns or now_ns()))
+        else:
+            # From event to event, because elapsed_time has only a float32's precision. The
+            # bounds tie that chain to the host's clock, and keep it from drifting.
+            before_ns = previous.mark.time_ns or previous.set_ns
+            chained_ns = before_ns + round(previous.event.elapsed_time(reached.event) * 1e6)
+            time_ns = max(min(chained_ns, reached.reached_by_ns or now_ns()), time_ns, before_ns)
+            mark.caught_up_ns = previous.mark.caught_up_ns + max(0, reached.set_ns - before_ns)
+            self._spare.append(previous.event)
+        mark.time_ns, self._previous = time_ns, reached
 
     def _capturing(self) -> bool:
         # The question is about the current device, and would make a context on an unused one.
@@ -112,3 +184,16 @@ class DeviceTimeline:
             return bool(self._cuda.is_current_stream_capturing())
         with self._cuda.device(self.index):
             return bool(self._cuda.is_current_stream_capturing())
+
+
+_open: set[DeviceTimeline] = set()
+
+
+def _leak_in_child() -> None:
+    """Not even the interpreter's exit may destroy the parent's events."""
+    for timeline in _open:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(timeline))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_in_child)

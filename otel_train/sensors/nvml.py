@@ -1,8 +1,9 @@
 """Reads the GPU's sensors through NVML, from a thread of its own."""
 
 import contextlib
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pynvml
@@ -11,8 +12,11 @@ from otel_train.runtime.background import Background
 from otel_train.runtime.guard import logger
 
 PERIOD_S = 2.0
-THROTTLE_REASONS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
-"""NVML's bits: power cap and power brake; thermal slowdown by software and hardware; any other."""
+EARLY_PERIOD_S, EARLY_READINGS = 0.5, 40
+"""A short run needs some readings too."""
+UTILIZATION_WINDOW_NS = 1_000_000_000
+"""The longest time that a reading of the utilisation looks back."""
+THROTTLE_BITS = {"power": 0x04, "power_brake": 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 
 # Dense bfloat16 (for V100 and T4, float16) TFLOP/s. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -32,7 +36,8 @@ class GpuReading:
     power_w: float | None = None
     memory_bytes: int | None = None
     throttled: tuple[str, ...] = ()
-    """What holds the clocks down now: any of "power", "thermal" and "hardware"."""
+    """What holds the clocks down now: any of `schema.THROTTLE_REASONS`."""
+    taken_ns: int = field(default_factory=time.perf_counter_ns)
 
 
 def peak_tflops(gpu_name: str) -> float | None:
@@ -42,43 +47,58 @@ def peak_tflops(gpu_name: str) -> float | None:
     return next((peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in words), None)
 
 
+def find(uuid: str) -> Any:
+    """Return a GPU's handle, or raise `pynvml.NVMLError`.
+
+    By UUID, because CUDA_VISIBLE_DEVICES renumbers the devices for CUDA but not for NVML.
+    """
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+
+def read(handle: Any) -> GpuReading:
+    # CUDA 14 removes the older of each two functions, and older drivers lack the newer.
+    bits = _call(["GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"], handle) or 0
+    degrees = _call(["GetTemperatureV", "GetTemperature"], handle, pynvml.NVML_TEMPERATURE_GPU)
+    rates, memory = _call(["GetUtilizationRates"], handle), _call(["GetMemoryInfo"], handle)
+    milliwatts = _call(["GetPowerUsage"], handle)
+    return GpuReading(
+        temperature_c=None if degrees is None else float(degrees),
+        utilization=None if rates is None else rates.gpu / 100,
+        power_w=None if milliwatts is None else milliwatts / 1000,
+        memory_bytes=None if memory is None else memory.used,
+        throttled=tuple(name for name, mask in THROTTLE_BITS.items() if bits & mask),
+    )
+
+
 class GpuSensors(Background):
     def __init__(self, on_reading: Callable[[GpuReading], None]) -> None:
         self._on_reading = on_reading
         self._uuid: str | None = None
         self._handle: Any = None
-        super().__init__("gpu", self._sample, PERIOD_S)
+        self._readings = 0
+        super().__init__("gpu", self._sample)
 
     def watch(self, uuid: str) -> None:
-        """By UUID, because CUDA_VISIBLE_DEVICES renumbers the devices for CUDA but not for NVML."""
         self._uuid = uuid
         self.wake()
 
     def _sample(self) -> None:
-        if self._uuid is None or (self._handle is None and not self._open(self._uuid)):
+        if self._uuid is None:
             return
-        handle, sensor = self._handle, pynvml.NVML_TEMPERATURE_GPU
-        bits = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)) or 0
-        reading = GpuReading(
-            temperature_c=_read(lambda: float(pynvml.nvmlDeviceGetTemperature(handle, sensor))),
-            utilization=_read(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-            power_w=_read(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-            memory_bytes=_read(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-            throttled=tuple(name for name, mask in THROTTLE_REASONS.items() if bits & mask),
-        )
-        self._on_reading(reading)
-
-    def _open(self, uuid: str) -> bool:
         try:
-            pynvml.nvmlInit()
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            self._handle = find(self._uuid) if self._handle is None else self._handle
         except pynvml.NVMLError as error:
             logger.info("otel_train: no GPU sensors (%s)", error)
-            self._uuid = None
-        return self._handle is not None
+            return
+        self._readings += 1
+        self.period_s = EARLY_PERIOD_S if self._readings < EARLY_READINGS else PERIOD_S
+        self._on_reading(read(self._handle))
 
 
-def _read(sensor: Callable[[], Any]) -> Any:
-    with contextlib.suppress(pynvml.NVMLError):
-        return sensor()
+def _call(names: list[str], *arguments: Any) -> Any:
+    """Return the answer of the first of these functions that has one."""
+    for name in names:
+        with contextlib.suppress(AttributeError, pynvml.NVMLError):
+            return getattr(pynvml, f"nvmlDevice{name}")(*arguments)
     return None

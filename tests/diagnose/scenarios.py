@@ -21,8 +21,8 @@ from otel_train.report.document import document
 from otel_train.report.run import read_run
 from otel_train.report.summary import RunReport
 from tests import jobs
-from tests.fake_gpu import FakeGpu
 from tests.receiver import eventually
+from tests.simulator import SimulatedGpu
 
 KINDS = [*CHECKS, "healthy", "inconclusive", "hang", "failure"]
 STEPS = 16
@@ -96,6 +96,10 @@ def gpu_throttled(rank):
     train(rank, after=lambda step: eventually(lambda: current.session.metrics.totals.gpu))
 
 
+def gpu_idle(rank):
+    train(rank, load=lambda step: time.sleep(0.06))
+
+
 @on_ranks(2)
 def workload_imbalance(rank):
     train(rank, ranks=2, forward=lambda step: time.sleep(0.08 * (step % 2 == rank)))
@@ -151,8 +155,8 @@ def failure(rank):
 def _rank(rank, kind, settings):
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     gc.disable()
-    gpu = FakeGpu(throttle_bits=_THERMAL).installed()
-    with gpu if kind == "gpu_throttled" else contextlib.nullcontext():
+    gpu = SimulatedGpu(throttle_bits=_THERMAL * (kind == "gpu_throttled")).installed()
+    with gpu if kind.startswith("gpu_") else contextlib.nullcontext():
         with contextlib.suppress(ZeroDivisionError):
             ot.instrument(wandb=False, log_every=4, steps_per_trace=2, **settings)(globals()[kind])(
                 rank

@@ -12,10 +12,10 @@ from otel_train.integrations.oumi import TelemetryCallback
 from otel_train.runtime import current
 from otel_train.runtime.background import Deadline
 from otel_train.testing import capture
-from tests.fake_gpu import FakeGpu
 from tests.frameworks import language, trainers
 from tests.frameworks.reading import MICRO, in_updates, inside, updates, values
 from tests.models import BATCH, weights
+from tests.simulator import SimulatedGpu
 
 STATISTICS = ("mean", "median", "std_dev", "min", "max", "count")
 UPDATE = ("iteration", [*MICRO * 2, "optimizer_step"])
@@ -142,7 +142,7 @@ def test_hugging_faces_trainer():
 
 def test_the_gpus_temperature_alone():
     trainer = Trainer([TelemetryCallback(track_gpu_temperature=True)])
-    with FakeGpu(temperature=71).installed(), capture() as captured:
+    with SimulatedGpu(temperature=71).installed(), capture() as captured:
         trainer.callbacks[0].on_step_begin()
         # The sensors are read by a thread of their own.
         assert Deadline(30).wait_for(

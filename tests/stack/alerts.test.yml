@@ -101,6 +101,57 @@ tests:
             exp_annotations:
               summary: Rank 2 on n2 works 40% of a step longer than the median rank of its stage.
 
+  - name: a rank is not named for a phase with unseen waits, in which it may be the one that waits
+    interval: 30s
+    input_series:
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0", train_phase="forward"}'
+        values: 0+12x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0", train_phase="dataloading"}'
+        values: 0x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="0", host_name="n0"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2", train_phase="forward"}'
+        values: 0+12x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2", train_phase="dataloading"}'
+        values: 0x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="2", host_name="n2"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="3", host_name="n3", train_phase="forward"}'
+        values: 0+30x40
+      - series: 'train_phase_time_seconds_total{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="3", host_name="n3", train_phase="dataloading"}'
+        values: 0x40
+      - series: 'train_iteration_duration_seconds_count{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="3", host_name="n3"}'
+        values: 0+30x40
+      - series: 'train_iteration_duration_seconds_sum{job="gpt", train_run_id="r", train_pipeline_stage="0", train_rank="3", host_name="n3"}'
+        values: 0+30x40
+      - series: 'train_phase_hidden_waits{job="gpt", train_run_id="r", train_rank="0", train_phase="forward"}'
+        values: 1x40
+    alert_rule_test:
+      - {alertname: RankSlow, eval_time: 15m, exp_alerts: []}
+
+  - name: a power brake is a fault, and the software power cap is none
+    interval: 30s
+    input_series:
+      - series: 'train_gpu_throttled{job="gpt", train_run_id="r", train_rank="0", host_name="n0", hw_id="GPU-0", train_gpu_throttle_reason="power"}'
+        values: 1x30
+      - series: 'train_gpu_throttled{job="gpt", train_run_id="r", train_rank="0", host_name="n0", hw_id="GPU-0", train_gpu_throttle_reason="power_brake"}'
+        values: 0x30
+      - series: 'train_gpu_throttled{job="gpt", train_run_id="r", train_rank="1", host_name="n0", hw_id="GPU-1", train_gpu_throttle_reason="power_brake"}'
+        values: 1x30
+    alert_rule_test:
+      - alertname: GpuThrottled
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels:
+              {severity: warning, job: gpt, train_run_id: r, train_rank: "1", host_name: n0,
+               hw_id: GPU-1, train_gpu_throttle_reason: power_brake}
+            exp_annotations:
+              summary: The GPU of rank 1 on n0 has lowered its clocks (power_brake).
+
   - name: a GPU that stays hot is named; a warm one and a short spike are not
     interval: 30s
     input_series:

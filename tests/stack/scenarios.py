@@ -6,10 +6,12 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import otel_train as ot
-from tests.fake_gpu import FakeGpu
+from otel_train.runtime import current
+from tests.simulator import SimulatedGpu
 
 STEPS = 45
 TINY_STEPS = 5000
@@ -18,6 +20,7 @@ SLOW_RANK = 2
 LOADING_S, SLOW_LOADING_S, FORWARD_S, SAVE_S = 0.02, 0.12, 0.05, 0.3
 TOKENS, SAMPLES, CHECKPOINT_BYTES = 1000, 8, 123_456
 TRAIN_LOSS, VALIDATION_LOSS = 2.5, 3.5
+POWER_CAP = 0x04
 THERMAL = 0x40
 
 
@@ -105,9 +108,13 @@ def planted(folder):
                 checkpoint.write_bytes(bytes(CHECKPOINT_BYTES))
 
 
-def on_fake_gpus(folder):
+def on_simulated_gpus(folder):
     rank = dist.get_rank()
-    with FakeGpu(device=rank, throttle_bits=THERMAL if rank == SLOW_RANK else 0).installed():
+    gpu = SimulatedGpu(index=rank, throttle_bits=POWER_CAP | THERMAL * (rank == SLOW_RANK))
+    gpu.device.busy_share = lambda window_ns: 0.9
+    with gpu.installed():
+        if rank == 0:
+            register_optimizer_step_post_hook(lambda *_: current.attach().hide_waits())
         planted(folder)
         ot.shutdown(timeout_s=120)
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import otel_train as ot
 from otel_train.otlp import stored
-from tests.fake_gpu import FakeGpu
+from tests.simulator import SimulatedGpu
 from tests.stack import scenarios
 from tests.stack.runs import Run
 from tests.stack.spans import search, stored_spans
@@ -34,12 +34,12 @@ def train(steps, pause_s):
 
 def one_step_a_second(folder):
     # On a GPU, spans and resources have more attributes.
-    with FakeGpu().installed():
+    with SimulatedGpu().installed():
         train(SLOW_STEPS, 1.0)
 
 
 def flat_out(folder):
-    with FakeGpu().installed():
+    with SimulatedGpu().installed():
         train(FAST_STEPS, 0)
 
 

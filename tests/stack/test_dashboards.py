@@ -27,7 +27,7 @@ THIS_RUN = "train_run_id=${run:doublequote}"
 def run(stack, start_run):
     """A finished job; `at` is a moment at which it was still training."""
     run = start_run(
-        scenarios.on_fake_gpus,
+        scenarios.on_simulated_gpus,
         ranks=4,
         endpoint=stack.url("OTLP_HTTP_PORT"),
         run_id=RUN_ID,
@@ -113,6 +113,10 @@ def test_the_slow_rank_stands_out_and_the_others_wait(panel):
     assert 0 < panel("Goodput")["Goodput"] < 1
 
 
+def test_a_phase_with_unseen_waits_is_shown(panel):
+    assert panel("Phases with unseen waits") == {"optimizer_step": 1}
+
+
 def test_ranks_that_share_a_batch_count_once(stack, run, panel):
     steps = "avg(rate(train_iteration_duration_seconds_count{" + THIS_RUN + "}[40s]))"
     target = {"expr": steps, "instant": True, "legendFormat": "steps"}
@@ -136,7 +140,7 @@ def test_gpu_readings_are_those_of_each_ranks_own_device(panel):
     assert panel("GPU utilisation") == dict.fromkeys(RANKS, 0.9)
     assert panel("GPU power") == dict.fromkeys(RANKS, 350)
     assert panel("GPU memory") == dict.fromkeys(RANKS, 20 << 30)
-    assert panel("Throttled GPUs") == {"power": 0, "thermal": 1, "hardware": 0}
+    assert panel("Throttled GPUs") == {"power": 4, "power_brake": 0, "thermal": 1, "hardware": 0}
     assert panel("Throttled ranks") == {rank: int(rank) == scenarios.SLOW_RANK for rank in RANKS}
 
 
@@ -182,7 +186,7 @@ def test_the_alert_rules_read_series_that_exist(stack, run):
     queries = " ".join(rule["query"] for rule in group["rules"])
     names = set(re.findall(r"\(((?:train|hw)_\w+)[{\[]", queries))
 
-    assert len(names) == 7
+    assert len(names) == 9
     assert names <= set(prometheus(stack, "label/__name__/values"))
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 

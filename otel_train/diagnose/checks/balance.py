@@ -22,9 +22,10 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
     timings, groups, step_s = evidence.single_steps, evidence.healthy, evidence.step_s
     if timings.ranks.layout_known:
         yield from (_slow_group(evidence.timings, group) for group in evidence.slow_groups)
-    compute: Floats = timings.total(COMPUTE_PHASES) - timings[schema.GC] - timings[schema.COMPILE]
-    if not timings.recorded(schema.WAIT_PHASES):
-        compute = timings[schema.FORWARD]
+    phases = tuple(name for name in timings.trusted_phases() if name in COMPUTE_PHASES)
+    compute: Floats = timings.total(phases)
+    if schema.BACKWARD in phases:
+        compute = compute - timings[schema.GC] - timings[schema.COMPILE]
     leads = {
         index: robust.excess_over_peers(compute[rows])
         for index, rows in enumerate(groups)
@@ -70,7 +71,7 @@ def stage_imbalance(evidence: Evidence) -> Iterator[Finding]:
     stages = [healthy[stage_of == stage] for stage in np.unique(stage_of)]
     if len(stages) < 2:
         return
-    compute = timings.total(COMPUTE_PHASES)
+    compute = timings.total(timings.visible(COMPUTE_PHASES))
     levels = np.array([robust.median(compute[rows]) for rows in stages])
     longest = int(levels.argmax())
     others = robust.median(np.delete(levels, longest))

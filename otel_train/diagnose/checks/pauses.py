@@ -23,6 +23,7 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
             advice="Save less often, to faster storage, or in the background with "
             "torch.distributed.checkpoint.async_save.",
             seconds_per_step=saves.seconds / evidence.steps,
+            phase=schema.CHECKPOINT_SAVE,
         )
 
 
@@ -38,4 +39,5 @@ def validation_heavy(evidence: Evidence) -> Iterator[Finding]:
             advice="Validate less often or on fewer batches, or let a separate job validate the "
             "checkpoints.",
             seconds_per_step=loops.seconds / evidence.steps,
+            phase=schema.VALIDATION_LOOP,
         )

@@ -21,10 +21,7 @@ MIN_COST_S = 0.001
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
     """Find a job in which even the quicker ranks wait long for data."""
     timings, step_s = evidence.timings, evidence.step_s
-    loading = timings[schema.DATALOADING]
-    # Capped at the second largest, so that a rank's one longest fetch is not taken for a pattern.
-    loading = np.minimum(loading, np.sort(np.nan_to_num(loading), axis=1)[:, -2:-1])
-    means = np.nan_to_num(robust.row_means(loading))
+    means = np.nan_to_num(robust.means_without_outlier(timings[schema.DATALOADING]))
     # Only some pipeline stages load data.
     cost = max(float(np.sort(means[rows])[len(rows) // 4]) for rows in timings.ranks.by_stage())
     if cost < max(INPUT_BOUND_SHARE * step_s, MIN_COST_S):
@@ -34,9 +31,9 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         summary="The job is waiting for data.",
         evidence=f"Dataloading takes {wording.duration(cost)} a step or more on most ranks; "
         f"a typical step takes {wording.duration(step_s)}.",
-        advice="Raise the DataLoader's num_workers and prefetch_factor, preprocess ahead of time, "
-        "or move the data to faster storage.",
+        advice=ADVICE["input"],
         seconds_per_step=cost,
+        phase=schema.DATALOADING,
     )
 
 
@@ -60,11 +57,12 @@ def gc_pause(evidence: Evidence) -> Iterator[Finding]:
 
 
 def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
+    """Find GPUs that a fault slows down. A lower power cap on one of them makes a straggler."""
     timings = evidence.timings
     often = {
         reason: robust.row_means(timings[column]) >= THROTTLED_SHARE
         for reason, column in THROTTLED.items()
-        if column in timings.tables
+        if reason in schema.THROTTLE_FAULTS and column in timings.tables
     }
     reasons = sorted(reason for reason, rows in often.items() if rows.any())
     if not reasons:
@@ -77,8 +75,8 @@ def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
         summary=f"GPU clocks are held down on {wording.ranks(ranks)}.",
         evidence=f"They were throttled ({', '.join(reasons)}) in {THROTTLED_SHARE:.0%} of the "
         "steps or more" + ("." if np.isnan(hottest) else f", at up to {hottest:.0f} C."),
-        advice="Check cooling and power limits with nvidia-smi -q -d PERFORMANCE. A busy GPU at "
-        "its power limit is normal; thermal and hardware throttling are not.",
+        advice="Check the cooling and the power supply with nvidia-smi -q -d PERFORMANCE. A power "
+        "brake is the machine cutting the clocks because it lacks power.",
         seconds_per_step=None,
         ranks=ranks,
     )

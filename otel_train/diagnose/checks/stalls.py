@@ -19,12 +19,13 @@ def stalls(evidence: Evidence) -> Iterator[Stall]:
     timings = evidence.single_steps
     views = [
         (phases, _beyond_usual(evidence, phases))
-        for phases in (timings.trusted_phases(), schema.WORK_PHASES)
+        for phases in (timings.trusted_phases(), timings.visible(schema.WORK_PHASES))
     ]
     # Only a wait that every rank sits through is nobody's work: the network's, for example.
-    waits = timings.total(schema.WAIT_PHASES)
+    waiting = schema.WAIT_PHASES + timings.hidden_phases()
+    waits = timings.total(waiting)
     shared = waits.min(axis=0) - robust.median(waits.min(axis=0))
-    views.append((schema.WAIT_PHASES, np.broadcast_to(shared, waits.shape)))
+    views.append((waiting, np.broadcast_to(shared, waits.shape)))
     longest = np.fmax(robust.column_maxima(views[1][1]), shared)
     columns = np.flatnonzero(longest >= least_stall_s(evidence.step_s))
     for column in columns[np.argsort(-longest[columns])][:MOST_STALLS]:

@@ -14,6 +14,7 @@ from otel_train.runtime.background import Background, Deadline
 
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
+    schema.METRIC_HIDDEN_WAITS: "{state}",
     schema.METRIC_ITERATION_DURATION: "s",
     schema.METRIC_STEP: "{step}",
     schema.METRIC_RUNNING: "{loop}",
@@ -67,6 +68,8 @@ class OtlpSink(Background):
         request = _Request(resource, self._start_ns)
         for phase, seconds in totals.seconds.items():
             request.add(schema.METRIC_PHASE_TIME, seconds, {schema.PHASE: phase})
+        for phase in totals.hidden_waits:
+            request.add(schema.METRIC_HIDDEN_WAITS, 1, {schema.PHASE: phase})
         with totals.lock:
             request.add_histogram(totals.buckets, totals.iteration_s)
         request.add(schema.METRIC_TOKENS, totals.tokens)

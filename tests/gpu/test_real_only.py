@@ -1,4 +1,4 @@
-"""What the fake device stands in for. `make test-gpu` runs these."""
+"""What the simulator cannot show: real kernels, values and sensors. See `make test-gpu`."""
 
 import subprocess
 

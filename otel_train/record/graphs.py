@@ -1,0 +1,15 @@
+"""What a CUDA graph does. Replaying it calls no module, backward pass or optimizer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(kw_only=True, slots=True)
+class GraphContent:
+    trains: bool = False
+    """It has a backward pass."""
+    steps: bool = False
+    """It steps an optimizer."""
+    waits: bool = False
+    """It has collectives."""
+    guessed: bool = False
+    """It was captured before the hooks were in place."""

@@ -1,0 +1,72 @@
+"""One process's simulated GPU, and the places where it is put in."""
+
+import contextlib
+import os
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import pynvml
+import torch
+
+from otel_train.sensors import cuda as seam
+from tests.simulator import cuda
+from tests.simulator.device import Device
+
+UUIDS = [f"0000000{n}-aaaa-bbbb-cccc-dddddddddddd" for n in range(4)]
+UTILIZATION_WINDOW_NS = 500_000_000
+"""From a sixth of a second to a second, by product. [NVML, nvmlUtilization_t]"""
+
+
+class SimulatedGpu:
+    """The machine has four GPUs, and this process uses that of `index`. GPU n is at
+    `temperature + n` degrees."""
+
+    def __init__(
+        self, name="NVIDIA H100 80GB HBM3", temperature=60, throttle_bits=0, index=0, clock_rate=1
+    ):
+        self.name, self.temperature, self.throttle_bits = name, temperature, throttle_bits
+        self.index = self.current = index
+        self.clock_rate = clock_rate
+        self.peak_bytes = 1 << 30
+        self.device, self.calls, self.ranges = Device(), Counter(), []
+        self.capture = self.default_stream = None
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
+        self.visible = [n[4:] if n.startswith("GPU-") else UUIDS[int(n)] for n in names if n]
+
+    def work(self, seconds):
+        """Launch a kernel that takes that long."""
+        cuda._sleep(seconds * cuda.CLOCK_HZ)
+
+    @contextlib.contextmanager
+    def installed(self, nvml=True):
+        # FSDP takes its streams from the module of its tensors' device.
+        # [torch/distributed/device_mesh.py, _get_device_handle]
+        for_fsdp = ("Stream", "Event", "stream", "current_stream", "synchronize")
+        with (
+            mock.patch.object(cuda, "gpu", self),
+            mock.patch.object(seam, "driver", lambda: cuda),
+            mock.patch.multiple(torch.cpu, **{name: getattr(cuda, name) for name in for_fsdp}),
+            mock.patch.object(torch.Tensor, "item", cuda.item),
+            mock.patch.multiple(pynvml, create=True, **self._sensors(nvml)),
+        ):
+            self.default_stream = cuda.Stream()
+            yield self
+
+    def _sensors(self, present):
+        def initialize():
+            if not present:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+        def utilization(handle):
+            return SimpleNamespace(gpu=round(100 * self.device.busy_share(UTILIZATION_WINDOW_NS)))
+
+        return {
+            "nvmlInit": initialize,
+            "nvmlDeviceGetHandleByUUID": lambda uuid: UUIDS.index(uuid.removeprefix("GPU-")),
+            "nvmlDeviceGetTemperatureV": lambda n, sensor: self.temperature + n,
+            "nvmlDeviceGetUtilizationRates": utilization,
+            "nvmlDeviceGetPowerUsage": lambda n: 350_000,
+            "nvmlDeviceGetMemoryInfo": lambda n: SimpleNamespace(used=20 << 30),
+            "nvmlDeviceGetCurrentClocksEventReasons": lambda n: self.throttle_bits,
+        }
