@@ -60,6 +60,10 @@ groups:
             / sum by (job, train_run_id) (rate(train_iteration_duration_seconds_count[5m]))
           )
           > 0.1
+          # When all hosts are too slow for their GPUs, only the last one's rank shows it.
+          unless on (job, train_run_id) (
+            last_over_time(train_finding{train_finding_kind="gpu_idle"}[5m]) == 1
+            unless on (job, train_run_id) last_over_time(train_straggler_rank[5m]))
         for: 10m
         labels:
           severity: warning

@@ -83,7 +83,7 @@ class Accounting:
         values = self._gap if account is None else account.seconds
         if account is not None and pause is None and name in _PHASES:
             _move(values, holder or schema.OTHER, name, seconds)
-            _move_caught_up(values, holder or schema.OTHER, record)
+            _move_on_gpu(values, holder or schema.OTHER, record)
             if name == schema.FORWARD:
                 account.forwards += 1
             elif name == schema.BACKWARD:
@@ -97,7 +97,7 @@ class Accounting:
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)
             if name in _PAUSES:
                 _move(values, None, rows.COUNTS[name], 1)
-            _move_caught_up(values, source, record)
+            _move_on_gpu(values, source, record)
             self._explained_s += 0 if source else seconds
         elif name in schema.WAIT_PHASES and pause is None:
             self._waited_s += seconds
@@ -167,18 +167,20 @@ def _move(values: dict[str, float], source: str | None, target: str, amount: flo
         values[source] = values.get(source, 0.0) - amount
 
 
-def _move_caught_up(values: dict[str, float], source: str | None, record: Record) -> None:
-    if record.caught_up_ns:
-        for name, sign in ((record.name, 1), (source, -1)):
-            if name in rows.CAUGHT_UP:
-                _move(values, None, rows.CAUGHT_UP[name], sign * record.caught_up_ns / 1e9)
+def _move_on_gpu(values: dict[str, float], source: str | None, record: Record) -> None:
+    """Move a record's other two times, if its own are the GPU's."""
+    if record.host_ns is not None:
+        target = schema.OTHER if type(record) is Iteration else record.name
+        for columns, ns in ((rows.CAUGHT_UP, record.caught_up_ns), (rows.ON_HOST, record.host_ns)):
+            for name, seconds in ((target, ns / 1e9), (source, -ns / 1e9)):
+                if name in columns:
+                    _move(values, None, columns[name], seconds)
 
 
 def _closed(account: StepAccount, iteration: Iteration) -> StepAccount:
     values, seconds = account.seconds, (iteration.end_ns - iteration.start_ns) / 1e9
     _move(values, None, schema.OTHER, seconds)
-    if iteration.caught_up_ns:
-        _move(values, None, rows.CAUGHT_UP[schema.OTHER], iteration.caught_up_ns / 1e9)
+    _move_on_gpu(values, None, iteration)
     for name, value in values.items():
         if value < 2e-9:
             values[name] = 0.0

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust
+from otel_train.diagnose import ahead, robust
 from otel_train.diagnose.groups import peer_groups
 from otel_train.diagnose.suspects import Suspect, find_suspects
 from otel_train.diagnose.table import StepTable
@@ -25,7 +25,8 @@ class Evidence:
         """These three are of the whole launch, as pauses can be far apart."""
         groups, self.slow_groups = peer_groups(timings, step_s)
         marked = timings.recorded(MARKED_PHASES)
-        self.suspects = find_suspects(timings, groups, step_s) if marked else []
+        suspects = find_suspects(timings, groups, step_s) if marked else []
+        self.suspects = ahead.confirmed(timings, suspects, step_s)
         """The slow rows, worst first."""
         slow = [suspect.row for suspect in self.suspects]
         self.healthy = [np.setdiff1d(rows, slow) for rows in groups]

@@ -20,6 +20,8 @@ COUNTS = {pause: f"{pause}/count" for pause in schema.PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
 CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in schema.WORK_PHASES if name != schema.BETWEEN}
 """The part of a phase in which the GPU had caught up with the host."""
+ON_HOST = {name: f"host/{name}" for name in CAUGHT_UP}
+"""The host's time in a phase whose own column has the GPU's."""
 COLUMNS = (
     *schema.PHASES,
     *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE),
@@ -27,6 +29,7 @@ COLUMNS = (
     *READINGS,
     *THROTTLED.values(),
     *CAUGHT_UP.values(),
+    *ON_HOST.values(),
     *HIDDEN_WAITS.values(),
 )
 

@@ -21,6 +21,8 @@ class Suspect:
     group: Ints
     phases: tuple[str, ...]
     """Those whose sum showed the excess."""
+    proven_s: dict[str, float] | None = None
+    """Its excess in a slow step by phase, if that is less than the times show: see ahead.py."""
 
 
 def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[Suspect]:

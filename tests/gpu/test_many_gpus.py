@@ -1,5 +1,7 @@
 """Scenarios on several GPUs. Each runs on the simulator, and on real devices, given enough."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -87,6 +89,33 @@ def test_a_straggler_is_named_in_each_phase_and_no_healthy_rank(kind, paralleliz
     }
     assert [len(named(report)) for report in reports.values()] == [1] * len(phases)
     assert [(named(report), report["doubts"]) for report in controls] == [([], [])] * 2
+
+
+def slow_hosts(gpu, phase):
+    """Nothing reads a result, so the hosts drift apart. That of rank 1 is 2% slower."""
+    job, late = Workload(gpu.hardware, workload.ddp), dist.get_rank() == SLOW_RANK
+    job.seconds = {"forward": 0.01, "backward": 0.01}
+    pauses_s = {"dataloading": 0.0, "forward": 0.0, phase: 0.1 + 0.002 * late}
+    job.model.register_forward_pre_hook(lambda *_: time.sleep(pauses_s["forward"]))
+
+    def train(steps):
+        job.seconds["dataloading"] = pauses_s["dataloading"]
+        job.train(2)
+        time.sleep(0.2 * late)
+        job.train(steps, reads_loss=False)
+
+    alike = reported(train, 40)
+    pauses_s["dataloading"] += DELAY_S * late
+    return alike, reported(train, STEPS)
+
+
+@pytest.mark.parametrize("phase", ["dataloading", "forward"])
+def test_the_last_of_equally_slow_hosts_is_no_straggler(kind, phase):
+    alike, slower = on_ranks(kind, 2, slow_hosts, phase)[0]
+    [idle] = [finding for finding in alike["findings"] if finding["kind"] != "input_bound"]
+    assert (named(alike), idle["kind"], idle["phase"]) == ([], "gpu_idle", phase)
+    assert named(slower) == [(SLOW_RANK, "dataloading")]
+    assert slower["stragglers"][0]["seconds_per_step"] == pytest.approx(DELAY_S, 0.25)
 
 
 def pipeline(gpu):

@@ -186,7 +186,7 @@ def test_the_alert_rules_read_series_that_exist(stack, run):
     queries = " ".join(rule["query"] for rule in group["rules"])
     names = set(re.findall(r"\(((?:train|hw)_\w+)[{\[]", queries))
 
-    assert len(names) == 9
+    assert len(names) == 11
     assert names <= set(prometheus(stack, "label/__name__/values"))
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 

@@ -9,11 +9,13 @@ from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.groups import SlowGroup
+from otel_train.diagnose.rows import CAUGHT_UP
 from otel_train.diagnose.timings import COMPUTE_PHASES, Floats, Timings
 
 IMBALANCE_SHARE = 0.12
 MIN_IMBALANCE_S = 0.005
 """Ranks that share cores differ by a time slice or two in every step."""
+HOSTS_SHARE = 2 / 3
 LONG_STAGE_RATIO = 1.15
 
 
@@ -40,7 +42,10 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
     worst = max(costly, key=costs.__getitem__)
     lead = leads[worst]
     slowest = np.unique(np.nonzero(lead == robust.column_maxima(lead))[0])
-    if len(slowest) < 2:
+    # A lead in which the GPU waited for its host is `gpu_idle`'s, and may be only a late start.
+    caught_up = timings.total(tuple(CAUGHT_UP[name] for name in phases))[groups[worst]]
+    hosts_s = robust.median(robust.excess_over_peers(caught_up)[lead == robust.column_maxima(lead)])
+    if len(slowest) < 2 or hosts_s > HOSTS_SHARE * costs[worst]:
         return
     text = (
         f"In a typical step the slowest rank computes {wording.duration(costs[worst])} longer "

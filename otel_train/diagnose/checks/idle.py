@@ -15,7 +15,7 @@ from otel_train.diagnose.causes import ADVICE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.rows import CAUGHT_UP
-from otel_train.diagnose.timings import Floats, Timings
+from otel_train.diagnose.timings import Floats, Ints, Timings
 
 IDLE_SHARE = 0.2
 MIN_IDLE_S = 0.001
@@ -41,40 +41,49 @@ _ADVICE = {
 
 
 def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
-    """Find a job in which most GPUs wait for their hosts. One alone is a straggler."""
-    timings = evidence.timings
-    if not timings.recorded(tuple(CAUGHT_UP.values())):
+    """Find a job whose steps wait for hosts. Each step counts on the rank that the others waited
+    for, stragglers aside: on the rest, the time is a wait in a collective."""
+    if not evidence.timings.recorded(tuple(CAUGHT_UP.values())):
         return
-    limits, step_s = _limits(timings), robust.row_means(timings.total(schema.STEP_PHASES))
+    timings = evidence.timings.of_rows(np.sort(np.concatenate(evidence.healthy)))
+    steps = timings.total(schema.STEP_PHASES)
+    last = np.nan_to_num(timings.total(schema.WAIT_PHASES), nan=np.inf).argmin(axis=0)
+    at_last = last[None, :], np.arange(timings.columns)[None, :]
+    most = {n: float(robust.means_without_outlier(t[at_last])[0]) for n, t in _limits(timings)}
+    step_s, loading_s = robust.mean(steps), most[schema.DATALOADING]
+
     busy, error = _utilization(timings)
-
-    def idle(busy: Floats) -> Floats:
-        measured = np.clip((1 - busy) * step_s, limits[schema.DATALOADING], sum(limits.values()))
-        return np.where(np.isnan(busy), sum(limits[name] for name in _HOSTS_OWN), measured)
-
-    surely = np.nan_to_num(idle(busy + 2 * error))
-    row = int(np.argsort(surely)[len(surely) // 4])
-    if not surely[row] >= max(IDLE_SHARE * step_s[row], MIN_IDLE_S):
+    if measured := not math.isnan(busy):
+        # The readings say what share of the rest of such time the GPUs were really idle.
+        means = {name: robust.mean(table) for name, table in _limits(timings)}
+        certain_s = means.pop(schema.DATALOADING)
+        idle = (1 - busy - np.array([0, 2 * error])) * step_s - certain_s
+        shares = np.clip(idle / max(sum(means.values()), 1e-9), 0, 1)
+        idle_s, surely_s = (loading_s + shares * (sum(most.values()) - loading_s)).tolist()
+    else:
+        most = {name: most[name] for name in _HOSTS_OWN}
+        idle_s = surely_s = sum(most.values())
+    if not surely_s >= max(IDLE_SHARE * step_s, MIN_IDLE_S):
         return
-    idle_s, measured = float(idle(busy)[row]), not math.isnan(busy[row])
-    most = {name: float(s[row]) for name, s in limits.items() if measured or name in _HOSTS_OWN}
-    least = {name: idle_s - (sum(most.values()) - seconds) for name, seconds in most.items()}
-    least[schema.DATALOADING] = most[schema.DATALOADING]
-    longest = sorted(most, key=lambda name: -most[name])
-    surest = max(least, key=least.__getitem__)
-    phases = [surest] if least[surest] >= idle_s / 3 else longest[:2]
 
-    shown = [name for name in longest if most[name] >= idle_s / 10]
-    where = ", ".join(f"{wording.duration(min(most[name], idle_s))} in {name}" for name in shown)
-    sure = measured or least[schema.DATALOADING] >= 0.9 * idle_s
-    amount = f"{'' if sure else 'up to '}{idle_s / step_s[row]:.0%} of each step"
+    longest = sorted((name for name in most if most[name] >= idle_s / 10), key=lambda n: -most[n])
+    phases = _where(most, idle_s) or longest[:2]
+    where = ", ".join(f"{wording.duration(min(most[name], idle_s))} in {name}" for name in longest)
+    text = f"That is {wording.duration(idle_s)} of {wording.duration(step_s)}: at most {where}."
+    ranks = _sets_the_pace(timings, last)
+    if ranks:
+        text += f" It shows on rank {ranks[0]}, whose host is the last, if only by a little."
+    elif measured and len(steps) == 1:
+        text += f" Its utilisation is {busy:.0%}."
+    about = "" if measured or loading_s >= 0.9 * idle_s else "up to "
     yield Finding(
         kind="gpu_idle",
-        summary=f"The GPU waits for the host for {amount}, mostly in {' or '.join(phases)}.",
-        evidence=f"That is {wording.duration(idle_s)} of {wording.duration(step_s[row])}: at most "
-        f"{where}." + (f" Its utilisation is {busy[row]:.0%}." if measured else ""),
+        summary=f"The GPU waits for the host for {about}{idle_s / step_s:.0%} of each step, "
+        f"mostly in {' or '.join(phases)}.",
+        evidence=text,
         advice=" ".join(dict.fromkeys(_ADVICE.get(name, _LAUNCHES) for name in phases)),
         seconds_per_step=idle_s,
+        ranks=ranks,
         phase=phases[0] if len(phases) == 1 else None,
     )
 
@@ -83,21 +92,40 @@ def cannot_tell(timings: Timings) -> bool:
     """Say whether the GPUs may well be idle in the model's own phases, with no reading to tell."""
     if not timings.recorded(tuple(CAUGHT_UP.values())):
         return False
-    in_model = sum(s for name, s in _limits(timings).items() if name not in _HOSTS_OWN)
-    unsure = in_model >= UNSURE_SHARE * robust.row_means(timings.total(schema.STEP_PHASES))
-    return bool((unsure & np.isnan(_utilization(timings)[0])).mean() > 0.5)
+    in_model = sum(table for name, table in _limits(timings) if name not in _HOSTS_OWN)
+    unsure_s = robust.mean(np.fmax.reduce(in_model, axis=0))
+    unsure = unsure_s >= UNSURE_SHARE * robust.mean(timings.total(schema.STEP_PHASES))
+    return unsure and math.isnan(_utilization(timings)[0])
 
 
-def _limits(timings: Timings) -> dict[str, Floats]:
-    """Return the longest that each rank's GPU can have been idle in each phase of a mean step."""
-    columns = {name: CAUGHT_UP.get(name, name) for name in schema.WORK_PHASES}
-    return {n: robust.means_without_outlier(timings[column]) for n, column in columns.items()}
+def _limits(timings: Timings) -> Iterator[tuple[str, Floats]]:
+    """Yield the longest that a GPU can have been idle in each phase."""
+    return ((name, timings[CAUGHT_UP.get(name, name)]) for name in schema.WORK_PHASES)
 
 
-def _utilization(timings: Timings) -> tuple[Floats, Floats]:
-    """Return each rank's mean reading and its standard error; NaN with too few of them."""
+def _utilization(timings: Timings) -> tuple[float, float]:
+    """Return the mean reading and its standard error; NaN with too few of them."""
     readings = timings[schema.GPU_UTILIZATION]
-    count = np.count_nonzero(~np.isnan(readings), axis=1)
-    means = np.where(count >= MIN_READINGS, robust.row_means(readings), np.nan)
-    variance = robust.row_means((readings - means[:, None]) ** 2)
-    return means, np.sqrt(variance / np.maximum(count - 1, 1))
+    # Ranks are read at about the same moments, so more of them do not make the mean surer.
+    count = np.count_nonzero(~np.isnan(readings)) / len(readings)
+    if count < MIN_READINGS:
+        return math.nan, math.nan
+    mean = robust.mean(readings)
+    own = readings - robust.row_means(readings)[:, None]
+    return mean, math.sqrt(robust.mean(own**2) / (count - 1))
+
+
+def _where(most: dict[str, float], idle_s: float) -> list[str]:
+    """Return the phase that must hold a good part of the idle time, as the others cannot."""
+    least = {name: idle_s - (sum(most.values()) - seconds) for name, seconds in most.items()}
+    least[schema.DATALOADING] = most[schema.DATALOADING]
+    surest = max(least, key=least.__getitem__)
+    return [surest] if least[surest] >= idle_s / 3 else []
+
+
+def _sets_the_pace(timings: Timings, last: Ints) -> list[int]:
+    """Return the rank that has most of the idle time, if one has."""
+    caught_up = robust.row_means(timings.total(tuple(CAUGHT_UP.values())))
+    row = np.bincount(last).argmax()
+    alone = len(caught_up) > 1 and caught_up[row] > 2 * np.delete(caught_up, row).max()
+    return [int(timings.ranks.numbers[row])] if alone else []

@@ -9,6 +9,7 @@ from otel_train.diagnose import episodes, robust, wording
 from otel_train.diagnose.causes import PeerComparison, causes
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
+from otel_train.diagnose.rows import ON_HOST
 from otel_train.diagnose.suspects import Suspect
 
 AGREEMENT = 0.1
@@ -25,20 +26,13 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
     timings, episode = evidence.timings, suspect.episode
     comparison = PeerComparison(suspect.row, suspect.group, episode.typical)
     medians = {phase: comparison.medians(timings[phase]) for phase in suspect.phases}
-    phase = max(medians, key=lambda name: medians[name][0] - medians[name][1])
+    by_phase = suspect.proven_s or {name: own - peers for name, (own, peers) in medians.items()}
+    phase = max(by_phase, key=by_phase.__getitem__)
     slow_columns, length = int(np.count_nonzero(episode.slow)), episode.last - episode.first + 1
     cause = next(causes(timings, comparison, phase, episode.cost_s / slow_columns))
 
-    in_phase, in_all = comparison.means(timings[phase]), comparison.means(evidence.work(suspect))
-    phase_s, excess_s = in_phase[0] - in_phase[1], in_all[0] - in_all[1]
-    text = f"its {phase} takes {_against(in_phase)} on its peer{'s' * (len(suspect.group) > 2)}."
-    if abs(phase_s - excess_s) <= AGREEMENT * excess_s:
-        excess_s = min(excess_s, phase_s)
-    else:
-        text = f"its own work takes {_against(in_all)}. Above all, {text}"
-    saving_s = _saving_s(evidence, suspect, comparison, phase, excess_s)
-    if saving_s < (1 - AGREEMENT) * excess_s:
-        text += " Without it the steps would still wait for a part of that time."
+    explain = _beyond_head_start if suspect.proven_s else _beyond_peers
+    text, saving_s = explain(evidence, suspect, comparison, phase)
     others = (each.episode.slow for each in evidence.suspects if each is not suspect)
     if any(2 * np.count_nonzero(episode.slow & other) > slow_columns for other in others):
         text += " To save that much, also fix the ranks that are slow at the same time."
@@ -61,6 +55,35 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
         evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
         advice=cause.advice,
     )
+
+
+def _beyond_peers(
+    evidence: Evidence, suspect: Suspect, comparison: PeerComparison, phase: str
+) -> tuple[str, float]:
+    """Return the evidence, and what a fix would save in a slow step."""
+    in_phase = comparison.means(evidence.timings[phase])
+    in_all = comparison.means(evidence.work(suspect))
+    phase_s, excess_s = in_phase[0] - in_phase[1], in_all[0] - in_all[1]
+    text = f"its {phase} takes {_against(in_phase)} on its peer{'s' * (len(suspect.group) > 2)}."
+    if abs(phase_s - excess_s) <= AGREEMENT * excess_s:
+        excess_s = min(excess_s, phase_s)
+    else:
+        text = f"its own work takes {_against(in_all)}. Above all, {text}"
+    saving_s = _saving_s(evidence, suspect, comparison, phase, excess_s)
+    if saving_s < (1 - AGREEMENT) * excess_s:
+        text += " Without it the steps would still wait for a part of that time."
+    return text, saving_s
+
+
+def _beyond_head_start(
+    evidence: Evidence, suspect: Suspect, comparison: PeerComparison, phase: str
+) -> tuple[str, float]:
+    on_host = comparison.means(evidence.timings[ON_HOST.get(phase, phase)])
+    text = (
+        f"on the host, its {phase} takes {_against(on_host)}. The other ranks wait longer than "
+        "that for it, but their hosts could not keep the GPUs busy either."
+    )
+    return text, sum((suspect.proven_s or {}).values())
 
 
 def _saving_s(
