@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import otel_train
 from otel_train import schema
+from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import (
@@ -156,6 +157,15 @@ class Script:
     def do_compile(self):
         return self._ending(self.machine.begin(schema.COMPILE))
 
+    def do_capture(self):
+        record = self.machine.begin_capture(GraphContent())
+        return lambda error: self.machine.end_capture(record)
+
+    def do_replay(self, holds):
+        trains, steps = holds in ("update", "backward"), holds in ("update", "step")
+        content = GraphContent(trains=trains, steps=steps, waits=True)
+        return self._ending(self.machine.begin_replay(hash(holds), content))
+
     def do_return(self, error=None):
         if self._calls:
             self._calls.pop()(error)
@@ -292,7 +302,8 @@ def run(events, ending="return", *, hooked=True):
 CALLS = [
     *(f"fetch {loader}" for loader in SOURCES),
     *(f"call {module}" for module in ("model", "eval", "teacher", "loss")),
-    *("compiled", "backward", "step", "scaler", "wait", "save", "compile"),
+    *("compiled", "backward", "step", "scaler", "wait", "save", "compile", "capture"),
+    *(f"replay {holds}" for holds in ("update", "backward", "step", "forward")),
 ]
 HOOKS = [*CALLS, *CALLS, *(f"({call}" for call in CALLS), "exhaust train", "exhaust val"]
 BY_HAND = [

@@ -28,6 +28,7 @@ def flush(timeout_s: float = 5.0) -> bool:
     """Wait until all ended spans are in the journal and delivered, and say whether they are.
 
     It waits `timeout_s` at most for the collector, and not at all if that refuses the connection.
+    Before that, it waits as long at most for a GPU to finish the spans' work.
     """
     with contained("flush"):
         return current.session is None or current.session.flusher.flush(timeout_s)

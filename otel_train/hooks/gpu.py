@@ -37,13 +37,12 @@ def install(patches: Patches) -> None:
 
 
 def _note_record(machine: LoopMachine, event: Any, stream: Any = None) -> None:
-    if (timeline := machine.recorder.timeline) is not None:
-        timeline.streams.note_record(event, stream)
+    if (streams := machine.streams()) is not None:
+        streams.note_record(event, stream)
 
 
 def _begin_wait(machine: LoopMachine, event: Any, stream: Any = None) -> Record | None:
-    timeline = machine.recorder.timeline
-    if timeline is not None and timeline.streams.note_wait(event, stream):
+    if (streams := machine.streams()) is not None and streams.note_wait(event, stream):
         return machine.begin_wait("wait_event")
     return None
 

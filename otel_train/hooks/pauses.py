@@ -23,7 +23,7 @@ class Collections:
         if phase == "start":
             # The young generations are collected thousands of times a second, and quickly.
             full = info["generation"] == _OLDEST_GENERATION and current_machine() is self._machine
-            self._start_mark = self._machine.recorder.mark() if full else None
+            self._start_mark = self._machine.begin_full_collection() if full else None
             self._start_ns = now_ns()
         elif self._start_ns and (end_ns := now_ns()) - self._start_ns >= _SHORTEST_NS:
             self._machine.collected_garbage(self._start_ns, end_ns, self._start_mark)

@@ -15,6 +15,7 @@ from otel_train.record.state import CHECKPOINTS, LoopState
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
 from otel_train.sensors.cuda import Mark
+from otel_train.sensors.streams import Streams
 
 MAX_DEPTH = 100
 MAX_WAITS = 1000
@@ -39,7 +40,7 @@ _ADVICE = (
 
 
 class LoopMachine(LoopState):
-    """The only writer of the loop's state. Its public methods are the events, and two questions."""
+    """The only writer of the loop's state. Its public methods are the events, and a few questions."""
 
     hooked = False
     """Hooks report to it, so it looks for the iterations that nobody places."""
@@ -70,6 +71,10 @@ class LoopMachine(LoopState):
     def has_trained(self) -> bool:
         """Whether there has been an update since `hooks_on`."""
         return self._updated or self.next_step > self._step_at_hooks_on + 1
+
+    def streams(self) -> Streams | None:
+        """What is known of the GPU's streams, if one is in use."""
+        return timeline.streams if (timeline := self.recorder.timeline) else None
 
     # Events from the hooks. Loaders, modules and optimizers are known by their ids.
 
@@ -260,6 +265,10 @@ class LoopMachine(LoopState):
             self._after_fetch(exhausted=exhausted)
         elif error is not None or not self._paused.take(record):
             self._end(record, error)
+
+    def begin_full_collection(self) -> Mark | None:
+        """This thread starts to collect all garbage, which may take long."""
+        return self.recorder.mark()
 
     def collected_garbage(self, start_ns: int, end_ns: int, start_mark: Mark | None) -> None:
         """Any thread may report this, and in the middle of any line of ours.

@@ -1,5 +1,6 @@
 """Scenarios on several GPUs. Each runs on the simulator, and on real devices, given enough."""
 
+import gc
 import time
 
 import pytest
@@ -295,3 +296,20 @@ def test_the_waits_of_many_blocks_are_one_number_a_phase(kind):
     step = on_ranks(kind, 2, many_blocks)[0]
     assert step["forward"]["train.wait"] > 0 and step["backward"]["train.wait"] > 0
     assert "collective" not in step and "train.hidden_waits" not in step["iteration"]
+
+
+def events_in_a_step(gpu):
+    def recorded(blocks):
+        job = Workload(gpu.hardware, workload.fsdp2, blocks)
+        before = gpu.cuda.gpu.calls["cudaEventRecord"]
+        job.train(2)
+        untraced = gpu.cuda.gpu.calls["cudaEventRecord"] - before
+        traced(lambda: job.train(2), f"runs{dist.get_rank()}")
+        return (gpu.cuda.gpu.calls["cudaEventRecord"] - before - 2 * untraced) / 2
+
+    gc.disable()
+    return (recorded(12) - recorded(2)) / 10
+
+
+def test_a_block_of_fsdp2_costs_six_events():
+    assert on_ranks("simulated", 2, events_in_a_step) == [6, 6]

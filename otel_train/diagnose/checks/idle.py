@@ -72,7 +72,7 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     text = f"That is {wording.duration(idle_s)} of {wording.duration(step_s)}: at most {where}."
     ranks = _sets_the_pace(timings, last)
     if ranks:
-        text += f" It shows on rank {ranks[0]}, whose host is the last, if only by a little."
+        text += f" It shows on rank {ranks[0]}, whose host is last; the others may be as slow."
     elif measured and len(steps) == 1:
         text += f" Its utilisation is {busy:.0%}."
     about = "" if measured or loading_s >= 0.9 * idle_s else "up to "
