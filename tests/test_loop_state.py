@@ -163,7 +163,7 @@ class Script:
 
     def do_replay(self, holds):
         trains, steps = holds in ("update", "backward"), holds in ("update", "step")
-        content = GraphContent(trains=trains, steps=steps, waits=True)
+        content = GraphContent(trains=trains, steps=steps, has_collectives=True)
         return self._ending(self.machine.begin_replay(hash(holds), content))
 
     def do_return(self, error=None):

@@ -81,13 +81,17 @@ def _begin_capture(graph: Any) -> None:
 
 def _end_capture(graph: Any) -> None:
     if (machine := threads.machine) is not None and graph in _contents:
-        _contents[graph].waits = unseen.collectives_started() > _capture.collectives_before
+        _contents[graph].has_collectives = (
+            unseen.collectives_started() > _capture.collectives_before
+        )
         record, _capture.record = _capture.record, None
         machine.end_capture(record)
 
 
 def _begin_replay(machine: LoopMachine, graph: Any) -> Record | None:
     if graph not in _contents:
-        trains, waits = torch.is_grad_enabled(), unseen.collectives_started() > 0
-        _contents[graph] = GraphContent(trains=trains, steps=trains, waits=waits, guessed=True)
+        trains, shared = torch.is_grad_enabled(), unseen.collectives_started() > 0
+        _contents[graph] = GraphContent(
+            trains=trains, steps=trains, has_collectives=shared, guessed=True
+        )
     return machine.begin_replay(id(graph), _contents[graph])

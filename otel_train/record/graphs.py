@@ -9,7 +9,6 @@ class GraphContent:
     """It has a backward pass."""
     steps: bool = False
     """It steps an optimizer."""
-    waits: bool = False
-    """It has collectives."""
+    has_collectives: bool = False
     guessed: bool = False
     """It was captured before the hooks were in place."""

@@ -246,7 +246,7 @@ class LoopMachine(LoopState):
             record = self.begin_forward(
                 graph, learns=False, evaluates=True, trained=False, accessory=False
             )
-        if content.waits:
+        if content.has_collectives:
             self.hide_waits()
         return record
 

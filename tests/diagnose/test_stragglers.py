@@ -251,7 +251,7 @@ def test_the_cause_of_slow_compute_comes_with_its_evidence(cause, evidence):
     [straggler] = diagnosis.stragglers
     assert straggler.cause == cause
     assert straggler.evidence.endswith(evidence)
-    assert kinds(diagnosis) == ["gpu_throttled"]
+    assert kinds(diagnosis) == ["gpu_throttled"] * (cause == "gpu_throttled")
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -221,7 +221,7 @@ def test_a_gpu_that_waits_for_the_host_is_found(gpu, phase):
     idle = findings(traced(lambda: job.train(18), "runs")[1])["gpu_idle"]
     assert idle["phase"] == phase
     assert idle["seconds_per_step"] == pytest.approx(0.14, 0.35)
-    assert "up to" not in idle["summary"]
+    assert "up to" not in idle["evidence"]
 
 
 def test_a_host_that_launches_too_slowly_is_found(gpu):

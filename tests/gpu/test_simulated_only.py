@@ -96,7 +96,7 @@ def test_without_readings_an_idle_gpu_is_neither_claimed_nor_ruled_out():
         forward = traced(lambda: sleeping_in(ot.forward), "a")[1]
         other = traced(lambda: sleeping_in(lambda: ot.span("logging")), "b")[1]
     assert forward["status"] == "inconclusive" and "utilisation" in forward["doubts"][0]
-    assert other["verdict"][0].startswith("The GPU waits for the host for up to ")
+    assert other["findings"][0]["evidence"].startswith("It waits for up to ")
 
 
 def test_the_waits_that_are_timed_in_a_phase_have_a_limit():

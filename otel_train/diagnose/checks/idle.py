@@ -69,17 +69,19 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     longest = sorted((name for name in most if most[name] >= idle_s / 10), key=lambda n: -most[n])
     phases = _where(most, idle_s) or longest[:2]
     where = ", ".join(f"{wording.duration(min(most[name], idle_s))} in {name}" for name in longest)
-    text = f"That is {wording.duration(idle_s)} of {wording.duration(step_s)}: at most {where}."
+    about = "" if measured or loading_s >= 0.9 * idle_s else "up to "
+    text = (
+        f"It waits for {about}{idle_s / step_s:.0%} of each step, {wording.duration(idle_s)} of "
+        f"{wording.duration(step_s)}: at most {where}."
+    )
     ranks = _sets_the_pace(timings, last)
     if ranks:
         text += f" It shows on rank {ranks[0]}, whose host is last; the others may be as slow."
     elif measured and len(steps) == 1:
         text += f" Its utilisation is {busy:.0%}."
-    about = "" if measured or loading_s >= 0.9 * idle_s else "up to "
     yield Finding(
         kind="gpu_idle",
-        summary=f"The GPU waits for the host for {about}{idle_s / step_s:.0%} of each step, "
-        f"mostly in {' or '.join(phases)}.",
+        summary=f"The GPU waits for the host, mostly in {' or '.join(phases)}.",
         evidence=text,
         advice=" ".join(dict.fromkeys(_ADVICE.get(name, _LAUNCHES) for name in phases)),
         seconds_per_step=idle_s,
