@@ -115,6 +115,8 @@ DEVICE = "train.device"
 TRACE_EVERY = "train.trace_every"
 SKIP_FIRST_STEPS = "train.skip_first_steps"
 FIRST_STEP = "train.first_step"
+FLOPS_PER_TOKEN = "train.flops_per_token"
+PEAK_TFLOPS = "train.peak_tflops"
 GPU_INDEX = "gpu.index"
 GPU_UUID = "gpu.uuid"
 GPU_NAME = "gpu.name"
@@ -156,6 +158,30 @@ HANG_STACK = "train.hang.stack"
 STEPS_COLUMNS = "train.steps.columns"
 STEPS_FIRST_ROW = "train.steps.first_row"
 STEPS_DATA = "train.steps.data"
+STEPS_NOTES = "train.steps.notes"
+
+# Readings of the host. Each is a column of the table of steps, an OTLP metric with this unit, and,
+# as `host/<name>_mean` and `_max`, two keys in wandb.
+HOST_MEMORY = "train.host.memory"
+HOST_WORKERS_MEMORY = "train.host.workers_memory"
+HOST_MEMORY_FREE = "train.host.memory_free"
+HOST_CPU = "train.host.cpu"
+HOST_CPU_WAIT = "train.host.cpu_wait"
+HOST_WORKERS_WAIT = "train.host.workers_wait"
+HOST_THREADS = "train.host.threads"
+HOST_WORKERS = "train.host.workers"
+HOST_CORES = "train.host.cores"
+HOST_READINGS = {
+    HOST_MEMORY: "By",
+    HOST_WORKERS_MEMORY: "By",
+    HOST_MEMORY_FREE: "By",
+    HOST_CPU: "{core}",
+    HOST_CPU_WAIT: "1",
+    HOST_WORKERS_WAIT: "1",
+    HOST_THREADS: "{thread}",
+    HOST_WORKERS: "{process}",
+    HOST_CORES: "{core}",
+}
 
 THROTTLE_FAULTS = ("power_brake", "thermal", "hardware")
 THROTTLE_REASONS = ("power", *THROTTLE_FAULTS)

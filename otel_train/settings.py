@@ -49,7 +49,9 @@ class Settings:
     hang_timeout: float | None = None
     clock: Literal["auto", "host"] = "auto"
     nvtx: bool = False
+    sample_stacks: bool = True
     flops_per_token: float | None = None
+    peak_tflops: float | None = None
     trace_url: str | None = None
 
 
@@ -251,8 +253,12 @@ class SettingKeywords(TypedDict, total=False):
     """By default, "auto" times spans with CUDA events on a GPU. "host" never does."""
     nvtx: Annotated[bool | None, _choice(switch=True)]
     """Also emit an NVTX range for each span."""
+    sample_stacks: Annotated[bool | None, _choice(switch=True)]
+    """Sample where in the code the time goes (True). Samples hold file, line and function."""
     flops_per_token: Annotated[float | None, _positive]
     """For TFLOP/s and MFU. It is about 6 times the model's parameters."""
+    peak_tflops: Annotated[float | None, _positive]
+    """One device's peak, for MFU. By default that of a known GPU, for dense 16-bit numbers."""
     trace_url: Annotated[str | None, _text]
     """The link to the traces in wandb's config. `{run_id}` is filled in."""
 

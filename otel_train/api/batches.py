@@ -55,7 +55,7 @@ class Iterations(Generic[T]):
                 if isinstance(error, StopIteration):
                     return
                 raise
-            report(machine.end_batch)
+            report(machine.end_batch, None, batch)
             try:
                 yield batch
             except GeneratorExit:

@@ -33,6 +33,11 @@ class Resource:
             schema.TRACE_EVERY: settings.trace_every,
             schema.SKIP_FIRST_STEPS: settings.skip_first_steps,
         }
+        for_mfu = {
+            schema.FLOPS_PER_TOKEN: settings.flops_per_token,
+            schema.PEAK_TFLOPS: settings.peak_tflops,
+        }
+        self.attributes |= {name: value for name, value in for_mfu.items() if value}
 
     def current(self) -> dict[str, Any]:
         replica, stage = self.layout or (None, 0)

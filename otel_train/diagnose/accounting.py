@@ -8,7 +8,7 @@ import copy
 from otel_train import schema
 from otel_train.diagnose import rows
 from otel_train.diagnose.rows import PackedRows, Row, RowPacker
-from otel_train.diagnose.timings import HIDDEN_WAITS, READINGS
+from otel_train.diagnose.timings import HIDDEN_WAITS, SPAN_READINGS
 from otel_train.record.records import Iteration, Record, ValidationPart
 
 _PAUSES = frozenset(schema.PAUSES)
@@ -16,22 +16,25 @@ _PHASES = frozenset(name for name in schema.STEP_PHASES if schema.PHASES[name].h
 _NOT_IN_THE_STEP = (*schema.PAUSES, rows.COMPILE_OUTSIDE)
 _LISTS = {schema.GPU_THROTTLED: rows.THROTTLED, schema.HIDDEN_WAITS: HIDDEN_WAITS}
 """The attributes that list words, each of which has a column."""
+_OURS = frozenset({*schema.PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
 _MOST_OPEN = 1000
 
-ATTRIBUTES = (*READINGS, *_LISTS)
+ATTRIBUTES = (*SPAN_READINGS, *_LISTS)
 """Those of an iteration that go into its row."""
 
 
 class StepAccount:
     """The time of one training iteration."""
 
-    __slots__ = ("backward_ends_ns", "duration_s", "forwards", "seconds", "waits_s")
+    __slots__ = ("backward_ends_ns", "duration_s", "forwards", "seconds", "spans_s", "waits_s")
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         """By column of the table."""
         self.waits_s: dict[str, float] = {}
         """By the phase that they were in."""
+        self.spans_s: dict[str, float] = {}
+        """In the user's own spans, by name. They are also in the phase around them."""
         self.backward_ends_ns: list[int] = []
         self.forwards = 0
         self.duration_s = 0.0
@@ -50,6 +53,7 @@ class Accounting:
         self._complete = complete
         self._open: dict[int, StepAccount] = {}
         self._step, self._rewinds, self._step_end_ns = rows.NO_STEP, 0, start_ns
+        self._epoch = 0
         self._gap: dict[str, float] = {}
         """What has happened since the last step."""
         self._explained_s = self._waited_s = 0.0
@@ -92,6 +96,8 @@ class Accounting:
                 _move(account.waits_s, None, holder, seconds)
         elif account is not None and pause is None and name in schema.INTERRUPTIONS:
             _move(values, None, name, seconds)
+        elif account is not None and pause is None and name not in _OURS:
+            _move(account.spans_s, None, name, seconds)
         elif (name in _PAUSES and name != pause) or name == schema.COMPILE:
             source = pause or ((holder or schema.OTHER) if account else None)
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)
@@ -123,6 +129,9 @@ class Accounting:
             values[self._gap_is] = self._unexplained_s(iteration.start_ns)
         if iteration.attributes:
             _add_readings(values, iteration.attributes)
+        if iteration.epoch != self._epoch and self._step != rows.NO_STEP:
+            values[rows.NEW_EPOCH] = 1.0
+        self._epoch = iteration.epoch
         self._rewinds += step <= self._step
         self._step, self._step_end_ns = step, max(self._step_end_ns, iteration.end_ns)
         self._gap, self._gap_is, self._explained_s, self._waited_s = {}, schema.BETWEEN, 0.0, 0.0
@@ -191,7 +200,7 @@ def _closed(account: StepAccount, iteration: Iteration) -> StepAccount:
 
 
 def _add_readings(values: dict[str, float], attributes: dict[str, object]) -> None:
-    for name in READINGS:
+    for name in SPAN_READINGS:
         if isinstance(value := attributes.get(name), int | float) and abs(value) < 2**53:
             values[name] = value
     for name, columns in _LISTS.items():

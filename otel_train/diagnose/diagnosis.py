@@ -2,28 +2,83 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import episodes, findings, wording
-from otel_train.diagnose.checks import balance, idle, pauses, resources, stalls, stragglers
+from otel_train.diagnose import cores, episodes, findings, ranking, wording
+from otel_train.diagnose.checks import (
+    balance,
+    cpu,
+    idle,
+    loss,
+    pauses,
+    resources,
+    shares,
+    stalls,
+    stragglers,
+    trends,
+)
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Found, Stall, Statement, Straggler
+from otel_train.diagnose.rows import CAUGHT_UP
 from otel_train.diagnose.table import RECENT_STEPS, StepTable
-from otel_train.diagnose.timings import MARKED_PHASES, Timings
+from otel_train.diagnose.timings import GPU_MEMORY, MARKED_PHASES, NONFINITE, Timings
 
-CHECKS: dict[str, Callable[[Evidence], Iterable[Found]]] = {
-    "straggler": stragglers.stragglers,
-    "stall": stalls.stalls,
-    "input_bound": resources.input_bound,
-    "gpu_idle": idle.gpu_idle,
-    "gc_pause": resources.gc_pause,
-    "gpu_throttled": resources.gpu_throttled,
-    "workload_imbalance": balance.workload_imbalance,
-    "stage_imbalance": balance.stage_imbalance,
-    "checkpoint_stall": pauses.checkpoint_stall,
-    "validation_heavy": pauses.validation_heavy,
+
+class Check(NamedTuple):
+    find: Callable[[Evidence], Iterable[Found]]
+    topic: str
+    """What an all-clear calls it."""
+    has_data: Callable[[Evidence], bool] = lambda evidence: True
+    concerns: Callable[[Evidence], bool] = lambda evidence: True
+    """False if this kind of job cannot have the problem, so that an all-clear need not name it."""
+
+
+def _any(*columns: str) -> Callable[[Evidence], bool]:
+    return lambda evidence: any(evidence.timings.known(column) for column in columns)
+
+
+def _always(evidence: Evidence) -> bool:
+    return True
+
+
+def _has_peers(evidence: Evidence) -> bool:
+    return not evidence.alone
+
+
+def _core_waits(evidence: Evidence) -> bool:
+    return not np.isnan(cores.waiting(evidence.timings)).all()
+
+
+_on_gpu = _any(*CAUGHT_UP.values(), GPU_MEMORY, schema.GPU_TEMPERATURE)
+
+CHECKS = {
+    "straggler": Check(stragglers.stragglers, "slow ranks", _always, _has_peers),
+    "workload_imbalance": Check(balance.workload_imbalance, "uneven work", _always, _has_peers),
+    "stage_imbalance": Check(balance.stage_imbalance, "uneven work", _always, _has_peers),
+    "communication_bound": Check(
+        shares.communication_bound, "communication", shares.can_see_communication, _has_peers
+    ),
+    "nonfinite_loss": Check(loss.nonfinite_loss, "a finite loss", _any(NONFINITE)),
+    "slowdown": Check(trends.slowdown, "steady speed", trends.long_enough),
+    "stall": Check(stalls.stalls, "stalls"),
+    "periodic_stall": Check(stalls.periodic_stall, "stalls"),
+    "frequent_stalls": Check(stalls.frequent_stalls, "stalls"),
+    "input_bound": Check(resources.input_bound, "dataloading", _any(schema.DATALOADING)),
+    "outside_phases": Check(
+        shares.outside_phases, "time outside the phases", shares.can_see_outside
+    ),
+    "recompiles": Check(shares.recompiles, "recompiles"),
+    "gc_pause": Check(resources.gc_pause, "garbage collection"),
+    "cpu_oversubscribed": Check(cpu.cpu_oversubscribed, "waits for a core", _core_waits),
+    "memory_growth": Check(trends.memory_growth, "memory", trends.has_memory_readings),
+    "gpu_idle": Check(idle.gpu_idle, "an idle GPU", _any(*CAUGHT_UP.values()), _on_gpu),
+    "gpu_throttled": Check(resources.gpu_throttled, "throttling", resources.has_sensors, _on_gpu),
+    "slow_start": Check(pauses.slow_start, "start-up"),
+    "checkpoint_stall": Check(pauses.checkpoint_stall, "checkpoints"),
+    "validation_heavy": Check(pauses.validation_heavy, "validation"),
 }
 """By the kind that each finds. Rank 0 and the report both run them."""
 
@@ -37,6 +92,10 @@ class Diagnosis:
     found: list[Found] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """What could not be judged. With any of these, finding nothing is not an all-clear."""
+    checked: list[str] = field(default_factory=list)
+    """The kinds that had the data to be judged."""
+    unchecked: list[str] = field(default_factory=list)
+    """Those that this job could have, and that had none."""
 
     @property
     def stragglers(self) -> list[Straggler]:
@@ -47,7 +106,7 @@ class Diagnosis:
     @property
     def findings(self) -> list[Finding]:
         found = (each for each in self.found if isinstance(each, Finding))
-        return sorted(found, key=lambda each: -(each.seconds_per_step or 0.0))
+        return sorted(found, key=_gravest_first)
 
     @property
     def stalls(self) -> list[Stall]:
@@ -56,22 +115,41 @@ class Diagnosis:
 
     def statements(self, hosts: list[str], graver: Iterable[Statement] = ()) -> list[Statement]:
         """Return at least one, the gravest first, for a job whose ranks are on `hosts`."""
-        said, slow = list(graver), self.stragglers
-        ranks, slow_hosts = {each.rank for each in slow}, {each.host for each in slow}
-        if len(ranks) > 1 == len(slow_hosts) < len(set(hosts)):
-            headline = f"All {len(ranks)} slow ranks are on {min(slow_hosts)}: check that host."
-            said.append(Statement(findings.STRAGGLER, headline))
-        said += [each.statement() for each in slow[:MOST_OF_A_KIND]]
+        said, slow, alone = list(graver), self.stragglers, len(hosts) == 1
+        costly: list[Finding | Straggler] = [*slow[:MOST_OF_A_KIND], *self.findings]
+        for each in sorted(costly, key=_gravest_first):
+            if slow and each is slow[0]:
+                said += _one_host(slow, hosts)
+            said.append(each.statement())
         if rest := [each.rank for each in slow[MOST_OF_A_KIND:]]:
             said.append(
                 Statement(findings.STRAGGLER, f"Also slow: {wording.ranks(rest)}; see --json.")
             )
-        said += [each.statement() for each in self.findings]
         said += [Statement(findings.INCONCLUSIVE, doubt) for doubt in self.doubts]
-        alone = len(hosts) == 1
         clear = "Nothing holds this job up." if alone else "No rank is holding the others back."
-        said = said or [Statement(findings.HEALTHY, clear)]
-        return said + [each.statement() for each in self.stalls]
+        said = said or [Statement(findings.HEALTHY, clear, self._coverage())]
+        return said + [each.statement(alone=alone) for each in self.stalls]
+
+    def _coverage(self) -> str:
+        lists = {"Checked": self.checked, "Too little data to check": self.unchecked}
+        topics = {
+            k: list(dict.fromkeys(CHECKS[kind].topic for kind in v)) for k, v in lists.items()
+        }
+        return " ".join(f"{label}: {', '.join(words)}." for label, words in topics.items() if words)
+
+
+def _gravest_first(found: Finding | Straggler) -> tuple[bool, bool, float]:
+    """A run that is lost, or soon will be, comes before one that is slow."""
+    kind = found.kind
+    return kind != findings.NONFINITE_LOSS, kind != "memory_growth", -(found.cost_seconds or 0.0)
+
+
+def _one_host(slow: list[Straggler], hosts: list[str]) -> list[Statement]:
+    ranks, slow_hosts = {each.rank for each in slow}, {each.host for each in slow}
+    if not len(ranks) > 1 == len(slow_hosts) < len(set(hosts)):
+        return []
+    headline = f"All {len(ranks)} slow ranks are on {min(slow_hosts)}: check that host."
+    return [Statement(findings.STRAGGLER, headline)]
 
 
 def diagnose(table: StepTable) -> Diagnosis:
@@ -81,15 +159,26 @@ def diagnose(table: StepTable) -> Diagnosis:
         recorded = wording.count(whole.columns, "timed step")
         return Diagnosis(doubts=[f"Too few steps to judge: {recorded} after warm-up."])
     pooled = whole.steps_per_column > 1
-    found = _check(Evidence(table, whole, table.latest_and_longest() if pooled else whole))
+    evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
+    possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]
+    checked = [kind for kind in possible if CHECKS[kind].has_data(evidence)]
+    found = _check(evidence, checked)
     if pooled or whole.columns > 2 * RECENT_STEPS:
         recent = table.recent()
-        found = _with_recent(found, _check(Evidence(table, recent, recent)), recent)
-    return Diagnosis(found, _doubts(table, whole))
+        found = _with_recent(found, _check(Evidence(table, recent, recent), checked), recent)
+    unchecked = [kind for kind in possible if kind not in checked]
+    return Diagnosis(ranking.without_symptoms(found), _doubts(table, whole), checked, unchecked)
 
 
-def _check(evidence: Evidence) -> list[Found]:
-    return [each for check in CHECKS.values() for each in check(evidence)]
+def _check(evidence: Evidence, kinds: list[str]) -> list[Found]:
+    found = [each for kind in kinds for each in CHECKS[kind].find(evidence)]
+    steps = evidence.timings.columns * evidence.timings.steps_per_column
+    return [
+        replace(each, cost_seconds=each.seconds_per_step * steps)
+        if isinstance(each, Finding) and each.seconds_per_step is not None
+        else each
+        for each in found
+    ]
 
 
 def _with_recent(found: list[Found], lately: list[Found], recent: Timings) -> list[Found]:

@@ -1,12 +1,15 @@
 """What a check is given: a stretch of the table of steps, and what several checks need of it."""
 
 import functools
+from collections.abc import Collection
 
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import ahead, robust
+from otel_train.diagnose import ahead, code, cores, robust, wording
+from otel_train.diagnose.code import CodePlace, Steps
 from otel_train.diagnose.groups import peer_groups
+from otel_train.diagnose.patterns import find_patterns
 from otel_train.diagnose.suspects import Suspect, find_suspects
 from otel_train.diagnose.table import StepTable
 from otel_train.diagnose.timings import MARKED_PHASES, Floats, Timings
@@ -16,23 +19,57 @@ class Evidence:
     """It has at least five steps, without warm-up, and only ranks that have recorded a step."""
 
     def __init__(self, table: StepTable, timings: Timings, single_steps: Timings) -> None:
+        self.table, self.code = table, table.code
+        self.world_size = len(table.ranks.numbers)
+        self.alone = self.world_size == 1
         self.timings = timings
         """Every step of the stretch; in a long run, as means of several."""
         self.single_steps = single_steps
         """Steps as they were: all of them, or in a long run the latest and the longest."""
         self.step_s = step_s = typical_step_s(timings)
+        self.mean_step_s = robust.mean(timings.total(schema.STEP_PHASES))
+        self.stretch = range(timings.first_steps.min(), timings.last_steps.max() + 1)
         self.pauses, self.steps, self.steps_s = table.pauses(), table.steps, table.steps_s()
         """These three are of the whole launch, as pauses can be far apart."""
         groups, self.slow_groups = peer_groups(timings, step_s)
         marked = timings.recorded(MARKED_PHASES)
         suspects = find_suspects(timings, groups, step_s) if marked else []
+        suspects = cores.without_losers(timings, suspects, step_s)
         self.suspects = ahead.confirmed(timings, suspects, step_s)
         """The slow rows, worst first."""
         slow = [suspect.row for suspect in self.suspects]
         self.healthy = [np.setdiff1d(rows, slow) for rows in groups]
         """The other rows, in groups that do the same work."""
+        self.healthy_rows = np.sort(np.concatenate(self.healthy))
+        self.patterns = find_patterns(single_steps, self.healthy_rows, timings)
         self._total = functools.cache(timings.total)
         self._slowest: dict[tuple[str, ...], Floats] = {}
+
+    def places(
+        self,
+        phases: Collection[str],
+        explained_s: float,
+        *,
+        steps: Steps | None = None,
+        ranks: Collection[int] = (),
+        less: Steps | None = None,
+        beyond_usual: bool = False,
+    ) -> list[CodePlace]:
+        """Return where the code spends `explained_s` of a step in those phases. By default that
+        is in all steps and healthy ranks; the time in the steps `less` is taken off."""
+        ranks = ranks or self.timings.ranks.numbers[self.healthy_rows].tolist()
+        less = self.stretch if beyond_usual else less
+        costs = self.code.costs(ranks, steps or self.stretch, phases)
+        usual = self.code.costs(ranks, less, phases) if costs and less else None
+        return code.costliest(costs, explained_s, usual)
+
+    def on(self, ranks: Collection[int]) -> str:
+        """Return " on rank 3", or nothing in a single process."""
+        return "" if self.alone else f" on {wording.ranks(ranks)}"
+
+    def part_of_a_step(self, seconds: float) -> str:
+        whole = wording.duration(self.mean_step_s)
+        return f"{wording.duration(seconds)} of a step's {whole} ({seconds / self.mean_step_s:.0%})"
 
     def work(self, suspect: Suspect) -> Floats:
         """Return every rank's time in the phases that showed the suspect's excess."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from otel_train.diagnose import wording
+from otel_train.diagnose.code import CodePlace, sentence
 
 # The statuses, gravest first.
 HANG = "hang"
@@ -13,6 +14,10 @@ FINDING = "finding"
 INCONCLUSIVE = "inconclusive"
 HEALTHY = "healthy"
 STALL = "stall"
+STATUSES = (HANG, FAILURE, STRAGGLER, FINDING, INCONCLUSIVE, HEALTHY, STALL)
+
+NONFINITE_LOSS = "nonfinite_loss"
+"""The kind of finding that comes first, whatever the others cost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,7 @@ class Statement:
     evidence: str = ""
     advice: str = ""
     stack: str = ""
+    code: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -38,9 +44,16 @@ class Finding:
     """Empty when it concerns the whole job."""
     phase: str | None = None
     """Where the time is lost, if that is one phase."""
+    first_step: int | None = None
+    """Where it began, if it has a beginning."""
+    code: list[CodePlace] = field(default_factory=list)
+    cost_seconds: float | None = None
+    """What a fix would have saved in all. `diagnose` works it out."""
 
     def statement(self) -> Statement:
-        return Statement(FINDING, self.summary, self.evidence, self.advice)
+        return Statement(
+            FINDING, self.summary, self.evidence, self.advice, code=sentence(self.code)
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,6 +74,8 @@ class Straggler:
     cause: str
     evidence: str
     advice: str
+    code: list[CodePlace] = field(default_factory=list)
+    """Where it spends time that its peers do not."""
 
     def statement(self) -> Statement:
         slow = "stalls again and again" if self.intermittent else "is slow"
@@ -70,7 +85,8 @@ class Straggler:
             f"{'the average' if self.intermittent else 'each'} step, "
             f"from step {self.first_step} to {self.last_step}."
         )
-        return Statement(STRAGGLER, headline, self.evidence, self.advice)
+        code = sentence(self.code, "a step more than on its peers")
+        return Statement(STRAGGLER, headline, self.evidence, self.advice, code=code)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -82,13 +98,15 @@ class Stall:
     phase: str
     step: int
     seconds: float
+    code: list[CodePlace] = field(default_factory=list)
 
-    def statement(self) -> Statement:
-        return Statement(
-            STALL,
+    def statement(self, *, alone: bool = False) -> Statement:
+        whose = "" if alone else f"{wording.ranks(self.ranks)}, "
+        headline = (
             f"A single stall of {wording.duration(self.seconds)} at step {self.step}: "
-            f"{wording.ranks(self.ranks)}, in {self.phase}.",
+            f"{whose}in {self.phase}."
         )
+        return Statement(STALL, headline, code=sentence(self.code, "of it"))
 
 
 Found = Finding | Straggler | Stall

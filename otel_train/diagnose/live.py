@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.diagnose import goodput, rows
+from otel_train.diagnose.code import KeptNotes
 from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
 from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.rows import PackedRows
@@ -19,6 +20,7 @@ CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
 """The size of the table. Rank 0 is training too."""
 CPU_SHARES = (0.01, 0.002)
 """Of the job's time, in its first minute and later. Windows that come faster share a diagnosis."""
+NOTES_BYTES = 16 << 10
 WAITING_BYTES = 1 << 18
 ONCE_S = 5.0
 """What is seen only once, a stall or a finding at the very end, must cost this for a warning."""
@@ -44,6 +46,7 @@ class LiveDiagnosis:
         ranks = Ranks(np.arange(world_size), [""] * world_size, np.zeros(world_size, int), False)
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
+        self._table.code.notes = {rank: KeptNotes(NOTES_BYTES) for rank in range(world_size)}
         self._waiting: list[RankRows] = []
         self._waiting_bytes = 0
         self._due_ns = 0.0
@@ -76,6 +79,7 @@ class LiveDiagnosis:
         for each in reports:
             by_columns[each.packed.columns].append(each)
             table.ranks.hosts[each.rank] = each.host
+            table.code.notes[each.rank].add(each.packed.first_row, each.packed.notes)
         places = [each.rank for each in reports]
         table.ranks.stages[places] = [each.pipeline_stage for each in reports]
         table.ranks.layout_known = any(each.layout_known for each in reports)
@@ -96,7 +100,8 @@ class LiveDiagnosis:
         self._follow_straggler(diagnosis.stragglers)
         self._follow_findings(diagnosis.findings, last)
         for stall in diagnosis.stalls:
-            self._announce(stall.step, stall.statement(), loud=stall.seconds >= ONCE_S)
+            statement = stall.statement(alone=len(table.ranks.hosts) == 1)
+            self._announce(stall.step, statement, loud=stall.seconds >= ONCE_S)
         if last:
             for statement in diagnosis.statements(table.ranks.hosts):
                 logger.info("otel_train: verdict: %s", statement.headline)
@@ -145,5 +150,7 @@ class LiveDiagnosis:
 
 
 def _log(level: int, statement: Statement) -> None:
-    text = " ".join(filter(None, (statement.headline, statement.evidence, statement.advice)))
+    text = " ".join(
+        filter(None, (statement.headline, statement.evidence, statement.code, statement.advice))
+    )
     logger.log(level, "otel_train: %s", text)

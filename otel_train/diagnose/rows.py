@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train import schema
+from otel_train.diagnose.notes import Notes
 from otel_train.diagnose.timings import HIDDEN_WAITS, READINGS, Floats
 
 STARTUP = "startup"
@@ -16,6 +17,8 @@ IDLE = "idle"
 OUTSIDE = "outside_steps"
 """Waits for other ranks between two steps, unfinished steps, and the time after the last."""
 COMPILE_OUTSIDE = "compile_outside_steps"
+NEW_EPOCH = "new_epoch"
+"""1 in a step whose epoch is not that of the step before."""
 COUNTS = {pause: f"{pause}/count" for pause in schema.PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
 CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in schema.WORK_PHASES if name != schema.BETWEEN}
@@ -24,7 +27,7 @@ ON_HOST = {name: f"host/{name}" for name in CAUGHT_UP}
 """The host's time in a phase whose own column has the GPU's."""
 COLUMNS = (
     *schema.PHASES,
-    *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE),
+    *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE, NEW_EPOCH),
     *COUNTS.values(),
     *READINGS,
     *THROTTLED.values(),
@@ -49,6 +52,7 @@ class PackedRows(NamedTuple):
     """Unix time. A row reaches from the end of the step before it to the end of its own."""
     end_ns: int
     data: bytes
+    notes: str = ""
 
 
 class RowPacker:
@@ -56,6 +60,7 @@ class RowPacker:
 
     def __init__(self, start_ns: int) -> None:
         self.rows: list[Row] = []
+        self.notes = Notes()
         self._taken = 0
         self._start_ns = start_ns
         self._columns = {schema.OTHER}
@@ -68,7 +73,8 @@ class RowPacker:
         names = [name for name in COLUMNS if name in self._columns]
         blanks, pack = [_blank(name) for name in names], struct.Struct(f"<dd{len(names)}f").pack
         data = b"".join([pack(n, step, *map(v.get, names, blanks)) for n, step, v in rows])
-        packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, data)
+        notes, self.notes = self.notes.dumps(), Notes()
+        packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, data, notes)
         self._taken, self._start_ns = self._taken + len(rows) - 1, last_step_end_ns
         return packed
 

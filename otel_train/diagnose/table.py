@@ -8,8 +8,9 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import losses, robust, rows
+from otel_train.diagnose.code import Code
 from otel_train.diagnose.pool import Pool
-from otel_train.diagnose.timings import READINGS, Floats, Ints, Ranks, Timings
+from otel_train.diagnose.timings import NONFINITE, READINGS, Floats, Ints, Ranks, Timings
 
 RECENT_STEPS = 500
 LONGEST_STEPS = 32
@@ -34,11 +35,14 @@ class StepTable:
         size = len(ranks.numbers)
         self.ranks = ranks
         self.repeated_from = repeated_from
+        self.code = Code()
         self.steps = 0
         self.last_step = rows.NO_STEP
         """The step that came last, which after a rollback is not the highest."""
         self.steps_by_rank, self.timed_by_rank = np.zeros((2, size), dtype=int)
         self.first_steps, self.last_steps = np.full(size, 2**53), np.full(size, rows.NO_STEP)
+        self.first_nonfinite, self.last_nonfinite = np.full((2, size), np.nan)
+        """The steps in which each rank's loss was first and last NaN or infinite."""
         self.starts_s, self.ends_s = np.full((2, size), np.nan)
         """What each rank's rows cover, in its own Unix time. Whoever adds rows sets them."""
         self.timed: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
@@ -71,6 +75,11 @@ class StepTable:
         self.first_steps = np.minimum(self.first_steps, begun)
         reached = np.where(present, block.last_steps, rows.NO_STEP).max(axis=1)
         self.last_steps = np.maximum(self.last_steps, reached)
+        if block.recorded((NONFINITE,)):
+            steps = np.where(block[NONFINITE] > 0, block.first_steps, np.nan)
+            since = np.fmin.reduce(steps - block[NONFINITE] + 1, axis=1)
+            self.first_nonfinite = np.fmin(self.first_nonfinite, since)
+            self.last_nonfinite = np.fmax(self.last_nonfinite, np.fmax.reduce(steps, axis=1))
         if warm_up:
             self.warm_up = self.warm_up.then(block.select(slice(warm_up)))
         if warm_up < block.columns:
@@ -138,6 +147,8 @@ class StepTable:
         self._pool.add(block)
         parts = losses.split(block, self.repeated_from)
         for name, table in (block.tables | parts).items():
+            if name in READINGS:
+                continue
             known = np.fmax(table, 0, dtype=float)
             self.timed[name] += known.sum(axis=1)
             if name in schema.STEP_PHASES:

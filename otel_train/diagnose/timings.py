@@ -12,7 +12,12 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
-READINGS = (schema.TOKENS, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
+SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
+"""Those that an iteration's span has too."""
+NONFINITE = "train.nonfinite_steps"
+"""For how many steps in a row, up to this one, the loss has been NaN or infinite."""
+GPU_MEMORY, GPU_MEMORY_FREE = "gpu.memory.allocated", "gpu.memory.free"
+READINGS = (*SPAN_READINGS, NONFINITE, GPU_MEMORY, GPU_MEMORY_FREE, *schema.HOST_READINGS)
 """The values of a step that may be unknown. Any other is zero where it does not occur."""
 HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in schema.WORK_PHASES}
 """1 where the phase may hold waits for other ranks that have no span."""
@@ -69,6 +74,12 @@ class Timings:
     def recorded(self, phases: tuple[str, ...]) -> bool:
         """Say whether any rank spent time in any of these phases."""
         return any((self.tables[phase] > 0).any() for phase in phases if phase in self.tables)
+
+    def known(self, name: str) -> bool:
+        """Say whether a reading was ever taken, or another column was ever above zero."""
+        if name in READINGS and name in self.tables:
+            return not np.isnan(self.tables[name]).all()
+        return self.recorded((name,))
 
     def hidden_phases(self) -> tuple[str, ...]:
         """Return the phases in which some rank is known to wait without a span."""

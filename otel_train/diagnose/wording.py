@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 MOST_RANGES = 8
+_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 
 def duration(seconds: float) -> str:
@@ -15,6 +16,16 @@ def duration(seconds: float) -> str:
         return f"{seconds:.{1 if size >= 10 else 2}f} s"
     digits = 0 if size >= 0.09995 or size == 0 else 1 if size >= 0.001 else 2
     return f"{seconds * 1e3:.{digits}f} ms"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def size(number: float) -> str:
+    """Return bytes in decimal units."""
+    scale, unit = next(each for each in _UNITS if abs(number) >= each[0] or each[1] == "kB")
+    return f"{number / scale:,.{0 if abs(number) >= 100 * scale else 1}f} {unit}"
 
 
 def count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """Hooks for torch.compile: the time that it takes, and the calls of compiled functions."""
 
+import re
 import sys
 import threading
 import weakref
@@ -8,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.variables import nn_module
 
@@ -19,6 +20,7 @@ from otel_train.hooks.unseen import process_groups, watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime.guard import contained
+from otel_train.sensors.places import Place
 
 
 class _Call:
@@ -57,6 +59,7 @@ def install(patches: Patches) -> None:
     # Not the registered callbacks, which `torch.compiler.reset` throws away.
     patches.after(CompilationCallbackHandler, "run_start_callbacks", _begin_compilation)
     patches.after(CompilationCallbackHandler, "run_end_callbacks", _end_compilation)
+    patches.after(convert_frame, "get_and_maybe_log_recompilation_reasons", _note_recompile)
     # Dynamo goes straight to a module's `forward` only if it knows its `__call__`. Otherwise it
     # would trace ours, and compile again as soon as that is gone.
     patches.wrap(nn_module, "unpatched_nn_module_call", lambda _: torch.nn.Module.__call__)
@@ -75,6 +78,14 @@ def _end_compilation(*_: Any, **__: Any) -> None:
     if _open.compilation is not None:
         (machine, record), _open.compilation = _open.compilation, None
         machine.end(record)
+
+
+def _note_recompile(reasons: list[str], entries: Any, frame: Any, /, *_: Any, **__: Any) -> None:
+    if reasons and (machine := current_machine()) is not None:
+        code = frame.f_code
+        # A reason starts with the number of the graph, and may go on with advice and a stack.
+        guard = re.sub(r"^[\d/]+: ", "", reasons[0]).partition("\n")[0].partition("  #")[0]
+        machine.recompiled(Place(code.co_filename, code.co_firstlineno, code.co_name, None), guard)
 
 
 def _marking_calls(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from otel_train.hooks.patching import Patches, timed
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
+from otel_train.runtime import current
+from otel_train.sensors import workers
+
+_WORKER_MODULES = (
+    "torch.utils.data._utils.worker",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+)
 
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -19,6 +26,13 @@ def install(patches: Patches) -> None:
     time_fetches(patches, _BaseDataLoaderIter, "_num_yielded")
     patches.when_imported("accelerate.data_loader", _install_accelerate)
     patches.when_imported("torchdata.nodes.loader", _install_nodes)
+    if current.session is not None and (sampler := current.session.sampler) is not None:
+        for name in _WORKER_MODULES:
+            patches.when_imported(name, functools.partial(_sample_workers, sampler.born_s))
+
+
+def _sample_workers(born_s: float, patches: Patches, module: Any) -> None:
+    patches.wrap(module, workers.LOOP, lambda loop: workers.sampled(module.__name__, loop, born_s))
 
 
 def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
@@ -31,7 +45,9 @@ def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
             _started.add(iterator)
         return _begin_fetch(machine, iterator, first=first)
 
-    patches.time(iterator_class, "__next__", begin)
+    patches.wrap(
+        iterator_class, "__next__", lambda f: timed(f, begin, on_result=LoopMachine.fetched)
+    )
 
 
 def _install_nodes(patches: Patches, module: Any) -> None:
@@ -48,7 +64,7 @@ def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], *, first: bool) -
     return machine.begin_fetch(id(batches), first=first, grad=is_grad_enabled())
 
 
-_next = timed(lambda batches, first: next(batches), _begin_fetch)
+_next = timed(lambda batches, first: next(batches), _begin_fetch, on_result=LoopMachine.fetched)
 
 
 def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:

@@ -36,7 +36,7 @@ def _optimizer_init(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Recor
 def _scaler_step(
     machine: LoopMachine, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Record | None:
-    return machine.begin_scaled_step(id(optimizer))
+    return machine.begin_scaled_step(id(optimizer), scales=scaler.is_enabled())
 
 
 class _Closure:

@@ -68,7 +68,12 @@ def current_machine() -> LoopMachine | None:
     return machines[0] if len(machines) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
-def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
+def timed(
+    original: F,
+    begin: Begin,
+    end: End = LoopMachine.end,
+    on_result: Callable[[LoopMachine, Any], None] | None = None,
+) -> F:
     """Wrap `original` in the record that `begin(machine, *args, **kwargs)` opens, if any."""
 
     @functools.wraps(original)
@@ -85,6 +90,8 @@ def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
         except BaseException as error:
             safely(end, machine, record, error)
             raise
+        if on_result is not None:
+            safely(on_result, machine, result)
         safely(end, machine, record, None)
         return result
 

@@ -71,7 +71,13 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-    return machine.begin_backward()
+    if (record := machine.begin_backward()) is not None:
+        roots = args[0] if args else kwargs.get("tensors")
+        loss = roots[0] if isinstance(roots, list | tuple) and roots else roots
+        # Reading a subclass could run code of the user's, or wait for a collective.
+        if type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda):
+            machine.backward_from(loss)
+    return record
 
 
 class _GradientSync:

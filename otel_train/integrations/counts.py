@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train.api import run
+from otel_train.record.values import count_samples
 from otel_train.runtime import current
 from otel_train.runtime.guard import contained
 
@@ -21,17 +22,6 @@ def log_batch(batch: Any, loss: Any = None, **known: Any) -> None:
     if machine.validation is not None:
         values["keys"] = _keys(fields)
     run.log(loss=loss, **values | known)
-
-
-def count_samples(batch: Any) -> int | None:
-    """The length of `input_ids`, or else of the first tensor in the batch."""
-    if shape := getattr(_fields(batch).get("input_ids", batch), "shape", None):
-        return int(shape[0])
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    if not isinstance(batch, list | tuple):
-        return None
-    return next((count for count in map(count_samples, batch) if count is not None), None)
 
 
 def loss_in(output: Any, name: str = "loss", *, shares: int = 1) -> Any:

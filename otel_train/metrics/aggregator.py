@@ -73,7 +73,8 @@ class Aggregator:
             self.files.write_summaries(self._timers, latest, self._totals.wandb_run)
 
     def _window_values(self, merged: Merged) -> dict[str, Any]:
-        peak = peak_tflops(self._resource.attributes.get(schema.GPU_NAME, ""))
+        name = self._resource.attributes.get(schema.GPU_NAME, "")
+        peak = self._settings.peak_tflops or peak_tflops(name)
         return rows.window_values(merged, self._settings.flops_per_token, peak)
 
     def _diagnose(self, summaries: list[RankSummary], last: bool) -> dict[str, Any]:

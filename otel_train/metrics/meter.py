@@ -13,6 +13,7 @@ from otel_train.diagnose.accounting import Accounting
 from otel_train.diagnose.live import RankRows
 from otel_train.diagnose.rows import RowPacker
 from otel_train.metrics import logged
+from otel_train.metrics.observations import Observations
 from otel_train.metrics.readings import StepReadings
 from otel_train.metrics.summary import Position, RankSummary, Stats
 from otel_train.metrics.totals import Totals
@@ -26,6 +27,7 @@ MAX_KEYS = 5_000_000
 """Validation keys that are compared for repeats; more are only counted."""
 BATCHES = "batches"
 GPU = "gpu"
+HOST = "host"
 
 
 class _ValidationCounts:
@@ -45,7 +47,8 @@ class Meter:
         self.journal_rows = JournalRows(self._accounting, born_ns)
         self._for_rank_0 = RowPacker(born_ns)
         self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
-        self._gpu = StepReadings(totals)
+        self._readings = StepReadings(totals)
+        self.observations = Observations()
         self._window = MetricsWindow()
         self._window_end = 0
         self._position: Position = (0, 0, 0)
@@ -111,16 +114,22 @@ class Meter:
     def _add_iteration(self, iteration: Iteration) -> None:
         iteration.taken = True
         batches = self._take(iteration.logs) if iteration.logs else []
+        counted = any(batch.samples is not None for batch in batches)
+        if iteration.fetched_samples is not None and iteration.validation is None and not counted:
+            batches.append(logged.Batch(samples=iteration.fetched_samples))
         if batches:
             iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
         if iteration.validation is not None:
             self._accounting.add(iteration)
             self._add_validation(iteration.validation, batches, iteration)
             return
-        self._gpu.describe(iteration, warming_up=self._warm_up > 0)
+        readings = self._readings.describe(iteration, warming_up=self._warm_up > 0)
         window, (account, row) = iteration.parent, self._accounting.close(iteration)
         if row is not None:
+            account.seconds |= readings
+            notes = self.observations.notes(iteration, account)
             self.journal_rows.add(row)
+            self.journal_rows.notes.add(iteration.step, notes, timed=not self._warm_up)
         failed = iteration.failure is not None and iteration.stepped is None
         if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
             return
@@ -131,6 +140,7 @@ class Meter:
         self._window.add_iteration(iteration, account, batches, timed)
         if row is not None:
             self._for_rank_0.rows.append(row)
+            self._for_rank_0.notes.add(iteration.step, notes, timed=timed, merged=True)
         if iteration.attributes:
             self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
             self._count(batches)
@@ -184,7 +194,7 @@ class Meter:
             self._count(batches)
 
     def _add_pause(self, record: Record) -> None:
-        self._gpu.interrupt()
+        self._readings.interrupt()
         duration_s = (record.end_ns - record.start_ns) / 1e9
         if schema.PHASES[record.name].metric:
             self._window.own.add(record.name, duration_s)
@@ -226,7 +236,7 @@ class Meter:
         self._send(summary, validation.step, ordinal + 1 if step == validation.step else 1)
 
     def _end_loop(self) -> None:
-        self._gpu.interrupt()
+        self._readings.interrupt()
         self._time_epoch(None)
         self._end_window(last=True)
         self._position = (self._position[0] + 1, 0, 0)
@@ -253,6 +263,8 @@ class Meter:
         for name, value in values.items():
             if value is not None:
                 window.own.add(f"{GPU}/{name}", value)
+        for name, value in self._totals.host.items() if window.iterations else ():
+            window.own.add(f"{HOST}/{name.rpartition('.')[2]}", value)
         summary = window.summary()
         summary.iteration = summary.iteration or self._step
         return summary

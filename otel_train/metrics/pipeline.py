@@ -15,6 +15,7 @@ from otel_train.metrics.totals import Totals
 from otel_train.otlp import endpoint
 from otel_train.record.records import now_ns
 from otel_train.runtime.background import Deadline
+from otel_train.sensors.host import HostSensors
 from otel_train.sensors.nvml import GpuSensors
 from otel_train.settings import Settings
 
@@ -29,6 +30,7 @@ class MetricsPipeline:
         """The rows for the next `training_loop` span, each with its time."""
         self.totals = Totals(settings, resource)
         self.sensors = GpuSensors(self.totals.add_reading)
+        self.host_sensors = HostSensors(self.totals.add_host_reading)
         self.aggregator = Aggregator(self.totals, self._publish)
         self.files = self.aggregator.files
         self.exchange = Exchange(self.aggregator)
@@ -57,6 +59,7 @@ class MetricsPipeline:
         if self._otlp is not None:
             self._otlp.close(deadline)
         self.sensors.stop()
+        self.host_sensors.stop()
 
     def _publish(self, row: Row) -> None:
         self.events.append((now_ns(), dict(list(row.values.items())[:MAX_EVENT_KEYS])))

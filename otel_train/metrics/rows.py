@@ -9,7 +9,7 @@ from pybase64 import b64decode
 
 from otel_train import schema
 from otel_train.metrics import logged
-from otel_train.metrics.meter import BATCHES, GPU, MAX_KEYS
+from otel_train.metrics.meter import BATCHES, GPU, HOST, MAX_KEYS
 from otel_train.metrics.summary import DatasetNames, Merged, Stats
 from otel_train.metrics.window import COUNTED, ITERATION, RANKS, TIMED
 from otel_train.runtime.guard import warn_once
@@ -53,8 +53,9 @@ def window_values(
         tflops = ours["profiler/tflops"] = _ratio(flops_per_token * rate / 1e12, ranks)
         ours["profiler/mfu"] = _ratio(tflops, peak_tflops)
     ours["profiler/ranks_reporting"] = ranks or None
-    for key, name in own.under(GPU):
-        ours |= {f"gpu/{name}_mean": own.mean(key), f"gpu/{name}_max": own.most(key)}
+    for key, _ in own.under(GPU) + own.under(HOST):
+        ours |= {f"{key}_mean": own.mean(key), f"{key}_max": own.most(key)}
+    ours["host/memory_free_min"] = own.least("host/memory_free")
     return known(ours) | {key: value for key, value in values.items() if ours.get(key) is None}
 
 

@@ -110,7 +110,7 @@ class RankSummary:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
         if (rows := self.rows) is not None:
             data = pybase64.b64encode_as_string(rows.packed.data)
-            fields["rows"] = (*rows[:-1], *rows.packed[:-1], data)
+            fields["rows"] = (*rows[:-1], *rows.packed[:4], data, rows.packed.notes)
         return orjson.dumps(fields)
 
     @classmethod
@@ -119,8 +119,8 @@ class RankSummary:
         fields = orjson.loads(line)
         fields["position"] = tuple(fields["position"])
         if rows := fields.get("rows"):
-            packed = PackedRows._make((*rows[4:-1], pybase64.b64decode(rows[-1], validate=True)))
-            fields["rows"] = RankRows._make((*rows[:4], packed))
+            rows[8] = pybase64.b64decode(rows[8], validate=True)
+            fields["rows"] = RankRows._make((*rows[:4], PackedRows._make(rows[4:])))
         return cls(**fields)
 
 

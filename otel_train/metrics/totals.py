@@ -10,6 +10,7 @@ from typing import Any
 from otel_train import schema
 from otel_train.cluster.resource import Resource
 from otel_train.metrics.timers import Timer
+from otel_train.sensors.host import HostReading
 from otel_train.sensors.nvml import GpuReading
 from otel_train.settings import Settings
 
@@ -22,8 +23,10 @@ class Totals:
     def __init__(self, settings: Settings, resource: Resource) -> None:
         self.settings, self.resource = settings, resource
         self.gpu: GpuReading | None = None
-        self.readings: deque[GpuReading] = deque(maxlen=1000)
-        """Those that no step has been given yet."""
+        self.gpu_readings: deque[GpuReading] = deque(maxlen=1000)
+        self.host_readings: deque[HostReading] = deque(maxlen=1000)
+        """These two hold the readings that no step has been given yet."""
+        self.host: dict[str, float] = {}
         self.hidden_waits: list[str] = []
         """The phases that have been found to hold waits without a span."""
         self.wandb_run: dict[str, Any] | None = None
@@ -54,10 +57,14 @@ class Totals:
     def add_reading(self, reading: GpuReading) -> None:
         with self.lock:
             self.gpu = reading
-            self.readings.append(reading)
+            self.gpu_readings.append(reading)
             self.temperature.extend(
                 [] if reading.temperature_c is None else [reading.temperature_c]
             )
+
+    def add_host_reading(self, reading: HostReading) -> None:
+        self.host = reading.values
+        self.host_readings.append(reading)
 
     def statistics(self) -> dict[str, Any]:
         """This rank's part of the summary files."""

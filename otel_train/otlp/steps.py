@@ -9,10 +9,13 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_train import schema
 from otel_train.diagnose.accounting import Accounting
+from otel_train.diagnose.notes import Notes
 from otel_train.diagnose.rows import PackedRows, Row, RowPacker, row_bytes
 from otel_train.otlp import attributes
 
 BATCH_ROWS = 250
+SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
+"""Only batches carry notes, which wait this long: a tenth of the run's age, within these."""
 
 
 class JournalRows:
@@ -22,7 +25,11 @@ class JournalRows:
     def __init__(self, accounting: Accounting, start_ns: int) -> None:
         self.new, self._batch = RowPacker(start_ns), RowPacker(start_ns)
         self._accounting = accounting
-        self._taken_until_ns = accounting.end_ns
+        self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
+
+    @property
+    def notes(self) -> Notes:
+        return self._batch.notes
 
     def add(self, row: Row) -> None:
         self.new.rows.append(row)
@@ -33,6 +40,11 @@ class JournalRows:
     ) -> tuple[ExportTraceServiceRequest | None, bool]:
         """Return what is new, if anything is, and whether a later batch will repeat it."""
         accounting, batch = self._accounting, batch or len(self._batch.rows) >= BATCH_ROWS
+        patience_ns = (accounting.end_ns - self._born_ns) // 10
+        patience_ns = min(max(patience_ns, SHORTEST_BATCH_NS), LONGEST_BATCH_NS)
+        batch |= self.notes.steps > 0 and accounting.end_ns - self._batched_until_ns >= patience_ns
+        if batch:
+            self._batched_until_ns = accounting.end_ns
         if not (batch or self.new.rows or self._taken_until_ns != accounting.end_ns):
             return None, True
         self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)
@@ -54,6 +66,8 @@ def encode(rows: PackedRows, resource: Mapping[str, Any]) -> ExportTraceServiceR
     span.attributes.add(key=schema.STEPS_COLUMNS).value.string_value = rows.columns
     span.attributes.add(key=schema.STEPS_FIRST_ROW).value.int_value = rows.first_row
     span.attributes.add(key=schema.STEPS_DATA).value.bytes_value = rows.data
+    if rows.notes:
+        span.attributes.add(key=schema.STEPS_NOTES).value.string_value = rows.notes
     return request
 
 
@@ -69,4 +83,5 @@ def decode(span: Span) -> PackedRows | None:
     start_ns, end_ns = span.start_time_unix_nano, span.end_time_unix_nano
     if not data or len(data) % row_bytes(columns) or not 0 < start_ns <= end_ns:
         return None
-    return PackedRows(columns, first_row, start_ns, end_ns, data)
+    notes = values[schema.STEPS_NOTES].string_value if schema.STEPS_NOTES in values else ""
+    return PackedRows(columns, first_row, start_ns, end_ns, data, notes)

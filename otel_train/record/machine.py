@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train import schema
+from otel_train.record import values
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
+from otel_train.record.samples import Sample
 from otel_train.record.state import CHECKPOINTS, LoopState
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
 from otel_train.sensors.cuda import Mark
+from otel_train.sensors.places import Place
 from otel_train.sensors.streams import Streams
 
 MAX_DEPTH = 100
@@ -40,7 +43,7 @@ _ADVICE = (
 
 
 class LoopMachine(LoopState):
-    """The only writer of the loop's state. Its public methods are the events, and a few questions."""
+    """The only writer of the loop's state. Its public methods are events, and a few questions."""
 
     hooked = False
     """Hooks report to it, so it looks for the iterations that nobody places."""
@@ -76,6 +79,14 @@ class LoopMachine(LoopState):
         """What is known of the GPU's streams, if one is in use."""
         return timeline.streams if (timeline := self.recorder.timeline) else None
 
+    def sample(self, place: Place, seconds: float) -> Sample:
+        """Where this loop stands, for a look at its stack. Any thread may ask."""
+        inside, paused = next(iter(self.recorder.stack[-1:]), None), self._paused.record
+        mark = timeline.last if (timeline := self.recorder.timeline) else None
+        return Sample(
+            now_ns(), place, seconds, inside, paused, paused.resumes if paused else 0, mark
+        )
+
     # Events from the hooks. Loaders, modules and optimizers are known by their ids.
 
     def hooks_on(self, *, opens_loop: bool = False) -> None:
@@ -98,6 +109,11 @@ class LoopMachine(LoopState):
             iteration.source = iteration.source or source
             iteration.new_pass |= first and iteration.source == source
         return self._open_phase(schema.DATALOADING, auto=True) if inside is None else None
+
+    def fetched(self, batch: Any) -> None:
+        """The open fetch has returned this."""
+        if self.iteration is not None and (count := values.count_samples(batch)) is not None:
+            self.iteration.fetched_samples = (self.iteration.fetched_samples or 0) + count
 
     def begin_forward(
         self, module: int, *, learns: bool, evaluates: bool, trained: bool, accessory: bool
@@ -141,6 +157,15 @@ class LoopMachine(LoopState):
         self._backward = self._open_phase(schema.BACKWARD, auto=True)
         return self._backward
 
+    def backward_from(self, loss: Any) -> None:
+        """The open backward pass begins at this tensor, which has one number."""
+        if (iteration := self.iteration) is not None and len(iteration.roots) < _MAX_BACKWARDS:
+            iteration.roots += (self.recorder.read(iteration, loss),)
+
+    def recompiled(self, function: Place, guard: str) -> None:
+        if (iteration := self.iteration) is not None and len(iteration.recompiles) < _MAX_HELD:
+            iteration.recompiles += ((function, guard),)
+
     def begin_step(self, optimizer: int) -> None:
         """An optimizer steps, until `end_step`. torch does not report the end if it raises."""
         if self._step is not None and not self._step.end_ns:
@@ -158,8 +183,10 @@ class LoopMachine(LoopState):
         elif self._step is not None:
             self._end(self._step)
 
-    def begin_scaled_step(self, optimizer: int) -> Record | None:
+    def begin_scaled_step(self, optimizer: int, *, scales: bool = True) -> Record | None:
         """A scaler's step ends the iteration even if it is skipped: if no `begin_step` follows."""
+        if self.iteration is not None:
+            self.iteration.scaled = scales
         return self._open_step(optimizer, {schema.SKIPPED: True})
 
     def end_compiled_step(self, function: int, forward: Record | None) -> None:
@@ -332,8 +359,8 @@ class LoopMachine(LoopState):
             warn_once(UNBALANCED, f"{forgotten.name!r} was never stopped, so it ends here")
             self._end(forgotten)
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        self._logs.add(values, self.iteration, self.validation)
+    def log(self, given: Mapping[str, Any]) -> None:
+        self._logs.add(given, self.iteration, self.validation)
 
     def set_step(self, step: int) -> None:
         self.next_step = step
@@ -363,7 +390,9 @@ class LoopMachine(LoopState):
             self._before_by_hand(schema.DATALOADING)
         loader.fetch = self._open_phase(schema.DATALOADING)
 
-    def end_batch(self, loader: LoaderPass, error: BaseException | None = None) -> None:
+    def end_batch(
+        self, loader: LoaderPass, error: BaseException | None = None, batch: Any = None
+    ) -> None:
         """The loader has answered, with `StopIteration` if it has no more."""
         if (fetch := loader.fetch) is None:
             return
@@ -377,6 +406,7 @@ class LoopMachine(LoopState):
                 self._discard(iteration)
             return
         loader.batches += 1
+        self.fetched(batch)
         if iteration is not None and not iteration.decided:
             self._make_training(iteration)
         self._end(fetch if error is None else iteration or fetch, error)

@@ -29,7 +29,7 @@ def use_device_times(record: Record) -> None:
     if not all(mark.time_ns for mark in _marks(record)):
         _keep_host_times(record)
     elif end is not None and end.time_ns:
-        record.host_ns = record.end_ns - record.start_ns
+        record.host_ns, record.host_end_ns = record.end_ns - record.start_ns, record.end_ns
         # A span that began before the GPU was in use has no mark at its start.
         if start is not None and start.time_ns:
             record.start_ns = start.time_ns

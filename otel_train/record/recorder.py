@@ -119,6 +119,7 @@ class Recorder:
 
     def resume(self, record: Record) -> None:
         """Open a paused record again, as if it had never ended."""
+        record.resumes += 1
         self.stack.append(record)
         if self._nvtx:
             self._start_range(record)
@@ -148,6 +149,13 @@ class Recorder:
             record.awaited = (self._awaited[-1],)
             self._awaited.clear()
         return copied
+
+    def read(self, record: Record, number: Any) -> Any:
+        """Return a tensor's one number, or a mark of it, for which `record` waits; else None."""
+        value = values.copy_tensor(number, 1, self._fetch)
+        if self._awaited:
+            record.awaited = (self._awaited.pop(),)
+        return value
 
     def use_device(self, *, timed: bool) -> cuda.DeviceTimeline | None:
         """Start following the GPU, if this process has begun to use one."""

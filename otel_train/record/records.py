@@ -11,6 +11,7 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.sensors.cuda import Mark
+from otel_train.sensors.places import Place
 
 now_ns = time.perf_counter_ns
 """The clock of all records. It is monotonic: a jump of the wall clock changes no duration."""
@@ -72,9 +73,12 @@ class Record:
     """Marks of the values that are still on their way from the device."""
     waits: int = 0
     """How many waits for other ranks have begun directly inside it."""
+    resumes: int = 0
+    """How often it was opened again after a pause."""
 
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
+    host_end_ns: int | None = None
     caught_up_ns: int = 0
     """For how long in it the device had caught up with the host."""
 
@@ -136,6 +140,16 @@ class Iteration(Record):
     logs: list[dict[str, Any]] | None = None
     taken: bool = False
     """The worker has read the logs, so later ones need a record of their own."""
+    fetched_samples: int | None = None
+    """The length of its batches."""
+    roots: tuple[Any, ...] = ()
+    """The values of the tensors that its backward passes began at, or marks of them."""
+    scaled: bool = False
+    """A `GradScaler` has multiplied those."""
+    recompiles: tuple[tuple[Place, str], ...] = ()
+    """Each function that was compiled again, with the guard that failed."""
+    allocated_bytes: int | None = None
+    """On the GPU, at its end."""
 
     # What has happened in it so far, from which the machine tells where it ends.
     found: bool = False

@@ -133,6 +133,8 @@ class LoopState:
                 traces.place_in_window(self.recorder, iteration, self.window)
         if outer is not None:
             outer.worked |= iteration.worked
+            if iteration.fetched_samples is not None:
+                outer.fetched_samples = (outer.fetched_samples or 0) + iteration.fetched_samples
             self._discard(iteration)
         else:
             self.window = traces.turn_window(self.recorder, iteration, self.window)
@@ -222,7 +224,8 @@ class LoopState:
         recorder, stack = self.recorder, self.recorder.stack
         self._paused.end()
         if recorder.timeline is not None:
-            iteration.set(schema.GPU_MEMORY_PEAK, recorder.timeline.memory_peak())
+            iteration.allocated_bytes, peak_bytes = recorder.timeline.memory()
+            iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
             recorder.poll_device()
         if recorder.timeline is not None and self._world_size > 1:
             if not recorder.times_device:

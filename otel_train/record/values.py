@@ -50,6 +50,18 @@ def arrived(value: Any) -> Any:
     return value
 
 
+def count_samples(batch: Any, depth: int = 3) -> int | None:
+    """The length of `input_ids`, or else of the first tensor in the batch."""
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0]) if isinstance(shape, tuple) else None
+    if isinstance(batch, Mapping):
+        batch = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
+    if not depth or not isinstance(batch, list | tuple):
+        return None
+    counts = (count_samples(part, depth - 1) for part in batch[:MAX_KEYS])
+    return next((count for count in counts if count is not None), None)
+
+
 def shortened(text: str, limit: int = MAX_TEXT) -> str:
     """Return `text`, visibly cut in the middle if it is over the limit."""
     if not text.isascii():
@@ -79,14 +91,14 @@ def _copy(value: Any, max_items: int, fetch: Fetch) -> Any:
         return shortened(value.decode(errors="backslashreplace"))
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.Tensor):
-        return _copy_tensor(value, max_items, fetch)
+        return copy_tensor(value, max_items, fetch)
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
         usable = value.dtype.kind in "biufUSO" and value.ndim <= 1 and value.size <= max_items + 1
         return _copy(value.tolist(), max_items, fetch) if usable else None
     return None
 
 
-def _copy_tensor(tensor: Any, max_items: int, fetch: Fetch) -> Any:
+def copy_tensor(tensor: Any, max_items: int, fetch: Fetch) -> Any:
     if hasattr(tensor, "to_local"):
         # Gathering a DTensor would be a collective.
         if not all(placement.is_replicate() for placement in tensor.placements):

@@ -8,6 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
 from otel_train import schema
+from otel_train.diagnose.code import KeptNotes
 from otel_train.diagnose.hangs import UNKNOWN, Alarm
 from otel_train.diagnose.rows import PackedRows
 from otel_train.otlp import steps
@@ -16,6 +17,7 @@ from otel_train.report.spans import RankSpans, whole_number
 from otel_train.report.spool import SpooledRows
 
 MOST_RANKS = 1 << 20
+NOTES_BYTES, NOTES_BYTES_A_RANK = 24 << 20, 1 << 20
 
 Address = tuple[str, str, int]
 """The run id, the launch id and the rank."""
@@ -37,6 +39,7 @@ class RankInput:
     rows: SpooledRows | None = None
     spans: RankSpans | None = field(default_factory=RankSpans)
     """None once the rank turns out to have a table, which makes them needless."""
+    notes: KeptNotes | None = None
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
     failure: RankFailure | None = None
     loop_end_s: float = 0.0
@@ -47,6 +50,10 @@ class RankInput:
         return default if value is None else value
 
     def add_rows(self, packed: PackedRows, spool: IO[bytes]) -> None:
+        if self.notes is None:
+            ranks = max(1, self.setting(schema.WORLD_SIZE, 1))
+            self.notes = KeptNotes(min(NOTES_BYTES // ranks, NOTES_BYTES_A_RANK))
+        self.notes.add(packed.first_row, packed.notes)
         if self.rows is None:
             self.rows = SpooledRows(spool, packed)
         else:

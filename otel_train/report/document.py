@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from otel_train.diagnose.findings import STATUSES
 from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 from otel_train.report.verdict import statements
@@ -10,15 +11,23 @@ from otel_train.report.verdict import statements
 
 def document(summary: RunReport, comparison: Comparison | None = None) -> dict[str, Any]:
     said = statements(summary)
-    table = summary.table
+    table, overview = summary.table, summary.overview
     fields = {
         "run_id": summary.run.id,
         "run_name": summary.run.name,
         "world_size": summary.world_size,
         "launches": len(summary.run.launches),
         "iterations": summary.iterations,
-        "status": said[0].status,
+        "status": min((each.status for each in said), key=STATUSES.index),
         "verdict": [statement.headline for statement in said],
+        "checked": summary.diagnosis.checked,
+        "throughput": asdict(overview.throughput),
+        "loss": asdict(overview.loss) if overview.loss else None,
+        "memory": asdict(overview.memory),
+        "code": {phase: list(map(asdict, places)) for phase, places in overview.code.items()},
+        "spans": {
+            name: {"mean": s, "share": s / table.step_s} for name, s in overview.spans.items()
+        },
         "phases": {p: {"mean": s, "share": s / table.step_s} for p, s in table.means.items()},
         "pauses": {name: {"count": n, "mean": s / n} for name, (n, s) in table.pauses.items()},
         "stragglers": [asdict(straggler) for straggler in summary.diagnosis.stragglers],

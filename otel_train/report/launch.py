@@ -1,6 +1,7 @@
 """Builds the table of steps of each launch of a run, from what its ranks have written."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Launch:
     progress: dict[int, Progress]
     alarms: list[Alarm]
     failures: list[RankFailure]
+    resources: list[dict[str, Any]]
+    """For each rank of the table."""
 
 
 def assemble(by_launch: dict[str, list[RankInput]]) -> list[Launch]:
@@ -57,6 +60,7 @@ def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: flo
     ranks = Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
     columns = max(cells // len(inputs), LEAST_COLUMNS)
     table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at)
+    table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
     for places, block in spool.blocks(spooled, names, columns // 4):
         table.add(places, block, names)
 
@@ -77,7 +81,8 @@ def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: flo
     alarms = [alarm for each in inputs for alarm in each.alarms.values()]
     failures = [each.failure for each in inputs if each.failure]
     time = goodput.launch_time(table, first_step)
-    return Launch(launch_id, min(world_size, MOST_RANKS), table, time, progress, alarms, failures)
+    world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
+    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
 
 
 def _first_step(spooled: SpooledRows, names: list[str]) -> int:

@@ -11,7 +11,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from otel_train import schema
 from otel_train.diagnose.accounting import ATTRIBUTES, Accounting
 from otel_train.diagnose.rows import PackedRows, RowPacker
-from otel_train.diagnose.timings import READINGS
+from otel_train.diagnose.timings import SPAN_READINGS
 from otel_train.otlp.attributes import as_dict
 from otel_train.record.records import Failure, Iteration, Record, Validation, ValidationPart
 
@@ -154,7 +154,7 @@ def _frame(
     iteration.step = step if step is not None and 0 <= step < 2**53 else -1
     iteration.failure = _UNFINISHED if cut or iteration.step < 0 else None
     pairs = zip(ATTRIBUTES, read, strict=True)
-    iteration.attributes = {key: number(v) if key in READINGS else v for key, v in pairs}
+    iteration.attributes = {key: number(v) if key in SPAN_READINGS else v for key, v in pairs}
     return iteration
 
 

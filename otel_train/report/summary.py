@@ -8,6 +8,7 @@ from otel_train.diagnose.diagnosis import Diagnosis, diagnose
 from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.hangs import find_hangs
 from otel_train.report.launch import Launch
+from otel_train.report.overview import Overview
 from otel_train.report.phases import PhaseTable
 from otel_train.report.run import Run
 
@@ -36,7 +37,9 @@ class RunReport:
         if self.missing_ranks:
             doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]
         found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]
-        self.diagnosis = Diagnosis(found, doubts)
+        last = diagnoses[-1] if diagnoses else Diagnosis()
+        self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked)
+        self.overview = Overview(next((x for x in launches[::-1] if x.table.steps), launches[-1]))
 
 
 def _missing_ranks(launch: Launch) -> set[int]:

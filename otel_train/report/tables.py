@@ -1,14 +1,17 @@
 """The report's tables as rows of text, shared by the terminal and the page."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from otel_train import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.goodput import Goodput
 from otel_train.report.baseline import Comparison
+from otel_train.report.overview import Overview
 from otel_train.report.summary import RunReport
 
 SMALLEST_SHARE = 0.005
+SMALLEST_PLACE, PLACES_A_PHASE = 0.02, 3
 SMALLEST_LOSS = 0.0005
 """Less would print as 0.0%."""
 LABELS = {
@@ -70,6 +73,49 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
         (at, n) for at, row in enumerate(shown) for n, p in columns if (row.rank, p) in blamed
     }
     return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
+
+
+def overview_lines(overview: Overview) -> list[str]:
+    rate, loss, memory = overview.throughput, overview.loss, overview.memory
+    rates = [
+        rate.samples_per_second and f"{wording.number(rate.samples_per_second)} samples/s",
+        rate.tokens_per_second and f"{wording.number(rate.tokens_per_second)} tokens/s",
+        rate.mfu and f"MFU {rate.mfu:.1%}",
+    ]
+    sizes = [
+        memory.host_bytes and f"{wording.size(memory.host_bytes)} on the host",
+        memory.workers_bytes and f"{wording.size(memory.workers_bytes)} in the loader's workers",
+        memory.gpu_bytes and f"{wording.size(memory.gpu_bytes)} on the GPU",
+    ]
+    losses = [loss and f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
+    parts: dict[str, list[Any]] = {"Throughput": rates, "Loss": losses, "Memory, at most": sizes}
+    known = {label: [each for each in words if each] for label, words in parts.items()}
+    return [f"{label}: {', '.join(words)}." for label, words in known.items() if words]
+
+
+def own_spans(summary: RunReport) -> Grid | None:
+    step_s = summary.table.step_s
+    rows = [
+        [n, wording.duration(s), f"{s / step_s:.0%}"] for n, s in summary.overview.spans.items()
+    ]
+    caption = "Their time is also in the phase around them."
+    return Grid(["your span", "per step", "share"], rows, caption=caption) if rows else None
+
+
+def code(summary: RunReport) -> Grid | None:
+    overview, step_s = summary.overview, summary.table.step_s
+    rows = [
+        [phase, str(place), wording.duration(place.seconds_per_step)]
+        for phase, places in overview.code.items()
+        for place in places[:PLACES_A_PHASE]
+        if place.seconds_per_step >= SMALLEST_PLACE * step_s
+    ]
+    caption = "From samples of the stack."
+    if overview.on_gpu:
+        caption += " A place is where the host was, while the GPU had no work from earlier phases."
+    return (
+        Grid(["phase", "where in the code", "per step"], rows, 2, caption=caption) if rows else None
+    )
 
 
 def pause_lines(summary: RunReport) -> list[str]:

@@ -13,6 +13,7 @@ from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
+_FOLDED = ("host", "where in the code", "your span")
 _SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
 _STYLES = dict.fromkeys((findings.HANG, findings.FAILURE, findings.STRAGGLER), "bold red")
 _STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
@@ -32,17 +33,22 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
 
     for statement in verdict.statements(summary):
         say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
-        for line in filter(None, (statement.evidence, statement.advice)):
+        for line in filter(None, (statement.evidence, statement.code, statement.advice)):
             say(line, indent=2)
         for line in verdict.innermost_frames(statement).splitlines():
             say(line, "dim", indent=2)
 
     console.print()
     say(verdict.title(summary), "bold")
+    for line in tables.overview_lines(summary.overview):
+        say(line)
     if summary.table.rows:
         _print_grid(console, tables.phases_by_rank(summary, MOST_ROWS))
     for line in tables.pause_lines(summary):
         say(line)
+    for grid in filter(None, (tables.own_spans(summary), tables.code(summary))):
+        console.print()
+        _print_grid(console, grid)
     if summary.goodput:
         console.print()
         say(tables.goodput_line(summary.goodput), "bold")
@@ -69,7 +75,7 @@ def _print_grid(console: Console, grid: tables.Grid) -> None:
     for column, header in enumerate(grid.headers):
         justify: JustifyMethod = "left" if column < grid.labels else "right"
         shown = _SHORT_HEADERS.get(header, header) if narrow else header
-        table.add_column(shown, justify=justify, overflow="fold", no_wrap=header != "host")
+        table.add_column(shown, justify=justify, overflow="fold", no_wrap=header not in _FOLDED)
     for row, cells in enumerate(grid.rows):
         styles = ("bold red" if (row, at) in grid.marked else "" for at in range(len(cells)))
         table.add_row(*map(Text, map(printable, cells), styles))

@@ -80,6 +80,8 @@ class Flusher:
     def close(self, timeout_s: float | None, *, exiting: bool) -> None:
         session, metrics = self._session, self._metrics
         session.watchdog.close()
+        if session.sampler is not None:
+            session.sampler.stop()
         self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if exiting else None))
         self._await_devices(timeout_s)
         for machine in session.machines:

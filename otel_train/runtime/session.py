@@ -1,7 +1,9 @@
 """One run in one process: makes the parts, and connects them."""
 
 import itertools
+import sys
 import threading
+import time
 from collections.abc import Callable
 
 from opentelemetry.trace import SpanContext
@@ -22,6 +24,8 @@ from otel_train.runtime.flusher import Flusher
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
 from otel_train.sensors import cuda
+from otel_train.sensors.places import place_of
+from otel_train.sensors.sampler import Sampler
 from otel_train.settings import Settings, run_folder
 
 _UNSETTLED_RECORDS = 1000
@@ -45,6 +49,8 @@ class Session:
         self.worker = Worker(self.tape, metrics.meter, self.destinations, resource, self._on_tick)
         self.watchdog = Watchdog(self)
         self.flusher = Flusher(self)
+        self.sampler = Sampler(self._sample, time.monotonic()) if settings.sample_stacks else None
+        self._stepping = False
 
     @property
     def busy(self) -> bool:
@@ -105,6 +111,11 @@ class Session:
         if self.membership.rank == 0 and self.settings.wandb and self.metrics.wandb is None:
             self.between_iterations = self.metrics.start_wandb(self.flusher.before_wandb_ends).pump
             self.between_iterations()
+        if not self._stepping:
+            self._stepping = True
+            self.metrics.host_sensors.watch(recorder.thread.native_id)
+            if self.sampler is not None:
+                self.sampler.born_s = time.monotonic()
         timeline = recorder.use_device(timed=self.settings.clock == "auto")
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
             self.resource.attributes.update(cuda.describe(timeline.index))
@@ -121,6 +132,13 @@ class Session:
         return self.worker.encoder.ids.context(record) if self.worker.encoder else None
 
     # From the background threads
+
+    def _sample(self, seconds: float) -> None:
+        machine = self.looping or next((each for each in self.machines if each.hooked), None)
+        if machine is not None:
+            frame = sys._current_frames().get(machine.recorder.thread.ident or 0)
+            if (place := place_of(frame)) is not None:
+                self.metrics.meter.observations.samples.append(machine.sample(place, seconds))
 
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)

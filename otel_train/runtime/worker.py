@@ -64,6 +64,7 @@ class Worker:
     def _work(self) -> None:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         if (encoder := self.encoder) is not None:
+            self._meter.observations.hear_workers()
             self._read(encoder, patient=not requests)
             while self.urgent:
                 self._meter.add(record := self.urgent.popleft())

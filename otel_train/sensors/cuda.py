@@ -94,11 +94,11 @@ class DeviceTimeline:
         """How many marks the device had not reached at the last `poll`."""
         return len(self._pending)
 
-    def memory_peak(self) -> int:
-        """Torch's running peak, which is the user's to reset."""
+    def memory(self) -> tuple[int, int]:
+        """The bytes of torch's tensors, and their running peak, which is the user's to reset."""
         # Unlike `max_memory_allocated`, this does not flatten and sort all of the statistics.
-        statistics = self._cuda.memory_stats_as_nested_dict(self.index)
-        return int(statistics["allocated_bytes"]["all"]["peak"])
+        allocated = self._cuda.memory_stats_as_nested_dict(self.index)["allocated_bytes"]["all"]
+        return int(allocated["current"]), int(allocated["peak"])
 
     def mark(self, *, computes: bool = False) -> Mark | None:
         """Set a mark after the training's work so far; None while a CUDA graph is captured.

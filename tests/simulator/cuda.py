@@ -222,7 +222,7 @@ def memory_allocated(index):
 
 
 def memory_stats_as_nested_dict(index):
-    return {"allocated_bytes": {"all": {"peak": gpu.peak_bytes}}}
+    return {"allocated_bytes": {"all": {"current": gpu.allocated_bytes, "peak": gpu.peak_bytes}}}
 
 
 def get_device_properties(index):

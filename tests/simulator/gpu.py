@@ -28,7 +28,7 @@ class SimulatedGpu:
         self.name, self.temperature, self.throttle_bits = name, temperature, throttle_bits
         self.index = self.current = index
         self.clock_rate = clock_rate
-        self.peak_bytes = 1 << 30
+        self.allocated_bytes = self.peak_bytes = 1 << 30
         self.device, self.calls, self.ranges = Device(), Counter(), []
         self.capture = self.default_stream = None
         names = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")

@@ -45,7 +45,7 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     for, stragglers aside: on the rest, the time is a wait in a collective."""
     if not evidence.timings.recorded(tuple(CAUGHT_UP.values())):
         return
-    timings = evidence.timings.of_rows(np.sort(np.concatenate(evidence.healthy)))
+    timings = evidence.timings.of_rows(evidence.healthy_rows)
     steps = timings.total(schema.STEP_PHASES)
     last = np.nan_to_num(timings.total(schema.WAIT_PHASES), nan=np.inf).argmin(axis=0)
     at_last = last[None, :], np.arange(timings.columns)[None, :]
@@ -87,6 +87,7 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
         seconds_per_step=idle_s,
         ranks=ranks,
         phase=phases[0] if len(phases) == 1 else None,
+        code=evidence.places(phases, idle_s, ranks=ranks),
     )
 
 

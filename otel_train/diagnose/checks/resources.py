@@ -29,18 +29,21 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         kind="input_bound",
         summary="The job is waiting for data.",
-        evidence=f"Dataloading takes {wording.duration(cost)} a step or more on most ranks; "
-        f"a typical step takes {wording.duration(step_s)}.",
+        evidence=f"Dataloading takes {evidence.part_of_a_step(cost)}"
+        + ("." if evidence.alone else ", or more, on most ranks."),
         advice=ADVICE["input"],
         seconds_per_step=cost,
         phase=schema.DATALOADING,
+        code=evidence.places((schema.DATALOADING,), cost),
     )
 
 
 def gc_pause(evidence: Evidence) -> Iterator[Finding]:
     """Find garbage collection that holds steps up; one rank's pause stops them all."""
     timings, step_s = evidence.timings, evidence.step_s
-    pauses = np.nan_to_num(robust.column_maxima(timings[schema.GC]))
+    # Compiling makes much garbage, and is then the cause.
+    collecting = np.where(timings[schema.COMPILE] > timings[schema.GC], 0, timings[schema.GC])
+    pauses = np.nan_to_num(robust.column_maxima(collecting))
     # A single collection is a stall, not a pattern.
     if (pauses.sum() - pauses.max()) / timings.columns < GC_SHARE * step_s:
         return
@@ -48,12 +51,16 @@ def gc_pause(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         kind="gc_pause",
         summary="Python's garbage collector is pausing the job.",
-        evidence=f"Collections on {wording.ranks(ranks)} add {wording.duration(pauses.mean())} "
+        evidence=f"Collections{evidence.on(ranks)} add {wording.duration(pauses.mean())} "
         "to the average step.",
         advice=ADVICE["gc"],
         seconds_per_step=float(pauses.mean()),
         ranks=ranks,
     )
+
+
+def has_sensors(evidence: Evidence) -> bool:
+    return any(map(evidence.timings.known, (schema.GPU_TEMPERATURE, *THROTTLED.values())))
 
 
 def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
@@ -72,7 +79,7 @@ def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
     hottest = np.fmax.reduce(timings[schema.GPU_TEMPERATURE][rows], axis=None)
     yield Finding(
         kind="gpu_throttled",
-        summary=f"GPU clocks are held down on {wording.ranks(ranks)}.",
+        summary=f"GPU clocks are held down{evidence.on(ranks)}.",
         evidence=f"They were throttled ({', '.join(reasons)}) in {THROTTLED_SHARE:.0%} of the "
         "steps or more" + ("." if np.isnan(hottest) else f", at up to {hottest:.0f} C."),
         advice="Check the cooling and the power supply with nvidia-smi -q -d PERFORMANCE. A power "

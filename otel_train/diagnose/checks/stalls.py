@@ -1,17 +1,23 @@
-"""The check for single steps that took far longer than usual."""
+"""Checks for steps that took far longer than usual: single ones, and patterns of them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
-from otel_train.diagnose.findings import Stall
-from otel_train.diagnose.losses import least_stall_s
+from otel_train.diagnose.findings import Finding, Stall
+from otel_train.diagnose.losses import least_stall_s, length
+from otel_train.diagnose.patterns import Pattern
 from otel_train.diagnose.timings import Floats
 
 MOST_STALLS = 5
+UNLIKE = 3
+"""A stall this many times as long as those of its pattern is also listed alone."""
+
+_LOADER_STARTS = (schema.DATALOADING, schema.BETWEEN, schema.OTHER)
 
 
 def stalls(evidence: Evidence) -> Iterator[Stall]:
@@ -27,18 +33,83 @@ def stalls(evidence: Evidence) -> Iterator[Stall]:
     shared = waits.min(axis=0) - robust.median(waits.min(axis=0))
     views.append((waiting, np.broadcast_to(shared, waits.shape)))
     longest = np.fmax(robust.column_maxima(views[1][1]), shared)
+    for pattern in evidence.patterns:
+        alike = np.isin(timings.first_steps, pattern.steps) & (longest < UNLIKE * pattern.seconds)
+        longest[alike] = 0
+    compiling = robust.column_maxima(timings[schema.COMPILE])
+    if np.count_nonzero(compiling > 0) > 1:
+        longest -= compiling
+    # By the steps around it, or a job that has slowed down would stall in each one.
+    usual = robust.local_medians(length(timings))
+    longest -= np.fmax(0, usual - evidence.step_s) * (not evidence.suspects)
     columns = np.flatnonzero(longest >= least_stall_s(evidence.step_s))
     for column in columns[np.argsort(-longest[columns])][:MOST_STALLS]:
         enough = longest[column] / 2
         phases, extra = next(view for view in views if (view[1][:, column] >= enough).any())
         row = np.nanargmax(extra[:, column])
         unusual = {p: timings[p][row, column] - robust.median(timings[p][row]) for p in phases}
-        yield Stall(
-            ranks=timings.ranks.numbers[extra[:, column] >= enough].tolist(),
-            phase=max(unusual, key=unusual.__getitem__),
-            step=int(timings.first_steps[column]),
-            seconds=float(extra[row, column]),
+        ranks = timings.ranks.numbers[extra[:, column] >= enough].tolist()
+        phase, step = max(unusual, key=unusual.__getitem__), int(timings.first_steps[column])
+        seconds, when = float(extra[row, column]), frozenset({step})
+        during = (phase, schema.COMPILE)
+        code = evidence.places(during, seconds, steps=when, ranks=ranks, beyond_usual=True)
+        yield Stall(ranks=ranks, phase=phase, step=step, seconds=seconds, code=code)
+
+
+def periodic_stall(evidence: Evidence) -> Iterator[Finding]:
+    for pattern in evidence.patterns:
+        if pattern.each_epoch:
+            yield _finding(evidence, pattern, "periodic_stall", "at the start of each epoch")
+        elif pattern.period:
+            yield _finding(evidence, pattern, "periodic_stall", f"every {pattern.period:,} steps")
+
+
+def frequent_stalls(evidence: Evidence) -> Iterator[Finding]:
+    for pattern in evidence.patterns:
+        if not (pattern.each_epoch or pattern.period):
+            yield _finding(evidence, pattern, "frequent_stalls", "again and again")
+
+
+def _finding(evidence: Evidence, pattern: Pattern, kind: str, when: str) -> Finding:
+    where = f" on {wording.ranks(pattern.ranks)}" if pattern.ranks else ""
+    steps = frozenset(pattern.steps.tolist())
+    each_s = pattern.seconds * pattern.stalls / len(steps)
+    # Workers start in `iter(loader)`, which no phase covers, and the first fetch waits for them.
+    phases = (pattern.phase, *(_LOADER_STARTS if pattern.each_epoch else ()))
+    places = evidence.places(phases, each_s, steps=steps, ranks=pattern.ranks, beyond_usual=True)
+    scale = pattern.seconds_per_step / each_s
+    return Finding(
+        kind=kind,
+        summary=f"Training stalls {when}, in {pattern.phase}.",
+        evidence=f"{wording.count(pattern.stalls, 'stall')}{where} took "
+        f"{wording.duration(pattern.seconds * pattern.stalls)}, {pattern.phase_share:.0%} of it in "
+        f"{pattern.phase}. That is {wording.duration(pattern.seconds)} each, and "
+        f"{wording.duration(pattern.seconds_per_step)} in the average step.",
+        advice=_advice(pattern),
+        seconds_per_step=pattern.seconds_per_step,
+        ranks=pattern.ranks,
+        phase=pattern.phase,
+        first_step=int(pattern.steps[0]),
+        code=[replace(each, seconds_per_step=each.seconds_per_step * scale) for each in places],
+    )
+
+
+def _advice(pattern: Pattern) -> str:
+    if pattern.each_epoch and pattern.phase in _LOADER_STARTS:
+        return (
+            "Give the DataLoader persistent_workers=True, so that its workers start and open their "
+            "data only once. If it has that, or no workers, move the code that runs once an epoch."
         )
+    if pattern.phase == schema.DATALOADING:
+        return (
+            "Some batches take far longer to load. Read ahead with more num_workers or a larger "
+            "prefetch_factor, or copy the data to a local disk."
+        )
+    if pattern.phase in schema.WAIT_PHASES:
+        return "Every rank waits in these steps. Look at the network, and at their collectives."
+    if pattern.period or pattern.each_epoch:
+        return "Do that work less often, or in a background thread or process."
+    return "Take what blocks there, such as a write to a disk or a server, out of the step."
 
 
 def _beyond_usual(evidence: Evidence, phases: tuple[str, ...]) -> Floats:

@@ -7,6 +7,7 @@ import numpy as np
 from otel_train import schema
 from otel_train.diagnose import episodes, robust, wording
 from otel_train.diagnose.causes import PeerComparison, causes
+from otel_train.diagnose.code import CodePlace, costliest
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
 from otel_train.diagnose.rows import ON_HOST
@@ -54,7 +55,16 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
         cause=cause.name,
         evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
         advice=cause.advice,
+        code=_code(evidence, suspect, comparison),
     )
+
+
+def _code(evidence: Evidence, suspect: Suspect, comparison: PeerComparison) -> list[CodePlace]:
+    timings, episode, numbers = evidence.timings, suspect.episode, evidence.timings.ranks.numbers
+    steps = range(timings.first_steps[episode.first], timings.last_steps[episode.last] + 1)
+    own = evidence.code.costs([numbers[suspect.row]], steps, suspect.phases)
+    peers = evidence.code.costs(numbers[comparison.peers], steps, suspect.phases) if own else None
+    return costliest(own, episode.excess_s, peers)
 
 
 def _beyond_peers(

@@ -35,6 +35,7 @@ _UNITS = {
     schema.METRIC_GPU_POWER: "W",
     schema.METRIC_GPU_MEMORY: "By",
     schema.METRIC_GPU_THROTTLED: "{state}",
+    **schema.HOST_READINGS,
 }
 _SUMS = {
     schema.METRIC_PHASE_TIME,
@@ -78,7 +79,7 @@ class OtlpSink(Background):
             request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
         for kind, holds in totals.findings.items():
             request.add(schema.METRIC_FINDING, holds, {schema.FINDING_KIND: kind})
-        for name, value in {**totals.gauges, **self._health()}.items():
+        for name, value in {**totals.gauges, **totals.host, **self._health()}.items():
             request.add(name, value)
         if (reading := totals.gpu) is not None:
             gpu = {schema.HW_ID: resource[schema.GPU_UUID], schema.HW_TYPE: "gpu"}

@@ -1,0 +1,36 @@
+"""Which ranks wait for a core, by the kernel's own count."""
+
+import numpy as np
+
+from otel_train import schema
+from otel_train.diagnose import robust
+from otel_train.diagnose.suspects import Suspect
+from otel_train.diagnose.timings import Floats, Timings
+
+WAIT_SHARE = 0.25
+"""Of the time."""
+MIN_READINGS = 3
+MIN_CPU = 0.2
+"""In cores. A thread that mostly sleeps waits a little at each waking, whatever it is given."""
+
+
+def waiting(timings: Timings, column: str = schema.HOST_CPU_WAIT) -> Floats:
+    """Return the share of the time that each rank typically waits; NaN with too few readings."""
+    readings = timings[column]
+    enough = np.count_nonzero(~np.isnan(readings), axis=1) >= MIN_READINGS
+    busy = robust.row_means(timings[schema.HOST_CPU]) >= MIN_CPU
+    return np.where(enough, robust.row_medians(readings) * busy, np.nan)
+
+
+def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:
+    """Drop the ranks that only lose a race for cores, which their host's other ranks are in too."""
+    if not suspects or not timings.recorded((schema.HOST_CPU_WAIT,)):
+        return suspects
+    shares, hosts = waiting(timings), np.array(timings.ranks.hosts)
+
+    def lost_the_race(suspect: Suspect) -> bool:
+        neighbours = (hosts == hosts[suspect.row]) & (np.arange(len(hosts)) != suspect.row)
+        racing = shares[suspect.row] >= WAIT_SHARE and (shares[neighbours] >= WAIT_SHARE / 2).any()
+        return bool(racing and suspect.episode.excess_s <= shares[suspect.row] * step_s)
+
+    return [each for each in suspects if not lost_the_race(each)]

@@ -1,0 +1,144 @@
+"""Finds the slow steps that belong together: at each epoch's start, every n steps, or just many."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_train import schema
+from otel_train.diagnose import robust, rows
+from otel_train.diagnose.timings import Flags, Floats, Ints, Timings
+
+LARGE = (2.0, 0.1)
+SMALL = (0.5, 0.02)
+"""How much longer than usual a slow step is: in steps, and at least in seconds. Small ones count
+only if they are regular."""
+MOST = 0.7
+MIN_FREQUENT = 5
+MIN_SHARE = 0.03
+"""Of the time. A pattern that costs less is left to the list of single stalls."""
+MOST_FREQUENT_SHARE = 0.2
+"""Of the steps. More slow ones than this are how the job runs, and no stalls."""
+ASSUMED_WORKERS = 8
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Pattern:
+    steps: Ints
+    """All slow steps. Neighbours are one stall."""
+    stalls: int
+    seconds: float
+    """What a stall takes on average, beyond the usual step."""
+    seconds_per_step: float
+    phase: str
+    phase_share: float
+    ranks: list[int]
+    """Those on which most of the stalls were, if that is not all."""
+    period: int | None = None
+    each_epoch: bool = False
+
+
+def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern]:
+    """Return a regular pattern, and one of the other stalls, if there are any. `steps` has single
+    steps of the stretch `whole`. Compiling and garbage collection have checks of their own."""
+    own = steps.total(steps.visible(schema.WORK_PHASES)) - steps.total(schema.INTERRUPTIONS)
+    shared = np.fmin.reduce(steps.total(schema.WAIT_PHASES + steps.hidden_phases()), axis=0)
+    length = robust.column_maxima(own[healthy]) + shared
+    usual = robust.local_medians(length)
+    extra, found = np.nan_to_num(length - usual), []
+    large, small = (
+        extra >= np.maximum(times * usual, least_s) for times, least_s in (LARGE, SMALL)
+    )
+    if np.count_nonzero(small) < 2:
+        return []
+
+    def describe(slow: Flags, rate: float, period: int | None, each_epoch: bool) -> Pattern:
+        stalls = np.count_nonzero(_starts(slow, steps))
+        seconds = float(extra[slow].sum() / stalls)
+        phase, share, ranks = _shared_by(steps, healthy, own, slow)
+        return Pattern(
+            steps=steps.first_steps[slow],
+            stalls=int(stalls),
+            seconds=seconds,
+            seconds_per_step=seconds * rate,
+            phase=phase,
+            phase_share=share,
+            ranks=ranks,
+            period=period,
+            each_epoch=each_epoch,
+        )
+
+    new_epoch = (steps[rows.NEW_EPOCH] > 0).any(axis=0)
+    for slow in (large, small):
+        starts = _starts(slow, steps)
+        if (hit := starts & new_epoch).sum() >= max(2, MOST * new_epoch.sum()):
+            rate = robust.mean(robust.column_maxima(whole[rows.NEW_EPOCH]))
+            found.append(describe(_whole_stalls(slow, starts, hit), rate, None, True))
+        elif regular := _period(starts, steps.first_steps):
+            period, hit = regular
+            found.append(describe(_whole_stalls(slow, starts, hit), 1 / period, period, False))
+        if found:
+            large = large & ~np.isin(steps.first_steps, found[0].steps)
+            break
+    count = np.count_nonzero(_starts(large, steps))
+    if count >= MIN_FREQUENT and large.mean() <= MOST_FREQUENT_SHARE:
+        found.append(describe(large, count / (whole.columns * whole.steps_per_column), None, False))
+    least_s = MIN_SHARE * robust.median(usual)
+    return [p for p in found if p.seconds_per_step >= least_s and not _workers_turns(p, whole)]
+
+
+def _starts(slow: Flags, steps: Timings) -> Flags:
+    follows = np.concatenate([[False], slow[:-1] & (np.diff(steps.first_steps) == 1)])
+    starts: Flags = slow & ~follows
+    return starts
+
+
+def _whole_stalls(slow: Flags, starts: Flags, chosen: Flags) -> Flags:
+    """Return the slow steps of the stalls whose starts are `chosen`."""
+    number = np.cumsum(starts)
+    return slow & np.isin(number, number[chosen])
+
+
+def _period(starts: Flags, numbers: Ints) -> tuple[int, Flags] | None:
+    """Return n if most stalls come every n steps, and most such steps have one; and those."""
+    at = numbers[starts]
+    if len(at) < 3:
+        return None
+    period = _commonest(np.diff(at))
+    if period < 2:
+        return None
+    on_grid = numbers % period == _commonest(at % period)
+    hit = starts & on_grid
+    # Three stalls can be evenly spaced by chance, so those must also fill the whole stretch.
+    due = on_grid & (numbers >= (numbers[hit][0] if hit.sum() > 3 else 0))
+    return (period, hit) if hit.sum() >= max(3, MOST * len(at), MOST * due.sum()) else None
+
+
+def _commonest(values: Ints) -> int:
+    distinct, counts = np.unique(values, return_counts=True)
+    return int(distinct[counts.argmax()])
+
+
+def _shared_by(
+    steps: Timings, healthy: Ints, own: Floats, slow: Flags
+) -> tuple[str, float, list[int]]:
+    """Return the phase that holds most of these steps' extra time, its share, and the ranks."""
+    longest = healthy[np.nan_to_num(own[healthy][:, slow]).argmax(axis=0)]
+    extra_s = {}
+    for phase in schema.STEP_PHASES:
+        table = steps[phase]
+        extra = table[:, slow] - robust.row_medians(table)[:, None]
+        waits = phase in schema.WAIT_PHASES
+        at = np.fmin.reduce(extra, axis=0) if waits else extra[longest, np.arange(len(longest))]
+        extra_s[phase] = max(0.0, float(np.nansum(at)))
+    phase = max(extra_s, key=extra_s.__getitem__)
+    by_rank = np.nansum(own[:, slow] - robust.row_medians(own)[:, None], axis=1)[healthy]
+    some = healthy[by_rank >= by_rank.max() / 2]
+    everyone = len(some) == len(healthy) or phase in schema.WAIT_PHASES
+    ranks = [] if everyone else steps.ranks.numbers[some].tolist()
+    return phase, extra_s[phase] / (sum(extra_s.values()) or 1.0), ranks
+
+
+def _workers_turns(pattern: Pattern, whole: Timings) -> bool:
+    """n workers that cannot keep up deliver n batches at a time. That is `input_bound`."""
+    workers = np.nan_to_num(robust.median(whole[schema.HOST_WORKERS]), nan=ASSUMED_WORKERS)
+    return pattern.phase == schema.DATALOADING and (pattern.period or np.inf) <= workers

@@ -1,0 +1,54 @@
+"""A look at the training thread's stack, and the phase that it turns out to belong to."""
+
+import functools
+import linecache
+import re
+from typing import NamedTuple
+
+from otel_train import schema
+from otel_train.record.records import Iteration, Record
+from otel_train.sensors.cuda import Mark
+from otel_train.sensors.places import Place
+
+_READS_A_RESULT = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
+
+
+class Sample(NamedTuple):
+    time_ns: int
+    place: Place
+    seconds: float
+    inside: Record | None
+    paused: Record | None
+    """A forward whose last call had returned. If it went on afterwards, the sample is in it."""
+    resumes: int
+    mark: Mark | None
+    """The last that was set on the GPU."""
+
+    def phase(self) -> str:
+        """Call this once its step has ended. A pause outranks the phases inside it."""
+        resumed = self.paused is not None and self.paused.resumes > self.resumes
+        record, found = self.paused if resumed else self.inside, None
+        while record is not None:
+            if record.void:
+                pass
+            elif record.name in schema.PAUSES:
+                return record.name
+            elif isinstance(record, Iteration):
+                if record.validation is not None:
+                    return schema.VALIDATION_LOOP
+                return found or schema.OTHER
+            elif found is None and record.name in (*schema.STEP_PHASES, schema.COMPILE):
+                found = record.name
+            record = record.parent
+        return found or schema.BETWEEN
+
+    def waits_for_gpu(self) -> bool:
+        """Whether the GPU was still at earlier work, or the line only reads a result from it."""
+        if self.mark is None:
+            return False
+        return (self.mark.time_ns or 0) > self.time_ns or _reads_a_result(self.place)
+
+
+@functools.lru_cache(4096)
+def _reads_a_result(place: Place) -> bool:
+    return bool(_READS_A_RESULT.search(linecache.getline(place.file, place.line)))

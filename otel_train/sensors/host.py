@@ -1,0 +1,101 @@
+"""Reads the memory and the CPU of a rank and its workers, from a thread of its own."""
+
+import contextlib
+import multiprocessing.process
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from otel_train import schema
+from otel_train.runtime.background import Background
+from otel_train.sensors.cgroups import Limits
+
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.25, 5.0
+READINGS_PER_AGE = 20
+_BUSY_SHARE = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class HostReading:
+    since_ns: int
+    taken_ns: int
+    values: dict[str, float]
+    """By the names of `schema.HOST_READINGS`. One that this system does not have is absent."""
+
+
+class HostSensors(Background):
+    def __init__(self, on_reading: Callable[[HostReading], None]) -> None:
+        self._on_reading = on_reading
+        self._training_thread: int | None = None
+        self._born_s = self._cpu_s = 0.0
+        self._limits: Limits | None = None
+        self._read_ns = 0
+        self._threads: dict[tuple[int, int], tuple[int, int]] = {}
+        super().__init__("host", self._sample)
+
+    def watch(self, native_thread_id: int | None) -> None:
+        """Start, once. That thread is the one that trains."""
+        if self._training_thread is None:
+            self._training_thread, self._born_s = native_thread_id, time.monotonic()
+            self.wake()
+
+    def _sample(self) -> None:
+        age_s = time.monotonic() - self._born_s
+        self.period_s = min(max(age_s / READINGS_PER_AGE, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
+        self._limits = limits = self._limits or Limits()
+        workers, own = _workers(), psutil.Process()
+        since_ns, self._read_ns = self._read_ns, time.perf_counter_ns()
+        values = self._cpu(own.pid, list(workers), self._read_ns - since_ns) | {
+            schema.HOST_MEMORY: own.memory_info().rss,
+            schema.HOST_WORKERS_MEMORY: sum(workers.values()),
+            schema.HOST_MEMORY_FREE: limits.free_bytes(),
+            schema.HOST_WORKERS: len(workers),
+            schema.HOST_CORES: limits.cores(),
+        }
+        if since_ns:
+            self._on_reading(HostReading(since_ns, self._read_ns, values))
+
+    def _cpu(self, own: int, workers: list[int], elapsed_ns: int) -> dict[str, float]:
+        before, self._threads = self._threads, _scheduled_ns([own, *workers])
+        before_s, self._cpu_s = self._cpu_s, time.process_time()
+        if not self._threads:
+            return {schema.HOST_CPU: (self._cpu_s - before_s) * 1e9 / elapsed_ns}
+        ran, waited = {}, {}
+        for key, (ran_ns, waited_ns) in self._threads.items():
+            ran_before_ns, waited_before_ns = before.get(key, (0, 0))
+            ran[key] = max(0, ran_ns - ran_before_ns) / elapsed_ns
+            waited[key] = max(0, waited_ns - waited_before_ns) / elapsed_ns
+        workers_waited = sum(share for (pid, _), share in waited.items() if pid != own)
+        return {
+            schema.HOST_CPU: sum(ran.values()),
+            schema.HOST_CPU_WAIT: min(1.0, waited.get((own, self._training_thread or 0), 0.0)),
+            schema.HOST_WORKERS_WAIT: min(1.0, workers_waited / max(1, len(workers))),
+            schema.HOST_THREADS: sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran),
+        }
+
+
+def _workers() -> dict[int, int]:
+    """Return the resident bytes of the children that `multiprocessing` has started, by pid."""
+    found = {}
+    # The public `active_children` would reap them, and psutil's would read every process's file.
+    for child in multiprocessing.process._children.copy():  # type: ignore[attr-defined]
+        with contextlib.suppress(ValueError, psutil.Error):
+            if child.pid and (resident := psutil.Process(child.pid).memory_info().rss):
+                found[child.pid] = resident
+    return found
+
+
+def _scheduled_ns(pids: list[int]) -> dict[tuple[int, int], tuple[int, int]]:
+    """Return how long each thread has run, and has waited for a core. Only Linux says."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                path = f"/proc/{pid}/task/{thread}/schedstat"
+                with contextlib.suppress(OSError, ValueError), open(path, "rb", 0) as file:
+                    ran_ns, waited_ns, _ = file.read(100).split()
+                    found[pid, int(thread)] = int(ran_ns), int(waited_ns)
+    return found

@@ -1,0 +1,71 @@
+"""Reduces a stack to the one place that a user would look at. It reads no variable."""
+
+import enum
+import functools
+import os
+import re
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_DEMO = os.path.join(_PACKAGE, "cli", "demo.py")
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_GENERATED = re.compile(r"<(?!ipython|stdin|python-input)|.*[/\\]torchinductor_")
+_PLUMBING = re.compile(r"_wrapped_call_impl|_call_impl|decorate_context|_?wrap(ped|per)|inner|_fn")
+_TRAINER_ENTRIES = frozenset({"train", "fit", "learn"})
+_LONGEST_NAME = 200
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+    calls: str | None
+    """The library's function that it was in, if that is written in Python."""
+
+
+class _Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    BASE = enum.auto()
+    """torch and Python itself, whose frames say the least."""
+    OURS = enum.auto()
+
+
+def place_of(frame: FrameType | None, outermost: FrameType | None = None) -> Place | None:
+    """Return the user's innermost frame inside `outermost`, unless that only starts a trainer.
+    Then it is a library's."""
+    callee: FrameType | None = None
+    library: tuple[FrameType, FrameType | None] | None = None
+    base: FrameType | None = None
+    while frame is not None and frame is not outermost:
+        origin, code = _origin(frame.f_code.co_filename), frame.f_code
+        if origin is _Origin.USER:
+            return _place(frame, callee)
+        if origin is _Origin.LIBRARY and code.co_name in _TRAINER_ENTRIES and library is not None:
+            break
+        if origin is not _Origin.OURS and not _PLUMBING.fullmatch(code.co_name):
+            if origin is _Origin.LIBRARY and library is None:
+                library = frame, callee
+            callee, base = frame, base or frame
+        frame = frame.f_back
+    if library is not None:
+        return _place(*library)
+    return None if base is None else _place(base, None)
+
+
+@functools.lru_cache(4096)
+def _origin(file: str) -> _Origin:
+    if file.startswith(_PACKAGE) and file != _DEMO:
+        return _Origin.OURS
+    if (installed := _INSTALLED.match(file)) and file != _DEMO:
+        return _Origin.BASE if file[installed.end() :].startswith("torch/") else _Origin.LIBRARY
+    return _Origin.BASE if file.startswith(_STANDARD) or _GENERATED.match(file) else _Origin.USER
+
+
+def _place(frame: FrameType, callee: FrameType | None) -> Place:
+    code = frame.f_code
+    calls = callee and getattr(callee.f_code, "co_qualname", callee.f_code.co_name)[:_LONGEST_NAME]
+    return Place(code.co_filename, frame.f_lineno or 0, code.co_name[:_LONGEST_NAME], calls or None)

@@ -1,0 +1,95 @@
+"""A loader's workers sample their own stacks, and send the places to their rank.
+
+A spawned worker imports this module, so it imports little.
+"""
+
+import contextlib
+import functools
+import importlib
+import json
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from otel_train.runtime.guard import contained
+from otel_train.sensors.places import Place, place_of
+from otel_train.sensors.sampler import Sampler
+
+LOOP = "_worker_loop"
+_SEND_EVERY_S = 1.0
+_MOST_PLACES = 20
+_DATAGRAM_BYTES = 1 << 16
+
+_loops: dict[str, Callable[..., None]] = {}
+"""The functions that we have replaced, by module. A spawned worker finds none, and needs none."""
+
+
+@functools.cache
+def _channel() -> tuple[socket.socket, socket.socket]:
+    """One for the process, as persistent workers outlive a run. Neither end ever blocks."""
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    for end in ends:
+        end.setblocking(False)
+    return ends
+
+
+def sampled(module: str, loop: Callable[..., None], born_s: float) -> Callable[..., None]:
+    """Return a stand-in for the workers' function `loop` of that module. It can be pickled."""
+    _loops[module] = loop
+    return functools.partial(_run_worker, module, _channel()[1], born_s)
+
+
+def received() -> Iterator[tuple[Place, float]]:
+    """Yield what the workers have sent since the last call."""
+    with contextlib.suppress(BlockingIOError):
+        while _loops:
+            for *place, seconds in json.loads(_channel()[0].recv(_DATAGRAM_BYTES)):
+                yield Place(*place), seconds
+
+
+def _run_worker(module: str, channel: socket.socket, born_s: float, *args: Any) -> None:
+    loop = _loops.get(module) or getattr(importlib.import_module(module), LOOP)
+    sampler = None
+    with contained("a loader's worker"):
+        sampler = _WorkerSampler(channel, born_s, workers=args[11])
+    try:
+        loop(*args)
+    finally:
+        if sampler is not None:
+            sampler.close()
+
+
+class _WorkerSampler:
+    def __init__(self, channel: socket.socket, born_s: float, workers: int) -> None:
+        channel.setblocking(False)
+        self._channel, self._thread = channel, threading.get_ident()
+        self._seconds: Counter[Place] = Counter()
+        self._sent_s = time.monotonic()
+        # Together they take half as many samples as their rank.
+        self._sampler = Sampler(self._take, born_s, slower=2 * workers)
+
+    def close(self) -> None:
+        self._sampler.stop(0)
+        self._send()
+
+    def _take(self, seconds: float) -> None:
+        frame = innermost = sys._current_frames().get(self._thread)
+        callee = None
+        while frame is not None and frame.f_code.co_name != LOOP:
+            frame, callee = frame.f_back, frame
+        # A worker that waits for its next index has nothing to do.
+        working = frame is not None and callee is not None and callee.f_code.co_name != "get"
+        if working and (place := place_of(innermost, frame)) is not None:
+            self._seconds[place] += seconds  # type: ignore[assignment]
+        if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
+            self._send()
+
+    def _send(self) -> None:
+        found, self._seconds, self._sent_s = self._seconds, Counter(), time.monotonic()
+        if places := [(*place, seconds) for place, seconds in found.most_common(_MOST_PLACES)]:
+            with contextlib.suppress(OSError):
+                self._channel.send(json.dumps(places).encode())
