@@ -1,4 +1,4 @@
-"""How often the report names the planted rank and phase, and how often it blames a healthy job.
+"""How often the report names the planted rank and phase, and how often a healthy job alarms it.
 
 Each job is simulated, written as OTLP spans and put through the whole report.
 Run as `python -m benchmarks.diagnosis`; it fails if a target is missed.
@@ -24,6 +24,8 @@ STEPS = 100
 RANKS = (2, 3, 4, 8, 16, 32, 64, 128, 256)
 NOISE = 0.03
 SPIKES = 0.005
+DRIFT, DRIFT_STEPS = 0.05, 50
+WANDER, WANDER_STEPS = 0.01, 5
 SIZES = ((0.0, 0.03), (0.03, 0.05), (0.05, 0.1), (0.1, 0.3), (0.3, np.inf))
 FOUND_TARGET = 0.95
 BLAMED_TARGET = 0.01
@@ -38,6 +40,14 @@ class Case:
     """How much longer the fault makes the steps from its onset."""
 
 
+def _wandering(rng: np.random.Generator, shape: tuple[int, int], size: float, steps: int):
+    """Return noise of that standard deviation, which takes about so many steps to forget itself."""
+    noise, kept = rng.normal(0, size, shape), np.exp(-1 / steps)
+    for step in range(1, shape[1]):
+        noise[:, step] = kept * noise[:, step - 1] + np.sqrt(1 - kept**2) * noise[:, step]
+    return noise
+
+
 def case(seed: int) -> Case:
     rng = np.random.default_rng([seed, 1])
     scale = 10 ** rng.uniform(-0.5, 1.5)
@@ -49,6 +59,11 @@ def case(seed: int) -> Case:
     speeds = rng.normal(1, 0.003, (ranks, 1))
     for table in job.work.values():
         table *= speeds
+    # Nor do they keep their speed: all drift together, and each wanders a little by itself.
+    together = _wandering(rng, (1, STEPS), DRIFT, DRIFT_STEPS)
+    alone = _wandering(rng, (ranks, STEPS), WANDER, WANDER_STEPS)
+    for table in job.work.values():
+        table *= np.exp(together + alone)
     if seed % 3 == 0:
         return Case(job)
 
@@ -68,14 +83,17 @@ def main() -> int:
 
     faulty, found, onset_errors = Counter(), Counter(), []
     healthy = blamed = 0
+    alarms: Counter[str] = Counter()
     seeds = range(options.first_seed, options.first_seed + options.jobs)
     for seed in track(seeds, "Diagnosing", console=Console(file=sys.stderr), transient=True):
         planted = case(seed)
         with contextlib.redirect_stderr(io.StringIO()):
-            stragglers = report_of(ranks_of(planted.job))["stragglers"]
+            report = report_of(ranks_of(planted.job))
+        stragglers = report["stragglers"]
         if planted.fault is None:
             healthy += 1
-            blamed += bool(stragglers)
+            blamed += report["status"] != "healthy"
+            alarms.update(each.get("kind", "straggler") for each in stragglers + report["findings"])
             continue
         size = next(size for size in SIZES if planted.slowdown < size[1])
         faulty[size] += 1
@@ -91,8 +109,8 @@ def main() -> int:
     hits, jobs = (sum(counts[size] for size in SIZES[1:]) for counts in (found, faulty))
     print(f"3% or more: {hits} of {jobs}, {hits / jobs:.1%} (target: {FOUND_TARGET:.0%} or more)")
     print(
-        f"healthy jobs with a rank blamed: {blamed} of {healthy}, {blamed / healthy:.1%} "
-        f"(target: {BLAMED_TARGET:.0%} or less)"
+        f"healthy jobs with any alarm: {blamed} of {healthy}, {blamed / healthy:.1%} "
+        f"(target: {BLAMED_TARGET:.0%} or less) {dict(alarms)}"
     )
     print(f"first step right to within 2 steps: {np.mean(np.array(onset_errors) <= 2):.1%}")
     return int(hits < FOUND_TARGET * jobs or blamed > BLAMED_TARGET * healthy)

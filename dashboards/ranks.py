@@ -13,6 +13,32 @@ GPU_READINGS = [
     ("GPU memory", "bytes", "hw_gpu_memory_usage_bytes"),
 ]
 
+HOST_READINGS = [
+    ("Host memory", "bytes", "train_host_memory_bytes", "What the rank's process holds."),
+    (
+        "Workers' memory",
+        "bytes",
+        "train_host_workers_memory_bytes",
+        "The sum over its loader's workers. Pages that they share count once for each.",
+    ),
+    ("Free memory", "bytes", "train_host_memory_free_bytes", "Under the nearest limit."),
+    ("CPU use", "none", "train_host_cpu", "In cores, with its workers."),
+    (
+        "Waiting for a core",
+        "percentunit",
+        "train_host_cpu_wait_ratio",
+        "The share of the time in which the training thread could run, and had no core.",
+    ),
+    (
+        "Workers waiting for a core",
+        "percentunit",
+        "train_host_workers_wait_ratio",
+        "The same for the average worker.",
+    ),
+    ("Busy threads", "none", "train_host_threads", "Of the rank and its workers."),
+    ("Cores", "none", "train_host_cores", "Those that the rank may use, and may have to share."),
+]
+
 
 def build() -> Dashboard:
     board = frame("otel-train-ranks", "Ranks")
@@ -53,6 +79,10 @@ def build() -> Dashboard:
             "rank that takes longest."
         )
         board.with_panel(rank_heat_map(phase, about, "s", queries.per_step((phase,))))
+
+    board.with_row(Row("Hosts"))
+    for title, unit, metric, about in HOST_READINGS:
+        board.with_panel(rank_heat_map(title, about, unit, queries.by_rank(metric)))
 
     board.with_row(Row("GPU health"))
     for title, unit, metric in GPU_READINGS:

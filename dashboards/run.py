@@ -39,6 +39,17 @@ def build() -> Dashboard:
             f"max({latest('train_straggler_rank')})",
         ),
     ]
+    headline.append(
+        lines(
+            "Findings",
+            "1 while the live diagnosis has that finding. Rank 0's log and `otel-train report` "
+            "have the evidence and the advice. Empty: there has been none.",
+            "none",
+            {"{{train_finding_kind}}": f"max by (train_finding_kind) ({latest('train_finding')})"},
+        )
+        .min(0)
+        .span(24)
+    )
     speed = [
         by_phase(
             stacked(

@@ -72,6 +72,25 @@ groups:
             Rank {{ $labels.train_rank }} on {{ $labels.host_name }} works
             {{ $value | humanizePercentage }} of a step longer than the median rank of its stage.
 
+      - alert: RunHasFinding
+        expr: |
+          max by (job, train_run_id, train_finding_kind)
+            (last_over_time(train_finding{train_finding_kind!="nonfinite_loss"}[1m])) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.train_run_id }} has the finding {{ $labels.train_finding_kind }}.
+
+      - alert: LossNotFinite
+        expr: |
+          max by (job, train_run_id)
+            (last_over_time(train_finding{train_finding_kind="nonfinite_loss"}[1m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: The loss of run {{ $labels.train_run_id }} is NaN or infinite.
+
       # The software power cap, `power`, is where a busy GPU is meant to run.
       - alert: GpuThrottled
         expr: |

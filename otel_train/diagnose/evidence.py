@@ -40,7 +40,9 @@ class Evidence:
         slow = [suspect.row for suspect in self.suspects]
         self.healthy = [np.setdiff1d(rows, slow) for rows in groups]
         """The other rows, in groups that do the same work."""
-        self.healthy_rows = np.sort(np.concatenate(self.healthy))
+        rows = np.sort(np.concatenate(self.healthy))
+        self.healthy_rows = rows if rows.size else np.arange(len(timings.ranks.numbers))
+        """Those in one list; or all, if each has been slow at some time."""
         self.patterns = find_patterns(single_steps, self.healthy_rows, timings)
         self._total = functools.cache(timings.total)
         self._slowest: dict[tuple[str, ...], Floats] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from otel_train.diagnose import goodput, rows
 from otel_train.diagnose.code import KeptNotes
 from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
-from otel_train.diagnose.findings import Finding, Statement, Straggler
+from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Statement, Straggler
 from otel_train.diagnose.rows import PackedRows
 from otel_train.diagnose.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.timings import Ranks
@@ -99,6 +99,8 @@ class LiveDiagnosis:
         self.goodput = spent.ratio if spent else None
         self._follow_straggler(diagnosis.stragglers)
         self._follow_findings(diagnosis.findings, last)
+        if not (table.last_nonfinite >= self._last_steps[0]).any():
+            self.kinds.discard(NONFINITE_LOSS)
         for stall in diagnosis.stalls:
             statement = stall.statement(alone=len(table.ranks.hosts) == 1)
             self._announce(stall.step, statement, loud=stall.seconds >= ONCE_S)
@@ -132,10 +134,11 @@ class LiveDiagnosis:
         """Announce a finding once it has held twice in a row, and not again while it hovers."""
         kinds = {finding.kind for finding in findings}
         for kind in self.kinds - kinds - self._found_before:
-            del self._announced[kind]
+            self._announced.pop(kind, None)
         self.kinds &= kinds | self._found_before
         for finding in findings:
-            if (again := finding.kind in self._found_before) or last:
+            again = finding.kind in self._found_before or finding.kind == NONFINITE_LOSS
+            if again or last:
                 self.kinds.add(finding.kind)
                 cost_s = (finding.seconds_per_step or np.inf) * self._table.steps
                 loud = cost_s >= (TRIFLING_S if again else ONCE_S)

@@ -14,6 +14,9 @@ SMALL = (0.5, 0.02)
 only if they are regular."""
 MOST = 0.7
 MIN_FREQUENT = 5
+RANKS_RATE, HUGE = 0.015, 8
+"""Among many ranks, some rank has a hiccup all the time. So the average rank must stall in this
+share of the steps, or each stall last this many steps."""
 MIN_SHARE = 0.03
 """Of the time. A pattern that costs less is left to the list of single stalls."""
 MOST_FREQUENT_SHARE = 0.2
@@ -51,6 +54,15 @@ def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern
     if np.count_nonzero(small) < 2:
         return []
 
+    step_s = robust.median(usual)
+
+    def on_ranks(slow: Flags) -> Floats:
+        """Return the share of those steps that were slow on each rank."""
+        own_extra = own[healthy][:, slow] - robust.row_medians(own[healthy])[:, None]
+        longer = np.fmax(own_extra, shared[slow] - robust.median(shared))
+        shares: Floats = (longer >= extra[slow] / 2).mean(axis=1)
+        return shares
+
     def describe(slow: Flags, rate: float, period: int | None, each_epoch: bool) -> Pattern:
         stalls = np.count_nonzero(_starts(slow, steps))
         seconds = float(extra[slow].sum() / stalls)
@@ -73,7 +85,7 @@ def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern
         if (hit := starts & new_epoch).sum() >= max(2, MOST * new_epoch.sum()):
             rate = robust.mean(robust.column_maxima(whole[rows.NEW_EPOCH]))
             found.append(describe(_whole_stalls(slow, starts, hit), rate, None, True))
-        elif regular := _period(starts, steps.first_steps):
+        elif (regular := _period(starts, steps.first_steps)) and on_ranks(regular[1]).max() >= MOST:
             period, hit = regular
             found.append(describe(_whole_stalls(slow, starts, hit), 1 / period, period, False))
         if found:
@@ -81,8 +93,11 @@ def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern
             break
     count = np.count_nonzero(_starts(large, steps))
     if count >= MIN_FREQUENT and large.mean() <= MOST_FREQUENT_SHARE:
-        found.append(describe(large, count / (whole.columns * whole.steps_per_column), None, False))
-    least_s = MIN_SHARE * robust.median(usual)
+        rate = count / (whole.columns * whole.steps_per_column)
+        frequent = describe(large, rate, None, False)
+        if rate * on_ranks(large).mean() >= RANKS_RATE or frequent.seconds >= HUGE * step_s:
+            found.append(frequent)
+    least_s = MIN_SHARE * step_s
     return [p for p in found if p.seconds_per_step >= least_s and not _workers_turns(p, whole)]
 
 

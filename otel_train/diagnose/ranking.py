@@ -1,9 +1,11 @@
 """Names the cause and not its symptoms: drops what another finding already explains."""
 
 from otel_train import schema
-from otel_train.diagnose.findings import Finding, Found
+from otel_train.diagnose.findings import Finding, Found, Stall
 
 EXPLAINED_SHARE = 0.6
+LOST_RACE_S = 1.0
+"""A stall that is shorter than this may be a run of bad luck in a race for cores."""
 _OUTSIDE = (schema.OTHER, schema.BETWEEN)
 _NOISE = ("workload_imbalance", "frequent_stalls", "communication_bound")
 """What ranks that race for cores also show."""
@@ -15,6 +17,8 @@ def without_symptoms(found: list[Found]) -> list[Found]:
 
 
 def _explains(cause: Finding, symptom: Found) -> bool:
+    if isinstance(symptom, Stall):
+        return cause.kind == "cpu_oversubscribed" and symptom.seconds < LOST_RACE_S
     if not isinstance(symptom, Finding):
         return False
     if cause.kind == "cpu_oversubscribed":

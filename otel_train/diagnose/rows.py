@@ -58,7 +58,9 @@ class PackedRows(NamedTuple):
 class RowPacker:
     """Collects one rank's rows, and hands them on in parts."""
 
-    def __init__(self, start_ns: int) -> None:
+    def __init__(self, start_ns: int, *, brief: bool = False) -> None:
+        """`brief` parts are so short that most have no reading of the host."""
+        self._passing = set(schema.HOST_READINGS if brief else ())
         self.rows: list[Row] = []
         self.notes = Notes()
         self._taken = 0
@@ -71,6 +73,7 @@ class RowPacker:
         # A column stays once it has occurred, so that a reader can join most parts as they are.
         self._columns.update(*(values for _, _, values in rows))
         names = [name for name in COLUMNS if name in self._columns]
+        self._columns -= self._passing
         blanks, pack = [_blank(name) for name in names], struct.Struct(f"<dd{len(names)}f").pack
         data = b"".join([pack(n, step, *map(v.get, names, blanks)) for n, step, v in rows])
         notes, self.notes = self.notes.dumps(), Notes()

@@ -27,8 +27,14 @@ def install(patches: Patches) -> None:
     patches.when_imported("accelerate.data_loader", _install_accelerate)
     patches.when_imported("torchdata.nodes.loader", _install_nodes)
     if current.session is not None and (sampler := current.session.sampler) is not None:
+        patches.after(_BaseDataLoaderIter, "__init__", _before_workers)
         for name in _WORKER_MODULES:
             patches.when_imported(name, functools.partial(_sample_workers, sampler.born_s))
+
+
+def _before_workers(_: None, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+    if iterator._num_workers:
+        workers.open_channel()
 
 
 def _sample_workers(born_s: float, patches: Patches, module: Any) -> None:

@@ -23,7 +23,7 @@ class JournalRows:
     all as a batch, because the report reads a few large parts much faster than many small ones."""
 
     def __init__(self, accounting: Accounting, start_ns: int) -> None:
-        self.new, self._batch = RowPacker(start_ns), RowPacker(start_ns)
+        self.new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
         self._accounting = accounting
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
 

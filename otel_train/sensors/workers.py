@@ -26,36 +26,47 @@ _DATAGRAM_BYTES = 1 << 16
 
 _loops: dict[str, Callable[..., None]] = {}
 """The functions that we have replaced, by module. A spawned worker finds none, and needs none."""
+_channel: list[socket.socket] = []
+"""The rank's end and the workers'. It stays open, as persistent workers outlive a run."""
 
 
-@functools.cache
-def _channel() -> tuple[socket.socket, socket.socket]:
-    """One for the process, as persistent workers outlive a run. Neither end ever blocks."""
-    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-    for end in ends:
-        end.setblocking(False)
-    return ends
+def open_channel() -> None:
+    """Call this before workers start. Neither end ever blocks."""
+    if not _channel:
+        _channel.extend(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
+        _channel[0].setblocking(False)
 
 
 def sampled(module: str, loop: Callable[..., None], born_s: float) -> Callable[..., None]:
     """Return a stand-in for the workers' function `loop` of that module. It can be pickled."""
     _loops[module] = loop
-    return functools.partial(_run_worker, module, _channel()[1], born_s)
+    return functools.partial(_run_worker, module, _WorkersEnd(), born_s)
 
 
 def received() -> Iterator[tuple[Place, float]]:
     """Yield what the workers have sent since the last call."""
     with contextlib.suppress(BlockingIOError):
-        while _loops:
-            for *place, seconds in json.loads(_channel()[0].recv(_DATAGRAM_BYTES)):
+        while _channel:
+            for *place, seconds in json.loads(_channel[0].recv(_DATAGRAM_BYTES)):
                 yield Place(*place), seconds
 
 
-def _run_worker(module: str, channel: socket.socket, born_s: float, *args: Any) -> None:
+class _WorkersEnd:
+    """A forked worker has the channel already. A spawned one gets its end in this object."""
+
+    def __init__(self, ends: list[socket.socket] | None = None) -> None:
+        self.ends = _channel if ends is None else ends
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkersEnd, (self.ends[-1:],)
+
+
+def _run_worker(module: str, channel: _WorkersEnd, born_s: float, *args: Any) -> None:
     loop = _loops.get(module) or getattr(importlib.import_module(module), LOOP)
     sampler = None
     with contained("a loader's worker"):
-        sampler = _WorkerSampler(channel, born_s, workers=args[11])
+        if channel.ends:
+            sampler = _WorkerSampler(channel.ends[-1], born_s, workers=args[11])
     try:
         loop(*args)
     finally:

@@ -5,10 +5,14 @@ A check that is added to `CHECKS` needs a function of its name here.
 
 import contextlib
 import gc
+import hashlib
 import logging
+import math
+import os
 import re
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -127,6 +131,67 @@ def checkpoint_stall(rank):
 
 def validation_heavy(rank):
     train(rank, after=pausing(ot.validation))
+
+
+def slowdown(rank):
+    train(rank, steps=32, forward=lambda step: time.sleep(0.06 * (step >= 16)))
+
+
+def periodic_stall(rank):
+    train(rank, steps=20, after=lambda step: time.sleep(0.3 * (step % 5 == 2)))
+
+
+def frequent_stalls(rank):
+    train(rank, steps=36, load=lambda step: time.sleep(0.3 * (step in (3, 6, 13, 17, 26, 31))))
+
+
+def outside_phases(rank):
+    train(rank, after=lambda step: time.sleep(0.06))
+
+
+@on_ranks(2)
+def communication_bound(rank):
+    def exchange(step):
+        with ot.span("collective"):
+            time.sleep(0.08)
+
+    train(rank, ranks=2, after=exchange)
+
+
+def recompiles(rank):
+    def slow_backend(graph, inputs):
+        time.sleep(0.1)
+        return graph
+
+    compiled = torch.compile(lambda x, name: x * len(name), backend=slow_backend)
+    train(rank, steps=8, forward=lambda step: compiled(torch.ones(1), "n" * step))
+
+
+def cpu_oversubscribed(rank):
+    """Three threads share one core. Hashing lets go of the GIL."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    data = bytes(1 << 24)
+
+    def crunch(step):
+        for future in [pool.submit(hashlib.sha1, data * 3) for _ in range(2)]:
+            hashlib.sha1(data * 3)
+            future.result()
+
+    with ThreadPoolExecutor(2) as pool:
+        train(rank, steps=24, forward=crunch)
+
+
+def memory_growth(rank):
+    kept = []
+    train(rank, steps=40, forward=lambda step: kept.append(time.sleep(0.06) or b"x" * 10**7))
+
+
+def nonfinite_loss(rank):
+    train(rank, after=lambda step: ot.log(loss=math.nan if step >= 5 else 1.0))
+
+
+def slow_start(rank):
+    train(rank, load=lambda step: time.sleep(5.1 * (step == 0)))
 
 
 def healthy(rank):

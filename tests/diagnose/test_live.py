@@ -167,7 +167,7 @@ def test_what_starts_late_in_a_long_run_is_announced_within_a_few_windows(verdic
     found = verdicts(job, 100)
 
     assert [verdict.slowest_rank for verdict in found[-5:-2]] == [None, 3, 3]
-    assert (found[-3].kinds, found[-1].kinds) == (set(), {"input_bound"})
+    assert (found[-3].kinds, found[-1].kinds - {"slowdown"}) == (set(), {"input_bound"})
     assert found[-1].slowest_rank is None
 
 

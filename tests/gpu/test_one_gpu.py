@@ -246,7 +246,8 @@ def test_a_host_that_waits_for_the_gpu_is_no_idle_gpu(gpu):
             gpu.work(0.15)
             gpu.cuda.synchronize()
 
-    assert traced(train, "runs")[1]["status"] == "healthy"
+    report = traced(train, "runs")[1]
+    assert "gpu_idle" in report["checked"] and findings(report).keys() == {"outside_phases"}
 
 
 class Litter:

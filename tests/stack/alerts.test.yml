@@ -152,6 +152,25 @@ tests:
             exp_annotations:
               summary: The GPU of rank 1 on n0 has lowered its clocks (power_brake).
 
+  - name: a finding that lasts is a warning, and a loss that is not finite is critical at once
+    interval: 30s
+    input_series:
+      - {series: 'train_finding{job="gpt", train_run_id="r", train_finding_kind="slowdown"}', values: 1x30}
+      - {series: 'train_finding{job="gpt", train_run_id="r", train_finding_kind="gc_pause"}', values: 1x9 0x20}
+      - {series: 'train_finding{job="gpt", train_run_id="r", train_finding_kind="nonfinite_loss"}', values: 0x19 1x10}
+    alert_rule_test:
+      - {alertname: LossNotFinite, eval_time: 9m, exp_alerts: []}
+      - alertname: LossNotFinite
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpt, train_run_id: r}
+            exp_annotations: {summary: The loss of run r is NaN or infinite.}
+      - alertname: RunHasFinding
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gpt, train_run_id: r, train_finding_kind: slowdown}
+            exp_annotations: {summary: Run r has the finding slowdown.}
+
   - name: a GPU that stays hot is named; a warm one and a short spike are not
     interval: 30s
     input_series:

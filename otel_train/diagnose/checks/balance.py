@@ -69,7 +69,7 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
 
 def stage_imbalance(evidence: Evidence) -> Iterator[Finding]:
     """Find a pipeline stage that computes longer than the others, or a group that may be one."""
-    timings, healthy = evidence.timings, evidence.healthy_rows
+    timings, healthy = evidence.timings, np.concatenate(evidence.healthy)
     if not timings.ranks.layout_known:
         yield from (_slow_group(timings, group) for group in evidence.slow_groups)
     stage_of = timings.ranks.stages[healthy]

@@ -15,12 +15,18 @@ from otel_train.diagnose.suspects import Suspect
 
 AGREEMENT = 0.1
 """Two figures that differ by more than this share are both shown."""
+SLIGHT_SHARE, FREE_SHARE = 0.03, 0.005
 NEAR_COLUMNS = 50
 """On each side of the start or the end of an episode, to see how the steps changed there."""
 
 
 def stragglers(evidence: Evidence) -> Iterator[Straggler]:
-    return (_describe(evidence, suspect) for suspect in evidence.suspects)
+    for suspect in evidence.suspects:
+        found = _describe(evidence, suspect)
+        # Of many ranks, one is always a little slow for a while, and the steps do not notice.
+        slight = found.excess_seconds_per_step < SLIGHT_SHARE * evidence.step_s
+        if not (slight and found.seconds_per_step < FREE_SHARE * evidence.step_s):
+            yield found
 
 
 def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
