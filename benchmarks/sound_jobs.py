@@ -1,4 +1,4 @@
-"""Ordinary training scripts with nothing wrong, and no line for otel_train: `sound_jobs.py NAME`."""
+"""Ordinary training scripts with nothing wrong and no line for otel_train: `sound_jobs.py NAME`."""
 
 import sys
 from pydoc_data.topics import topics

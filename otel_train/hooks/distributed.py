@@ -71,7 +71,7 @@ def _waiting(operation: str) -> Begin:
 
 
 def _begin_wait(machine: LoopMachine, operation: str, *, at_once: bool = False) -> Record | None:
-    aside = (streams := machine.streams()) is not None and streams.note_collective()
+    aside = (streams := machine.streams()) is not None and streams.note_collective(at_once=at_once)
     # On a side stream, the training waits only later, for an event: see hooks/gpu.py.
     if at_once or (aside and not _blocks_host(operation)):
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from otel_train.hooks import unseen
-from otel_train.hooks.patching import Patches, safely, threads
+from otel_train.hooks.patching import Patches, current_machine, safely
 from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
@@ -31,9 +31,13 @@ def install(patches: Patches) -> None:
     # A stream's `record_event`, `wait_event` and `wait_stream` all end in these two.
     patches.time(driver.Event, "record", _note_record)
     patches.time(driver.Event, "wait", _begin_wait)
-    patches.wrap(driver.CUDAGraph, "capture_begin", _beginning_capture)
-    patches.wrap(driver.CUDAGraph, "capture_end", _ending_capture)
-    patches.time(driver.CUDAGraph, "replay", _begin_replay)
+    patches.time(driver.Event, "synchronize", _begin_sync)
+    patches.time(driver.Stream, "synchronize", _begin_sync)
+    patches.time(driver, "synchronize", lambda machine, device=None: _begin_sync(machine, None))
+    for graph in filter(None, (driver.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+        patches.wrap(graph, "capture_begin", _beginning_capture)
+        patches.wrap(graph, "capture_end", _ending_capture)
+        patches.time(graph, "replay", _begin_replay)
 
 
 def _note_record(machine: LoopMachine, event: Any, stream: Any = None) -> None:
@@ -44,6 +48,12 @@ def _note_record(machine: LoopMachine, event: Any, stream: Any = None) -> None:
 def _begin_wait(machine: LoopMachine, event: Any, stream: Any = None) -> Record | None:
     if (streams := machine.streams()) is not None and streams.note_wait(event, stream):
         return machine.begin_wait("wait_event")
+    return None
+
+
+def _begin_sync(machine: LoopMachine, target: Any) -> Record | None:
+    if (streams := machine.streams()) is not None and streams.note_sync(target):
+        return machine.begin_wait("synchronize")
     return None
 
 
@@ -73,14 +83,14 @@ def _ending_capture(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _begin_capture(graph: Any) -> None:
-    if (machine := threads.machine) is not None:
+    if (machine := current_machine()) is not None:
         _contents[graph] = content = GraphContent()
         _capture.collectives_before = unseen.collectives_started()
         _capture.record = machine.begin_capture(content)
 
 
 def _end_capture(graph: Any) -> None:
-    if (machine := threads.machine) is not None and graph in _contents:
+    if (machine := current_machine()) is not None and graph in _contents:
         _contents[graph].has_collectives = (
             unseen.collectives_started() > _capture.collectives_before
         )

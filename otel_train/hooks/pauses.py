@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from otel_train.hooks.patching import current_machine
+from otel_train.hooks.patching import current_machine, safely, uncompiled
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import now_ns
 from otel_train.sensors.cuda import Mark
@@ -19,11 +19,12 @@ class Collections:
         self._start_ns = 0
         self._start_mark: Mark | None = None
 
+    @uncompiled
     def __call__(self, phase: str, info: dict[str, Any]) -> None:
         if phase == "start":
             # The young generations are collected thousands of times a second, and quickly.
             full = info["generation"] == _OLDEST_GENERATION and current_machine() is self._machine
-            self._start_mark = self._machine.begin_full_collection() if full else None
+            self._start_mark = safely(self._machine.begin_full_collection) if full else None
             self._start_ns = now_ns()
         elif self._start_ns and (end_ns := now_ns()) - self._start_ns >= _SHORTEST_NS:
-            self._machine.collected_garbage(self._start_ns, end_ns, self._start_mark)
+            safely(self._machine.collected_garbage, self._start_ns, end_ns, self._start_mark)

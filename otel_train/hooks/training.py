@@ -1,6 +1,7 @@
 """Hooks for the forward and backward passes."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from otel_train import schema
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
+from otel_train.hooks.unseen import watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime.guard import contained
@@ -57,11 +59,16 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
         sync = safely(_GradientSync, machine, roots) if modules.will_sync else None
+        # DDP's own collectives are unseen too, but `gradient_sync` is the wait for them.
+        if sync is None and safely(watch.begin_backward, sys._getframe()):
+            safely(machine.hide_waits)
         in_backward.append(machine)
         try:
             return original(*args, **kwargs)
         finally:
             in_backward.remove(machine)
+            if watch.frame is sys._getframe() and safely(watch.end_call):
+                safely(machine.hide_waits)
             # If a module's call holds this pass, the calls that follow in it are a new forward.
             threads.outside_modules = threads.machine
             if sync is not None:

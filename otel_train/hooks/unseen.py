@@ -1,11 +1,10 @@
 """Finds the compiled functions that have collectives. No hook sees those start or wait.
 
-Each process group counts its collectives. So one call of a function is watched: if the counts rise
-by more than the hooks have seen, the rest was inside its graphs.
+Each process group counts its collectives. So one call of a function is watched, and one backward
+pass: if the counts rise by more than the hooks have seen, the rest was inside the graphs.
 """
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -27,7 +26,13 @@ def collectives_started() -> int:
     return count
 
 
-class _Watch(threading.local):
+def _backward() -> None:
+    """Stands for the backward pass, among the functions."""
+
+
+class _Watch:
+    """One for the process, as a GPU's backward pass runs in another thread."""
+
     frame: FrameType | None = None
     """That of the call being watched."""
 
@@ -51,6 +56,10 @@ class _Watch(threading.local):
         if function is not None:
             self._known[function] = self._found
         return function is not None and self._found
+
+    def begin_backward(self, frame: FrameType) -> bool:
+        """Say if the backward pass is known to have unseen collectives. `end_call` may follow."""
+        return bool(self._known) and self.begin_call(frame, _backward)
 
     def compiled(self) -> None:
         """Any function may have a new graph now, and compiling can have collectives of its own."""

@@ -76,8 +76,9 @@ class LoopMachine(LoopState):
         return self._updated or self.next_step > self._step_at_hooks_on + 1
 
     def streams(self) -> Streams | None:
-        """What is known of the GPU's streams, if one is in use."""
-        return timeline.streams if (timeline := self.recorder.timeline) else None
+        """What is known of the GPU's streams, if one is in use. A capture runs nothing on them."""
+        timeline = self.recorder.timeline
+        return timeline.streams if timeline is not None and self._captured is None else None
 
     def sample(self, place: Place, seconds: float) -> Sample:
         """Where this loop stands, for a look at its stack. Any thread may ask."""

@@ -23,6 +23,8 @@ Attributes = Mapping[str, Any] | None
 MAX_WAITING = 200_000
 """Records that may wait for the worker; further ones are dropped and counted."""
 
+_BRIEF_NS = 10_000_000
+"""A step can have hundreds of waits that return sooner, which are not worth a poll each."""
 _COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY})
 
 
@@ -220,7 +222,8 @@ class Recorder:
         if record.id in self._ranges:
             cuda.driver().nvtx.range_end(self._ranges.pop(record.id))
         # The autograd engine's threads also end records, and must not ask about events.
-        if record.name is not schema.COLLECTIVE and threading.current_thread() is self.thread:
+        brief = record.name is schema.COLLECTIVE and record.end_ns - record.start_ns < _BRIEF_NS
+        if not brief and threading.current_thread() is self.thread:
             self.poll_device()
 
     def _start_range(self, record: Record) -> None:

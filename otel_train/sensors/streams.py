@@ -16,6 +16,8 @@ class Streams:
         self._events: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those that follow a collective, and that the training has not waited for yet."""
         self._joined = False
+        self._in_flight = False
+        """A collective has been started that the training has not waited for."""
 
     @property
     def waits_unseen(self) -> bool:
@@ -29,11 +31,24 @@ class Streams:
             self.training = current
         return self.training
 
-    def note_collective(self) -> bool:
-        """One is started or waited for on the current stream. Say if that is a side stream."""
+    def note_collective(self, *, at_once: bool) -> bool:
+        """One is started or waited for on the current stream. Say if that is a side stream.
+
+        A call that returns `at_once` does not make that stream wait.
+        """
         if aside := self._is_aside(current := self._current()):
             self._communicating.add(current)
+        self._in_flight = aside or at_once
         return aside
+
+    def note_sync(self, target: Any) -> bool:
+        """The host waits for a stream, an event or, with None, the whole device. Say if that is a
+        wait for other ranks."""
+        if not self._in_flight:
+            return False
+        if waits := target is None or target in self._events or target in self._communicating:
+            self._in_flight, self._joined = False, True
+        return waits
 
     def note_record(self, event: Any, stream: Any) -> None:
         if not self._communicating:
@@ -51,7 +66,7 @@ class Streams:
             self._communicating.add(stream)
             return False
         self._events.discard(event)
-        self._joined = True
+        self._in_flight, self._joined = False, True
         return True
 
     def _is_aside(self, stream: Any) -> bool:

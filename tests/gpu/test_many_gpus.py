@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+import otel_train as ot
 from otel_train.cli.doctor import planted, workload
 from otel_train.cli.doctor.workload import WIDTH, Workload
+from otel_train.record import readiness
 from otel_train.report.document import document
+from otel_train.runtime import current
 from tests.gpu.devices import on_ranks, traced
-from tests.gpu.test_one_gpu import Graphed
+from tests.gpu.test_one_gpu import Graphed, queue_steps
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="the simulated NCCL needs 2.16")
 
@@ -230,7 +233,7 @@ def collectives_in_a_cuda_graph(gpu):
 def test_a_cuda_graph_with_collectives_gives_no_all_clear(kind):
     report = on_ranks(kind, 2, collectives_in_a_cuda_graph)[0]
     assert (report["iterations"], report["status"]) == (1 + STEPS, "inconclusive")
-    assert "cannot be told from work in graph_replay" in report["doubts"][0]
+    assert "cannot be told from work in graph_replay, as" in report["doubts"][0]
 
 
 def warm_up_aside(gpu):
@@ -265,14 +268,68 @@ def own_side_stream(gpu):
         job.optimizer.spend = reduce
         return job.train
 
-    by_event = reported(reduce_and(lambda: gpu.cuda.current_stream().wait_stream(side)), STEPS)
-    return by_event, reported(reduce_and(side.synchronize), STEPS)
+    def poll():
+        while not side.query():
+            time.sleep(0.001)
+
+    def unwaited():
+        work = dist.all_reduce(total, async_op=True)
+        gpu.cuda.synchronize()
+        work.wait()
+
+    def wait():
+        gpu.cuda.current_stream().wait_stream(side)
+
+    joins = (poll, wait, lambda: (side.synchronize(), wait()))
+    reports = [reported(reduce_and(join), STEPS) for join in joins]
+    job.optimizer.spend = unwaited
+    return [*reports, reported(job.train, STEPS)]
 
 
-def test_a_users_side_stream_is_followed_or_said_to_be_unseen(kind):
-    by_event, unseen = on_ranks(kind, 2, own_side_stream)[0]
-    assert (named(by_event), by_event["doubts"]) == ([(SLOW_RANK, "backward")], [])
+def test_a_users_own_overlap_is_followed_or_said_to_be_unseen(kind):
+    unseen, *followed = on_ranks(kind, 2, own_side_stream)[0]
     assert (named(unseen), unseen["status"]) == ([], "inconclusive")
+    assert [(named(r), r["doubts"]) for r in followed] == [([(SLOW_RANK, "backward")], [])] * 3
+
+
+def replicated_and_compiled(gpu):
+    """Only the backward graph has a collective, which sums the weight's gradient."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    ranks = mesh(gpu.hardware, dp=2)
+    local = torch.ones(WIDTH, device=gpu.device, requires_grad=True)
+
+    @torch.compile(backend="aot_eager")
+    def model(x):
+        weight = DTensor.from_local(local, ranks, [Replicate()], run_check=False)
+        return (x * weight.to_local(grad_placements=[Partial()])).sum()
+
+    def train():
+        for _ in ot.iterations(range(4)):
+            model(torch.ones(WIDTH, device=gpu.device)).backward()
+
+    return traced(train, f"runs{dist.get_rank()}")[0].named("iteration")[-1]["attributes"]
+
+
+def test_collectives_in_a_compiled_backward_pass_alone_are_noticed(kind):
+    assert on_ranks(kind, 2, replicated_and_compiled)[0]["train.hidden_waits"] == "backward"
+
+
+def barrier_for_a_save(gpu):
+    readiness._OVERTAKEN_NS = 300_000_000
+
+    def train():
+        queue_steps(gpu, 3, 0.05)
+        time.sleep(1.0 * (dist.get_rank() == 0))
+        dist.barrier()
+        current.session.worker.flush()
+
+    captured = traced(train, f"runs{dist.get_rank()}")[0]
+    return [span["attributes"].get("train.loss") for span in captured.named("iteration")]
+
+
+def test_steps_that_are_queued_before_a_long_barrier_keep_their_values(kind):
+    assert on_ranks(kind, 2, barrier_for_a_save)[1] == [0.5, 1.5, 2.5]
 
 
 def by_the_hosts_clock(gpu):

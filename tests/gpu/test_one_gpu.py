@@ -210,6 +210,21 @@ def test_replays_that_accumulate_or_validate_are_no_iterations(gpu):
     assert validation["attributes"]["train.iterations"] == 2
 
 
+def test_dynamo_does_not_compile_our_callback_for_the_garbage_collector(gpu):
+    def collects(x):
+        gc.collect()
+        return x + 1
+
+    def train():
+        for _ in ot.iterations(range(2)):
+            torch.compile(collects, backend="eager")(torch.ones(1))
+
+    torch.compiler.reset()
+    traced(train, "runs")
+    seen = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert {file for file in seen if not file.startswith(torch.__path__[0])} == {__file__}
+
+
 def findings(report):
     return {finding["kind"]: finding for finding in report["findings"]}
 
@@ -273,6 +288,10 @@ def test_a_pause_of_the_host_costs_only_while_the_gpu_has_no_work(gpu, ahead):
             gpu.work(0.3 * ahead)
             optimizer.step()
 
+    # The first use of a kernel can make the host wait.
+    model(torch.ones(1, device=gpu.device)).backward()
+    optimizer.step()
+    gpu.cuda.synchronize()
     gc.freeze()
     try:
         captured, report = traced(train, "runs")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import cores, robust
+from otel_train.diagnose import cores, robust, wording
 from otel_train.diagnose.checks.resources import INPUT_BOUND_SHARE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -51,7 +51,8 @@ def _crowd(timings: Timings, rows: Flags, *, workers: bool) -> tuple[str, str]:
     threads = np.nansum(robust.row_medians(timings[schema.HOST_THREADS][here]))
     available = robust.median(timings[schema.HOST_CORES][here])
     whose = "The job has" if ranks == 1 else f"The {ranks} ranks on {hosts[rows][0]} have"
-    text = f"{whose} {threads:.0f} busy threads, and may use {available:g} cores."
+    cores_text = "1 core" if available == 1 else f"{available:g} cores"
+    text = f"{whose} {wording.count(round(threads), 'busy thread')}, and may use {cores_text}."
     if not threads > available:
         return text, (
             "Another program is using those cores: stop it, or give the job cores of its own. If "
