@@ -61,7 +61,9 @@ CHECKS = {
     "communication_bound": Check(
         shares.communication_bound, "communication", shares.can_see_communication, _has_peers
     ),
-    "nonfinite_loss": Check(loss.nonfinite_loss, "a finite loss", _any(NONFINITE)),
+    "nonfinite_loss": Check(
+        lambda evidence: loss.nonfinite_loss(evidence.table), "a finite loss", _any(NONFINITE)
+    ),
     "slowdown": Check(trends.slowdown, "steady speed", trends.long_enough),
     "stall": Check(stalls.stalls, "stalls"),
     "periodic_stall": Check(stalls.periodic_stall, "stalls"),
@@ -157,7 +159,8 @@ def diagnose(table: StepTable) -> Diagnosis:
     whole = table.whole()
     if whole.columns < episodes.MIN_STEPS or not whole.recorded(schema.STEP_PHASES):
         recorded = wording.count(whole.columns, "timed step")
-        return Diagnosis(doubts=[f"Too few steps to judge: {recorded} after warm-up."])
+        doubt = f"Too few steps to judge: {recorded} after warm-up."
+        return Diagnosis(list(loss.nonfinite_loss(table)), [doubt])
     pooled = whole.steps_per_column > 1
     evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
     possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]

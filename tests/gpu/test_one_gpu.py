@@ -313,3 +313,27 @@ def test_waiting_for_a_copy_on_a_side_stream_is_no_wait_for_other_ranks(gpu):
             gpu.cuda.current_stream().wait_stream(copies)
 
     assert not traced(train, "runs")[0].named("collective")
+
+
+def test_the_line_that_waits_for_the_gpu_is_not_blamed(gpu):
+    model = torch.nn.Linear(1, 1).to(gpu.device)
+    model.register_forward_hook(lambda *_: gpu.work(0.08))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def show_loss():
+        gpu.cuda.synchronize()
+
+    def write_logs():
+        time.sleep(0.06)
+
+    def train():
+        for x in DataLoader(torch.ones(15, 1)):
+            model(x.to(gpu.device)).sum().backward()
+            optimizer.step()
+            show_loss()
+            write_logs()
+
+    report = traced(train, "runs")[1]
+    assert report["code"]["other"][0]["function"] == "write_logs"
+    places = [*report["code"].values(), *(finding["code"] for finding in report["findings"])]
+    assert "show_loss" not in [place["function"] for each in places for place in each]
