@@ -17,8 +17,9 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/otel-train demo
 
+# Most tests wait for sleeping jobs, so there are more workers than a small machine has cores.
 test: $(READY)
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 5 --dist worksteal
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

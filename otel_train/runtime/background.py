@@ -16,6 +16,10 @@ def give_way() -> None:
     time.sleep(0.0001)
 
 
+def is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("otel_train-")
+
+
 class Deadline:
     """One time limit that several waits share."""
 

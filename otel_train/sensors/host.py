@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing.process
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from otel_train import schema
-from otel_train.runtime.background import Background
+from otel_train.runtime.background import Background, is_ours
 from otel_train.sensors.cgroups import Limits
 
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.25, 5.0
@@ -69,11 +70,14 @@ class HostSensors(Background):
             ran[key] = max(0, ran_ns - ran_before_ns) / elapsed_ns
             waited[key] = max(0, waited_ns - waited_before_ns) / elapsed_ns
         workers_waited = sum(share for (pid, _), share in waited.items() if pid != own)
+        # Ours run for moments, but on a crowded host they wait for long.
+        ours = {(own, t.native_id) for t in threading.enumerate() if is_ours(t)}
+        busy = sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran.keys() - ours)
         return {
             schema.HOST_CPU: sum(ran.values()),
             schema.HOST_CPU_WAIT: min(1.0, waited.get((own, self._training_thread or 0), 0.0)),
             schema.HOST_WORKERS_WAIT: min(1.0, workers_waited / max(1, len(workers))),
-            schema.HOST_THREADS: sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran),
+            schema.HOST_THREADS: busy,
         }
 
 

@@ -12,7 +12,7 @@ import os
 import re
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import otel_train as ot
+from otel_train.diagnose import live
 from otel_train.diagnose.diagnosis import CHECKS
 from otel_train.report.document import document
 from otel_train.report.run import read_run
@@ -134,7 +135,7 @@ def validation_heavy(rank):
 
 
 def slowdown(rank):
-    train(rank, steps=32, forward=lambda step: time.sleep(0.06 * (step >= 16)))
+    train(rank, steps=40, forward=lambda step: time.sleep(0.06 * (step >= 16)))
 
 
 def periodic_stall(rank):
@@ -168,16 +169,16 @@ def recompiles(rank):
 
 
 def cpu_oversubscribed(rank):
-    """Three threads share one core. Hashing lets go of the GIL."""
+    """Five threads share one core. Hashing lets go of the GIL."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    data = bytes(1 << 24)
+    data = bytes(1 << 23)
 
     def crunch(step):
-        for future in [pool.submit(hashlib.sha1, data * 3) for _ in range(2)]:
-            hashlib.sha1(data * 3)
-            future.result()
+        futures = [pool.submit(hashlib.sha512, data) for _ in range(4)]
+        hashlib.sha512(data * 2)
+        wait(futures)
 
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(4) as pool:
         train(rank, steps=24, forward=crunch)
 
 
@@ -220,6 +221,7 @@ def failure(rank):
 def _rank(rank, kind, settings):
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     gc.disable()
+    live.CPU_SHARES = (1, 1)  # Or the machine's load decides which windows are judged.
     gpu = SimulatedGpu(throttle_bits=_THERMAL * (kind == "gpu_throttled")).installed()
     with gpu if kind.startswith("gpu_") else contextlib.nullcontext():
         with contextlib.suppress(ZeroDivisionError):
@@ -246,7 +248,7 @@ def assert_one_verdict(kind, trace_every, endpoint, collectors_files):
     found = {report["status"], *(finding["kind"] for finding in report["findings"])}
     assert kind in found | ({"stall"} if report["stalls"] else set()), report["verdict"]
 
-    live = re.findall(r"otel_train: verdict: (.*)", log)
+    logged = re.findall(r"otel_train: verdict: (.*)", log)
     if kind == "hang":
         # Rank 0's checks know of no hang or failure: the watchdog, or Python, logs those.
         assert re.search(r"WARNING .* rank 0 has made no progress .* in forward at step 9", log)
@@ -254,7 +256,7 @@ def assert_one_verdict(kind, trace_every, endpoint, collectors_files):
     elif kind == "failure":
         assert report["verdict"][0] == "Rank 0 failed at step 9."
     else:
-        assert live == report["verdict"]
+        assert logged == report["verdict"]
     if kind in CHECKS and kind != "stall":
         [headline] = [f["summary"] for f in report["findings"] if f["kind"] == kind] or ["Rank 1 "]
         assert f"WARNING otel_train: {headline}" in log

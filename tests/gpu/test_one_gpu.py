@@ -222,7 +222,8 @@ def test_dynamo_does_not_compile_our_callback_for_the_garbage_collector(gpu):
     torch.compiler.reset()
     traced(train, "runs")
     seen = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
-    assert {file for file in seen if not file.startswith(torch.__path__[0])} == {__file__}
+    assert {file for file in seen if file.startswith(str(jobs.ROOT / "otel_train"))} == set()
+    assert __file__ in seen
 
 
 def findings(report):
