@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-gpu test-oldest check bench bench-gpu bench-peers soak
+.PHONY: setup demo test test-hosts test-gpu test-oldest check bench bench-gpu bench-peers soak
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ demo: $(READY)
 # Most tests wait for sleeping jobs, so there are more workers than a small machine has cores.
 test: $(READY)
 	$(BIN)/pytest -n 5 --dist worksteal
+
+test-hosts: $(READY)
+	$(BIN)/pytest -m hosts -rs tests/hosts
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

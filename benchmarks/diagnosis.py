@@ -18,8 +18,8 @@ from rich.progress import track
 from tests.diagnose.synthetic import USUAL_S, Job
 from tests.report.spans import ranks_of, report_of
 
-REPORTED_SEED = 0
-"""The thresholds were tuned on seeds from 1,000,000 up."""
+REPORTED_SEED = 3000
+"""The thresholds were tuned on seeds below 300, and from 1,000,000 up."""
 STEPS = 100
 RANKS = (2, 3, 4, 8, 16, 32, 64, 128, 256)
 NOISE = 0.03
@@ -64,7 +64,7 @@ def case(seed: int) -> Case:
     alone = _wandering(rng, (ranks, STEPS), WANDER, WANDER_STEPS)
     for table in job.work.values():
         table *= np.exp(together + alone)
-    if seed % 3 == 0:
+    if seed % 3 != 1:
         return Case(job)
 
     rank, phase = int(rng.integers(ranks)), str(rng.choice(list(USUAL_S)))
@@ -77,7 +77,7 @@ def case(seed: int) -> Case:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=300)
+    parser.add_argument("--jobs", type=int, default=600)
     parser.add_argument("--first-seed", type=int, default=REPORTED_SEED)
     options = parser.parse_args()
 

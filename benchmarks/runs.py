@@ -8,6 +8,7 @@ from otel_train import schema, settings
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.resource import Resource
 from otel_train.diagnose.accounting import Accounting
+from otel_train.diagnose.progress import FINISHED, RUNNING
 from otel_train.otlp import steps
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
@@ -78,8 +79,8 @@ def _write_rank(loaded, identity, rows, with_spans):
             encoder.add(iteration)
         if now - written >= (10**9 if with_spans else 10**11):
             written = now
-            destinations.put(encoder, table, resource.current(), 0)
+            destinations.put(encoder, resource.current(), 0, (table, steps.Life(RUNNING, now)))
     window.last, window.end_ns = True, now
     encoder.add(window)
-    destinations.put(encoder, table, resource.current(), 0)
+    destinations.put(encoder, resource.current(), 0, (table, steps.Life(FINISHED, now)))
     destinations.close(Deadline(60))

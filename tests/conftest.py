@@ -7,7 +7,7 @@ import otel_train as ot
 from otel_train.runtime import guard
 from tests.receiver import Receiver
 
-pytest.register_assert_rewrite("tests.diagnose.scenarios")
+pytest.register_assert_rewrite("tests.diagnose.scenarios", "tests.hangs.running")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -3,6 +3,7 @@
 Ranks are forked from a server that has imported torch, so a job starts in a fraction of a second.
 """
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -13,6 +14,8 @@ import textwrap
 import time
 from datetime import timedelta
 from pathlib import Path
+
+import psutil
 
 from otel_train.testing import Captured
 from tests.receiver import free_port
@@ -55,6 +58,9 @@ class Job:
 
     def __exit__(self, *error):
         for process in self.processes:
+            with contextlib.suppress(psutil.Error):
+                for worker in psutil.Process(process.pid).children() if process.is_alive() else ():
+                    worker.kill()
             process.kill()
             process.join()
 

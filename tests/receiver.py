@@ -31,12 +31,13 @@ def eventually(condition, timeout_s=30):
 class Receiver:
     """`answer(body)` may sleep, and returns None to accept, or `(status, headers, body)`."""
 
-    def __init__(self, protocol="http", port=0, answer=None, tls=None):
+    def __init__(self, protocol="http", port=0, answer=None, tls=None, host="127.0.0.1"):
+        self.host = host
         self.answer = answer or (lambda body: None)
         self.requests, self.metrics, self.calls = [], [], []
         self.closing = threading.Event()
         self.port = (self._serve_grpc if protocol == "grpc" else self._serve_http)(port, tls)
-        self.url = f"{'https' if tls else protocol}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else protocol}://{host}:{self.port}"
 
     def __enter__(self):
         return self
@@ -80,7 +81,7 @@ class Receiver:
             def log_message(self, *args):
                 pass
 
-        server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+        server = ThreadingHTTPServer((self.host, port), Handler)
         server.handle_error = lambda *args: None
         if tls:
             server.socket = tls.server_context().wrap_socket(server.socket, server_side=True)

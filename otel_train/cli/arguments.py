@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = options.pop("command")
     command = getattr(importlib.import_module(f"otel_train.cli.{name}"), name)
     try:
-        return int(command(**options) or 0)
+        return int(command(*options.pop("paths", ()), **options) or 0)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -42,8 +42,14 @@ def _parser() -> argparse.ArgumentParser:
         "run", help="run a script with tracing: run SCRIPT [ARGS], or run -m MODULE"
     )
 
-    report = commands.add_parser("report", help="say which rank is slow, where, and at what cost")
-    report.add_argument("path", type=_path, help=f"{_PATH}; or OTLP JSON lines")
+    report = commands.add_parser("report", help="say why a job is slow, stuck or dead")
+    report.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        type=_path,
+        help=f"{_PATH}; or OTLP JSON lines. Give one for each disk.",
+    )
     report.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write a page")
     report.add_argument("--baseline", type=_path, metavar="OTHER", help="compare with another run")

@@ -14,19 +14,18 @@ from otel_train.report.summary import RunReport
 
 
 def report(
-    path: Path,
-    *,
+    *paths: Path,
     as_json: bool = False,
     html: Path | None = None,
     baseline: Path | None = None,
     run_id: str | None = None,
 ) -> None:
-    """Print the diagnosis of the run at `path`; with `html`, also write it there as a page.
+    """Print the diagnosis of the run at `paths`; with `html`, also write it there as a page.
 
     `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
-    Raises Unreadable if either path holds no run, or if the page cannot be written.
+    Raises Unreadable if they or the baseline hold no run, or if the page cannot be written.
     """
-    summary, comparison = RunReport(read_run(path, run_id)), None
+    summary, comparison = RunReport(read_run(paths, run_id)), None
     if baseline is not None:
         base = read_run(baseline)
         comparison = compare(summary.table, PhaseTable([x.table for x in base.launches]), base.id)

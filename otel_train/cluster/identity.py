@@ -7,9 +7,12 @@ import secrets
 import socket
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
 
 from otel_train.cluster.store import process_group
+from otel_train.sensors import processes
 from otel_train.settings import Settings
 
 # Rank, world size and local rank. Slurm's are those of a job step: its batch script has a task
@@ -39,6 +42,13 @@ class Identity:
     local_rank: int
     world_size: int
     host: str
+
+
+class Seat(NamedTuple):
+    host: str
+    pid: int
+    mark: str
+    """As `processes.mark` gives it."""
 
 
 def propose(settings: Settings) -> Identity:
@@ -75,14 +85,35 @@ def from_scheduler(proposed: Identity, settings: Settings, ordinal: int) -> Iden
 
 def from_store(proposed: Identity, settings: Settings, ordinal: int, store: Any) -> Identity:
     """Take the ids of the first rank to get here. Nobody waits for anybody."""
-    # torchrun's store survives a restart, and its count of restarts leaves out those that a change
-    # of membership caused; the rank's own count of visits has them.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    launch = f"{attempt}/{proposed.world_size}"
-    visit = store.add(f"visits/{launch}/{proposed.rank}", 1)
-    launch_id = store.compare_set(f"launch/{launch}/{visit}", "", proposed.launch_id).decode()
+    # torchrun's store survives a restart, and each node counts restarts in its own way. So a rank
+    # takes its seat in the latest launch, and begins a new one if it does not fit into that.
+    key, own = f"launch/{ordinal}", f"{proposed.world_size}/{proposed.launch_id}"
+    seat = orjson.dumps(
+        [proposed.launch_id, proposed.host, os.getpid(), processes.mark(os.getpid())]
+    )
+    latest = store.compare_set(key, "", own).decode()
+    while True:
+        size, launch_id = latest.split("/")
+        fits = size == str(proposed.world_size)
+        if fits and store.compare_set(f"{launch_id}/seat/{proposed.rank}", "", seat) == seat:
+            break
+        latest = store.compare_set(key, latest, own).decode()
     run_id = store.compare_set(f"run/{ordinal}", "", proposed.run_id).decode()
     return replace(proposed, run_id=settings.run_id or run_id, launch_id=launch_id)
+
+
+def end_launch(own: Identity, ordinal: int, store: Any) -> None:
+    """It has failed. A rank of the next launch must not take a seat that nobody got to in this."""
+    store.compare_set(f"launch/{ordinal}", f"{own.world_size}/{own.launch_id}", "over/")
+
+
+def seats(store: Any, own: Identity) -> dict[int, Seat]:
+    """Return who has joined this launch, by rank."""
+    keys = {rank: f"{own.launch_id}/seat/{rank}" for rank in range(own.world_size)}
+    if not store.check(list(keys.values())):
+        keys = {rank: key for rank, key in keys.items() if store.check([key])}
+    texts = zip(keys, store.multi_get(list(keys.values())), strict=True)
+    return {rank: Seat(*orjson.loads(text)[1:]) for rank, text in texts}
 
 
 def _ranks() -> tuple[int, int, int]:

@@ -1,6 +1,7 @@
 """Settles who this process is, as late as it can: people make the process group inside the loop."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,12 @@ from otel_train.settings import Settings
 
 Join = Callable[[Callable[[], tuple[Identity, Any]]], None]
 """Calls its argument in a thread that may block."""
+
+_TURN_SHARE, _TURN_S = 16, 0.1
+_CROWDED = (
+    "with a limit of {:,} open files, the job's store has no room for our {:,} connections. So the "
+    "metrics are rank 0's alone, and only the report compares ranks. Start with `ulimit -n {}`."
+)
 
 
 class Membership:
@@ -48,14 +55,25 @@ class Membership:
         if not Deadline(timeout_s).wait_for(lambda: self.identity):
             self._settle_alone()
 
+    def end_launch(self, connection: Any) -> None:
+        if self.identity is not None:
+            identity.end_launch(self.identity, self._ordinal, connection)
+
     def _agree(self) -> tuple[Identity, Any]:
         """Settle through the store, and return the connection too. It blocks."""
         connection = None
         if self.identity is None and self.address is not None and (proposed := self.proposed):
+            needed, limit = store.files_needed(proposed.world_size), store.file_limit()
+            if crowded := needed > limit and self.address.shared is None:
+                # We take turns to learn the ids, and then hang up.
+                time.sleep(proposed.rank // max(1, limit // _TURN_SHARE) * _TURN_S)
+                if proposed.rank == 0:
+                    warn_once("alone", _CROWDED.format(limit, proposed.world_size, needed))
             try:
                 connection = self.address.connect()
                 agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
                 self._settle(agreed)
+                connection = None if crowded else connection
             except RuntimeError:
                 connection = None
                 warn_once("store", "cannot reach the job's store, so this rank is traced alone")

@@ -1,16 +1,15 @@
 """The attributes that say where a span or a metric comes from."""
 
-import math
 import os
 import time
 from typing import Any
 
-import psutil
 from opentelemetry.sdk.resources import OTELResourceDetector
 from opentelemetry.sdk.resources import Resource as SdkResource
 
 from otel_train import schema
 from otel_train.cluster.identity import Identity
+from otel_train.sensors import processes
 from otel_train.settings import Settings
 
 
@@ -23,7 +22,7 @@ class Resource:
         """The replica, whose ranks share a batch, and the stage, whose ranks do the same work."""
         self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         """From the records' clock to Unix time. It is read once, as the wall clock can jump."""
-        started = min(time.time(), psutil.Process().create_time() if first_in_process else math.inf)
+        started = time.time() - (processes.age_s() if first_in_process else 0)
         self.attributes: dict[str, Any] = {
             **SdkResource.create().attributes,
             schema.SERVICE_NAME: self._users.get(schema.SERVICE_NAME) or settings.run_name,

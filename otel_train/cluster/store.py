@@ -10,6 +10,8 @@ TIMEOUT_S = 30.0
 """Long, as a store is slow while a thousand ranks connect. Only our own threads wait for it."""
 PATIENCE_S = 3.0
 """How long a flush or the exit waits for a thread of ours that is inside the store."""
+_FILES_A_RANK, _OTHER_FILES = 3, 64
+"""Of a rank's three connections, two are left to torch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +59,39 @@ def find() -> StoreAddress | None:
     if isinstance(store, dist.TCPStore):
         return StoreAddress(store.host, store.port)
     return StoreAddress(shared=store) if isinstance(store, dist.FileStore) else None
+
+
+def files_needed(world_size: int) -> int:
+    """What the store's process must be able to open, for each rank to keep a connection of ours."""
+    return _FILES_A_RANK * world_size + _OTHER_FILES
+
+
+def file_limit() -> int:
+    """The store's process has, as a rule, the limit that this one was started with."""
+    import resource
+
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+def group_timeout_s() -> float:
+    try:
+        return float(_backend().options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return float("inf")
+
+
+def collectives_started() -> int | None:
+    """In the default group."""
+    try:
+        return int(_backend()._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _backend() -> Any:
+    dist = process_group()
+    if dist is None or (group := dist.group.WORLD) is None:
+        return None
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+    return group._get_backend(devices[0]) if devices else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train.diagnose import goodput, rows
+from otel_train.diagnose import goodput, rows, wording
 from otel_train.diagnose.code import KeptNotes
 from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
 from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Statement, Straggler
@@ -105,6 +105,8 @@ class LiveDiagnosis:
             statement = stall.statement(alone=len(table.ranks.hosts) == 1)
             self._announce(stall.step, statement, loud=stall.seconds >= ONCE_S)
         if last:
+            if unheard := np.setdiff1d(table.ranks.numbers, table.recorded).tolist():
+                diagnosis.doubts.insert(0, f"No steps were recorded for {wording.ranks(unheard)}.")
             for statement in diagnosis.statements(table.ranks.hosts):
                 logger.info("otel_train: verdict: %s", statement.headline)
             logger.info("otel_train: goodput: %.2f%%", 100 * (self.goodput or 0))

@@ -95,12 +95,12 @@ class Notes:
             fields = orjson.loads(text)
             first, last, steps, timed_steps = map(int, fields["steps"])
             notes = cls(first, last, steps, timed_steps)
-            places = [_place(*each) for each in fields.get("places", ())]
+            places = [Place.of(*each) for each in fields.get("places", ())]
             for step, phase, at, ms in fields.get("samples", ()):
                 key = None if step is None else int(step), str(phase), places[at]
                 notes.samples[key] = _seconds(ms)
             for *place, guard, count in fields.get("recompiles", ()):
-                notes.recompiles[Recompile(_place(*place), str(guard))] = int(count)
+                notes.recompiles[Recompile(Place.of(*place), str(guard))] = int(count)
             notes.spans = {str(name): _seconds(ms) for name, ms in fields.get("spans", ())}
             notes.losses = [float(loss) for loss in fields.get("losses", ())]
         except (ValueError, TypeError, LookupError, AttributeError):
@@ -118,7 +118,3 @@ def _seconds(ms: Any) -> float:
 
 def _texts(values: tuple[Any, ...]) -> list[Any]:
     return [shortened(each, LONGEST_TEXT) if isinstance(each, str) else each for each in values]
-
-
-def _place(file: Any, line: Any, function: Any, calls: Any) -> Place:
-    return Place(str(file), int(line), str(function), None if calls is None else str(calls))

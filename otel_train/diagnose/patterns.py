@@ -87,7 +87,10 @@ def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern
             found.append(describe(_whole_stalls(slow, starts, hit), rate, None, True))
         elif (regular := _period(starts, steps.first_steps)) and on_ranks(regular[1]).max() >= MOST:
             period, hit = regular
-            found.append(describe(_whole_stalls(slow, starts, hit), 1 / period, period, False))
+            pattern = describe(_whole_stalls(slow, starts, hit), 1 / period, period, False)
+            # One routine stalls in one phase, and hiccups that happen to be evenly spaced do not.
+            if pattern.stalls >= MIN_FREQUENT or pattern.phase_share >= MOST:
+                found.append(pattern)
         if found:
             large = large & ~np.isin(steps.first_steps, found[0].steps)
             break

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-MOST_RANGES = 8
+MOST_RANGES, MOST_HOSTS = 8, 4
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 
@@ -58,6 +58,12 @@ def ranks(numbers: Iterable[int]) -> str:
     shown = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in ranges[:MOST_RANGES])
     hidden = sum(b - a + 1 for a, b in ranges[MOST_RANGES:])
     return f"ranks {shown}" + (f" and {hidden:,} more" if hidden else "")
+
+
+def hosts(names: Iterable[str]) -> str:
+    distinct = sorted(set(names))
+    more = [f"{len(distinct) - MOST_HOSTS:,} more"] if len(distinct) > MOST_HOSTS else []
+    return listed(distinct[:MOST_HOSTS] + more or ["an unknown host"])
 
 
 def sentence(text: str) -> str:

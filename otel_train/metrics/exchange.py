@@ -2,12 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from otel_train.cluster import store as stores
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.mailbox import Receiver, Sender
+from otel_train.diagnose import wording
 from otel_train.metrics.aggregator import Aggregator
 from otel_train.metrics.gather import ARRIVED, LEFT, Gather
 from otel_train.metrics.rows import Row
@@ -17,6 +20,8 @@ from otel_train.runtime.guard import contained, logger, warn_once
 
 _PERIOD_S = 0.25
 _HURRY_S = 0.02
+_MUTE_S = 2.0
+"""Nobody waits for a store that has not answered for this long."""
 _STRANGER_WAIT_S = 2.0
 _SLOTS_PER_S = 1000
 """How fast rank 0 looks through the slots when it waits for nothing."""
@@ -36,6 +41,10 @@ class Exchange:
         self._rank: int | None = None
         self._world_size = 1
         self._leaving = False
+        self._store: Any = None
+        self._errands: deque[Callable[[Any], None]] = deque(maxlen=100)
+        self._asked_s: float | None = None
+        """Since when our thread has been inside the store."""
         self._lock = threading.Lock()
         """Guards the gather and the aggregator."""
         self._thread = Background("exchange", self._work)
@@ -44,6 +53,16 @@ class Exchange:
         """Call `agree` in our thread, for our identity and a connection (None if we are alone)."""
         self._joining = agree
         self._thread.wake()
+
+    @property
+    def connected(self) -> bool:
+        return self._store is not None
+
+    def errand(self, call: Callable[[Any], None], wait: Deadline, *, urgent: bool = False) -> None:
+        """Let our thread call it with the store. Unless it is `urgent`, not behind other calls."""
+        if self.connected and (urgent or call not in self._errands):
+            self._errands.append(call)
+            self._run(wait)
 
     def put(self, summary: RankSummary) -> None:
         self._summaries.put(summary)
@@ -73,7 +92,7 @@ class Exchange:
         """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
         self.flush(deadline)
         self._leaving = True
-        self._thread.run(Deadline(stores.PATIENCE_S))
+        self._run(Deadline(stores.PATIENCE_S))
         with self._lock:
             self._aggregator.write_summaries()
 
@@ -85,11 +104,28 @@ class Exchange:
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
         # A thread that is still inside the store when Python exits aborts the process.
-        self._thread.stop(stores.PATIENCE_S)
+        self._thread.stop(0 if self._store_is_mute() else stores.PATIENCE_S)
+
+    def _run(self, deadline: Deadline) -> bool:
+        return self._thread.run(deadline, unless=self._store_is_mute)
+
+    def _store_is_mute(self) -> bool:
+        return (asked_s := self._asked_s) is not None and time.monotonic() - asked_s > _MUTE_S
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        self._asked_s = time.monotonic()
+        try:
+            yield
+        except RuntimeError:
+            logger.info("otel_train: the job's store is gone; metrics are no longer merged")
+            self._sender = self._receiver = self._store = None
+        finally:
+            self._asked_s = None
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
         patience = Deadline(_STRANGER_WAIT_S)
-        while self._thread.run(deadline) and not done():
+        while self._run(deadline) and not done():
             if not deadline.left_s or (not patience.left_s and self._only_strangers()):
                 return False
             time.sleep(_HURRY_S)
@@ -109,7 +145,9 @@ class Exchange:
     def _work(self) -> None:
         if (agree := self._joining) is not None:
             self._joining = None
+            self._asked_s = time.monotonic()
             self._connect(*agree())
+            self._asked_s = None
         if self._rank is None:
             return
         leaving = self._leaving
@@ -133,18 +171,19 @@ class Exchange:
         self._rank, self._world_size = identity.rank, identity.world_size
         if store is None or identity.world_size == 1:
             return
-        try:
+        self._store = store
+        with self._asking():
             if identity.rank == 0:
                 self._receiver = Receiver(store, identity.launch_id, identity.world_size)
             else:
                 self._sender = Sender(store, identity.launch_id, identity.rank)
                 self._sender.put(RankSummary(rank=identity.rank, position=ARRIVED).dumps())
-        except RuntimeError:
-            self._lose_store()
 
     def _talk(self, own: list[RankSummary], leaving: bool) -> list[bytes]:
         lines: list[bytes] = []
-        try:
+        with self._asking():
+            while self._errands and self._store is not None:
+                self._errands.popleft()(self._store)
             if (sender := self._sender) is not None:
                 for summary in own:
                     sender.put(summary.dumps())
@@ -153,10 +192,8 @@ class Exchange:
                 lines += receiver.receive()
                 if leaving:
                     receiver.close()
-        except RuntimeError:
-            self._lose_store()
         if leaving:
-            self._sender = self._receiver = None
+            self._sender = self._receiver = self._store = None
         return lines
 
     def _merge(self, gather: Gather, own: list[RankSummary], lines: list[bytes]) -> None:
@@ -170,12 +207,10 @@ class Exchange:
             if count % 32 == 0:
                 give_way()
         for summaries in gather.ready(force=self._receiver is None):
+            if self._receiver is not None and (late := gather.late_for(summaries)):
+                warn_once("late", f"the merged metrics lack {wording.ranks(late)}: no word came")
             self._aggregator.add(summaries)
 
     def _take(self, gather: Gather, summary: RankSummary) -> None:
         gather.add(summary)
         self._aggregator.note_timers(summary)
-
-    def _lose_store(self) -> None:
-        logger.info("otel_train: the job's store is gone; metrics are no longer merged over ranks")
-        self._sender = self._receiver = None

@@ -74,6 +74,13 @@ class Gather:
             self._closed = max(self._closed, position)
             yield list(self._open.pop(position).summaries.values())
 
+    def late_for(self, summaries: list[RankSummary]) -> list[int]:
+        """Return the ranks that a window was closed without, though they are still training."""
+        first = summaries[0]
+        if len(summaries) == len(self._reached) or first.alone or first.position[2]:
+            return []
+        return [rank for rank, reached in enumerate(self._reached) if reached < first.position]
+
     def peek(self) -> tuple[list[RankSummary], bool]:
         """The ranks' open window as it stands, and whether all have come as far as rank 0."""
         own = self._peeks.get(0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.cluster.resource import Resource
+from otel_train.diagnose.blame import Culprit
 from otel_train.metrics.timers import Timer
 from otel_train.sensors.host import HostReading
 from otel_train.sensors.nvml import GpuReading
@@ -40,6 +41,8 @@ class Totals:
         """The latest values, by the metric's name."""
         self.findings: dict[str, bool] = {}
         """On rank 0: whether each kind of finding that it has had still holds."""
+        self.culprits: list[Culprit] = []
+        """On the rank that has noticed a hang first: those that hold the job up."""
         self.losses: dict[str, float] = {}
         """The latest finite loss, by mode."""
         self.timers = {name: Timer() for name in ("microsteps", "steps", "epochs")}

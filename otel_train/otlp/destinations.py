@@ -14,7 +14,7 @@ from otel_train.otlp import endpoint
 from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import Exporters
 from otel_train.otlp.shipper import Shipper
-from otel_train.otlp.steps import JournalRows
+from otel_train.otlp.steps import JournalRows, Life
 from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings, run_folder
@@ -53,11 +53,17 @@ class Destinations:
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
 
     def put(
-        self, encoder: Encoder, rows: JournalRows | None, resource: Mapping[str, Any], overflow: int
+        self,
+        encoder: Encoder,
+        resource: Mapping[str, Any],
+        overflow: int = 0,
+        steps: tuple[JournalRows, Life] | None = None,
     ) -> None:
         """Make a frame of what is new. `overflow` counts all spans that never got into one."""
-        eventful = encoder.eventful
-        table, interim = rows.take(resource, batch=eventful) if rows else (None, False)
+        eventful, table, interim = encoder.eventful, None, False
+        # A sign of life alone starts no journal.
+        if steps is not None and (self._spans or encoder.size or steps[0].new.rows):
+            table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return
         # Two serialized requests in a row are one request.

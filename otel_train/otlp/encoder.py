@@ -34,6 +34,7 @@ Events = deque[tuple[int, Mapping[str, Any]]]
 """Metrics rows for the next `training_loop` span, each with its time."""
 
 _MICROBATCH_PHASES = frozenset({schema.DATALOADING, schema.FORWARD, schema.BACKWARD})
+_LONG_TEXTS = (schema.HANG_STACK, schema.HANG_WORKER_STACK, schema.HANG_POSITION)
 _PLAIN_SPAN_BYTES = 150
 _MOST_PLACES = 1000
 
@@ -143,9 +144,9 @@ class Encoder:
     def _describe(self, record: Record, span: Span) -> None:
         if given := record.attributes:
             if schema.STEP in given or schema.RANK in given:
-                present = {schema.HANG_STACK, *(attribute.key for attribute in span.attributes)}
-                if stack := given.get(schema.HANG_STACK):
-                    _add_text(span.attributes, schema.HANG_STACK, stack)
+                present = {*_LONG_TEXTS, *(attribute.key for attribute in span.attributes)}
+                for key in filter(given.get, _LONG_TEXTS):
+                    _add_text(span.attributes, key, given[key])
                 given = {key: value for key, value in given.items() if key not in present}
             attributes.fill(span.attributes, given)
         if record.host_ns is not None:

@@ -1,13 +1,14 @@
 """Finds and reads the spans that a path holds: journals, or OTLP JSON lines."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.journal.reader import journal_frames, journals
+from otel_train.journal import reader
 from otel_train.journal.segments import Unreadable
 from otel_train.otlp import otlp_json
 
@@ -16,41 +17,64 @@ _REQUEST_START = '{"resourceSpans"'
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-def read(
-    path: Path, notes: list[str], *, heads: bool = False
-) -> Iterator[ExportTraceServiceRequest]:
-    """Yield the requests stored at `path`, and add to `notes` what had to be left out.
+class Input:
+    """Some paths, each a run's folder, a folder above it, a file of OTLP JSON lines or a folder of
+    such files. Of the journals it takes those of one run: that of `run_id`, or else the newest."""
 
-    `path` is a run's folder, the folder above it (then the newest run), a file of OTLP JSON lines
-    or a folder of such files. Raises Unreadable if it holds no spans. With `heads`, a journal
-    gives only what the report needs.
-    """
-    folders = journals(path)
-    empty = True
-    for request in _from_journals(folders, notes, heads) if folders else _from_json(path, notes):
-        empty = False
-        yield request
-    if empty:
-        raise Unreadable(" ".join([f"{path} holds no spans.", *notes[:3]]))
+    def __init__(self, paths: Sequence[Path], notes: list[str], run_id: str | None = None) -> None:
+        self.name = ", ".join(map(str, paths))
+        folders = {path: reader.folders_below(path) for path in paths}
+        runs = reader.by_run(dict.fromkeys(each for found in folders.values() for each in found))
+        chosen = run_id if run_id in runs else next(iter(runs), "")
+        self.journals = runs.get(chosen or "", [])
+        self.lines = [f for path in paths if not folders[path] for f in _json_files(path, notes)]
+        for path in paths if paths[1:] else ():
+            if folders[path] and set(self.journals).isdisjoint(folders[path]):
+                notes.append(f"{path} holds nothing of the run {chosen}.")
+
+    @property
+    def rereadable(self) -> bool:
+        """A pipe can be read only once."""
+        return all(path.is_file() for path in self.lines)
+
+    def read(self, notes: list[str], *, heads: bool = False) -> Iterator[ExportTraceServiceRequest]:
+        """Yield the requests, and add to `notes` what had to be left out. Raises Unreadable if
+        there are none. With `heads`, a journal gives only what the report needs."""
+        empty = True
+        for request in chain(
+            _from_journals(self.journals, notes, heads), _from_json(self.lines, notes)
+        ):
+            empty = False
+            yield request
+        if empty:
+            raise Unreadable(" ".join([f"{self.name} holds no spans.", *notes[:3]]))
+
+
+def read(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
+    yield from Input([path], notes).read(notes)
 
 
 def _from_journals(
     folders: list[Path], notes: list[str], heads: bool
 ) -> Iterator[ExportTraceServiceRequest]:
     for folder in folders:
-        for frame in journal_frames(folder, notes, heads=heads):
+        for frame in reader.journal_frames(folder, notes, heads=heads):
             try:
                 yield frame.request()
             except DecodeError:
                 notes.append(f"{folder.name} has a frame that is not OTLP.")
 
 
-def _from_json(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() in _JSON_SUFFIXES)
+def _json_files(path: Path, notes: list[str]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() in _JSON_SUFFIXES)
     if not files:
-        notes.append("It has neither journals nor files of OTLP JSON lines.")
+        notes.append(f"{path} has neither journals nor files of OTLP JSON lines.")
+    return files
+
+
+def _from_json(files: list[Path], notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
     for file in files:
         try:
             yield from _from_lines(file, notes)

@@ -47,6 +47,8 @@ class LoopMachine(LoopState):
 
     hooked = False
     """Hooks report to it, so it looks for the iterations that nobody places."""
+    fetched_ns = 0
+    """When a loader was last asked inside another's fetch, as when a resumed run skips batches."""
     _opens_loop = False
     """No call marks the training loop, so it starts with the first span."""
     _counts_epochs = True
@@ -106,6 +108,8 @@ class LoopMachine(LoopState):
         inside = self.inside()
         if inside is None:
             self._before_fetch(source, grad=grad)
+        elif inside is schema.DATALOADING:
+            self.fetched_ns = now_ns()
         if inside in (None, schema.DATALOADING) and (iteration := self.iteration) is not None:
             iteration.source = iteration.source or source
             iteration.new_pass |= first and iteration.source == source
@@ -524,6 +528,12 @@ class LoopMachine(LoopState):
                 record.parent = self.window
         for record in [*ended, *stack]:
             tape.put(record)
+
+    def fail_outside(self, failure: Failure) -> None:
+        """The program dies of this while no record is open. Any thread may call this."""
+        record = self.recorder.adopt(Record(), None)
+        record.name, record.end_ns, record.failure = schema.FAILURE, record.start_ns, failure
+        self.recorder.tape.put(record)
 
     def forked(self) -> None:
         """In a forked child: record nothing more for the parent's run."""

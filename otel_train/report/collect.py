@@ -8,11 +8,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
 from otel_train import schema
+from otel_train.diagnose import progress
+from otel_train.diagnose.alarms import UNKNOWN, Alarm
 from otel_train.diagnose.code import KeptNotes
-from otel_train.diagnose.hangs import UNKNOWN, Alarm
+from otel_train.diagnose.deaths import EXCEPTION, SIGNAL, RankFailure
 from otel_train.diagnose.rows import PackedRows
 from otel_train.otlp import steps
 from otel_train.otlp.attributes import as_dict
+from otel_train.otlp.steps import Life
 from otel_train.report.spans import RankSpans, whole_number
 from otel_train.report.spool import SpooledRows
 
@@ -21,13 +24,6 @@ NOTES_BYTES, NOTES_BYTES_A_RANK = 24 << 20, 1 << 20
 
 Address = tuple[str, str, int]
 """The run id, the launch id and the rank."""
-
-
-@dataclass(frozen=True, slots=True)
-class RankFailure:
-    rank: int
-    step: int | None
-    message: str
 
 
 @dataclass(slots=True)
@@ -44,6 +40,35 @@ class RankInput:
     failure: RankFailure | None = None
     loop_end_s: float = 0.0
     end_ns: int = 0
+    life: Life | None = None
+    mark: str | None = None
+    """None if its version wrote no signs of life."""
+    silent: bool = False
+    exists: bool | None = None
+    stack: str = ""
+    """These three are as in `Progress`."""
+
+    @property
+    def host(self) -> str:
+        return str(self.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host"))
+
+    @property
+    def start_ns(self) -> int:
+        return self.setting(schema.PROCESS_START, self.end_ns)
+
+    @property
+    def written_ns(self) -> int:
+        return max(self.end_ns, self.life.now_ns if self.life else 0)
+
+    @property
+    def state(self) -> str:
+        known = self.life and self.mark is not None and self.life.state in progress.WRITTEN
+        return self.life.state if self.life and known else progress.UNKNOWN
+
+    def add_sign(self, life: Life, mark: str | None) -> None:
+        self.mark = self.mark if mark is None else mark
+        if self.life is None or life.now_ns >= self.life.now_ns:
+            self.life = life
 
     def setting(self, key: str, default: int) -> int:
         value = whole_number(self.resource.get(key))
@@ -107,6 +132,7 @@ class Collected(Sorter):
                 else:
                     target.spans = None
                     target.add_rows(packed, self._spool)
+                    target.add_sign(*steps.sign_of_life(span))
             target.end_ns = max(target.end_ns, span.end_time_unix_nano)
             if target.spans is not None and not has_rows:
                 target.spans.add(scope.spans)
@@ -132,10 +158,10 @@ def _note_event(target: RankInput, span: Span) -> None:
     since_s, end_s = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
     step, cut_short = whole_number(values.get(schema.STEP)), values.get(schema.INTERRUPTED)
     if fails and not (cut_short and name == schema.ITERATION):
-        target.failure = target.failure or RankFailure(target.rank, step, span.status.message)
+        message = span.status.message
+        kind = SIGNAL if cut_short and message in ("SIGTERM", "KeyboardInterrupt") else EXCEPTION
+        target.failure = target.failure or RankFailure(target.rank, step, message, kind)
     elif name == schema.TRAINING_LOOP and not cut_short:
         target.loop_end_s = max(target.loop_end_s, end_s)
     elif name == schema.HANG and schema.HANG_PHASE in values:
-        phase, stack = (str(values.get(key, "")) for key in (schema.HANG_PHASE, schema.HANG_STACK))
-        count = whole_number(values.get(schema.HANG_COLLECTIVES))
-        target.alarms[span.span_id] = Alarm(target.rank, since_s, end_s, step, phase, count, stack)
+        target.alarms[span.span_id] = Alarm.of(target.rank, since_s, end_s, values)

@@ -19,6 +19,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "launches": len(summary.run.launches),
         "iterations": summary.iterations,
         "status": min((each.status for each in said), key=STATUSES.index),
+        "state": summary.state,
         "verdict": [statement.headline for statement in said],
         "checked": summary.diagnosis.checked,
         "throughput": asdict(overview.throughput),

@@ -7,11 +7,13 @@ import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import goodput, rows
-from otel_train.diagnose.hangs import UNKNOWN, Alarm, Progress
+from otel_train.diagnose.alarms import Alarm
+from otel_train.diagnose.deaths import RankFailure
+from otel_train.diagnose.progress import Progress
 from otel_train.diagnose.table import StepTable
 from otel_train.diagnose.timings import Ranks
 from otel_train.report import spool
-from otel_train.report.collect import MOST_RANKS, RankFailure, RankInput
+from otel_train.report.collect import MOST_RANKS, RankInput
 from otel_train.report.spool import SpooledRows
 
 CELLS, LEAST_COLUMNS = 1 << 18, 128
@@ -33,29 +35,31 @@ class Launch:
     """For each rank of the table."""
 
 
-def assemble(by_launch: dict[str, list[RankInput]]) -> list[Launch]:
-    """Return the launches, oldest first, of ranks that all have rows."""
+def assemble(by_launch: dict[str, list[RankInput]], offsets_s: dict[str, float]) -> list[Launch]:
+    """Take and return the launches oldest first. All their ranks have rows."""
     launches: list[Launch] = []
-    resumed_at = np.inf
-    for launch_id, inputs in sorted(by_launch.items(), key=lambda item: -_end_ns(item[1])):
+    resumed_at, cells = np.inf, CELLS // max(1, len(by_launch))
+    for launch_id, inputs in reversed(by_launch.items()):
         inputs = sorted(inputs, key=lambda each: each.rank)
-        launches.append(_launch(launch_id, inputs, CELLS // len(by_launch), resumed_at))
+        launches.append(_launch(launch_id, inputs, cells, resumed_at, offsets_s))
         resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
     return launches[::-1]
 
 
-def _end_ns(inputs: list[RankInput]) -> int:
-    return max(each.rows.latest.end_ns for each in inputs if each.rows)
-
-
-def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: float) -> Launch:
+def _launch(
+    launch_id: str,
+    inputs: list[RankInput],
+    cells: int,
+    resumed_at: float,
+    offsets_s: dict[str, float],
+) -> Launch:
     spooled = [each.rows for each in inputs if each.rows]
     names = rows.known_columns(rows.STARTUP, *set().union(*(each.columns for each in spooled)))
     recorded_from = min(_first_step(each, names) for each in spooled)
     first_step = min(recorded_from, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs))
     warm_up_steps = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
     stages = np.array([each.setting(schema.PIPELINE_STAGE, 0) for each in inputs])
-    hosts = [str(each.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host")) for each in inputs]
+    hosts = [each.host for each in inputs]
     told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
     ranks = Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
     columns = max(cells // len(inputs), LEAST_COLUMNS)
@@ -68,21 +72,35 @@ def _launch(launch_id: str, inputs: list[RankInput], cells: int, resumed_at: flo
     for place, (each, kept) in enumerate(zip(inputs, spooled, strict=True)):
         born_ns = each.setting(schema.PROCESS_START, 0)
         born_ns = born_ns if 0 < born_ns < kept.start_ns else kept.start_ns
-        table.starts_s[place], table.ends_s[place] = born_ns / 1e9, kept.latest.end_ns / 1e9
+        table.starts_s[place] = born_ns / 1e9 - offsets_s[each.host]
+        table.ends_s[place] = kept.latest.end_ns / 1e9 - offsets_s[each.host]
         # The journal's size cap may have removed the first rows.
         rest[2 + names.index(rows.STARTUP), place] += (kept.start_ns - born_ns) / 1e9
     table.add(np.arange(len(inputs)), rest, names)
 
     world_size = max(max(each.setting(schema.WORLD_SIZE, 1), each.rank + 1) for each in inputs)
-    progress = {}
-    for each, host, last in zip(inputs, hosts, table.last_steps.tolist(), strict=True):
-        on_gpu = str(each.resource.get(schema.DEVICE, "cpu")) != "cpu"
-        progress[each.rank] = Progress(host, None if last < 0 else last, on_gpu, each.loop_end_s)
+    last_steps = zip(inputs, table.last_steps.tolist(), strict=True)
+    progress = {each.rank: _progress(each, last, offsets_s[each.host]) for each, last in last_steps}
     alarms = [alarm for each in inputs for alarm in each.alarms.values()]
     failures = [each.failure for each in inputs if each.failure]
     time = goodput.launch_time(table, first_step)
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
     return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
+
+
+def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
+    return Progress(
+        host=each.host,
+        last_step=None if last_step < 0 else last_step,
+        on_gpu=str(each.resource.get(schema.DEVICE, "cpu")) != "cpu",
+        loop_end_s=each.loop_end_s,
+        state=each.state,
+        written_s=each.written_ns / 1e9 - offset_s,
+        silent=each.silent,
+        exists=each.exists,
+        pid=each.setting(schema.PROCESS_PID, 0),
+        stack=each.stack,
+    )
 
 
 def _first_step(spooled: SpooledRows, names: list[str]) -> int:

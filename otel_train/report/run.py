@@ -1,10 +1,12 @@
 """Read the newest run at a path, and note everything that was left out."""
 
+import statistics
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -12,10 +14,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otel_train import schema
 from otel_train.diagnose import wording
-from otel_train.diagnose.hangs import JOINING
-from otel_train.journal import reader
+from otel_train.diagnose.alarms import JOINING
 from otel_train.journal.segments import Unreadable
 from otel_train.otlp import stored
+from otel_train.otlp.growth import Growth
+from otel_train.report import clocks, silence
 from otel_train.report.collect import Collected, RankInput
 from otel_train.report.launch import Launch, assemble
 
@@ -37,20 +40,18 @@ class Run:
     """Gives the input with all its spans."""
 
 
-def read_run(path: Path, run_id: str | None = None) -> Run:
+def read_run(paths: Path | Sequence[Path], run_id: str | None = None) -> Run:
     """Return that run or else the newest, or raise Unreadable. Progress goes to stderr."""
-    if run_id is not None and (path / run_id).is_dir():
-        path, run_id = path / run_id, None
+    paths = [paths] if isinstance(paths, Path) else paths
     notes: list[str] = []
-
-    def read_again() -> Requests:
-        # A pipe can be read only once.
-        return stored.read(path, []) if path.is_dir() or path.is_file() else ()
-
+    source = None
     try:
-        return run_of(stored.read(path, notes, heads=True), read_again, notes, str(path), run_id)
+        source = stored.Input(paths, notes, run_id)
+        growth = Growth(source.journals, source.lines) if source.rereadable else None
+        again = partial(source.read, []) if source.rereadable else tuple
+        return run_of(source.read(notes, heads=True), again, notes, source.name, run_id, growth)
     except Unreadable as error:
-        if run_id is not None or path.is_file() or (path.exists() and reader.journals(path)):
+        if run_id is not None or any(map(Path.is_file, paths)) or (source and source.journals):
             raise
         raise Unreadable(
             f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "
@@ -59,7 +60,12 @@ def read_run(path: Path, run_id: str | None = None) -> Run:
 
 
 def run_of(
-    requests: Requests, again: Reader, notes: list[str], source: str, run_id: str | None = None
+    requests: Requests,
+    again: Reader,
+    notes: list[str],
+    source: str,
+    run_id: str | None = None,
+    growth: Growth | None = None,
 ) -> Run:
     with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES) as spool:
         collected = _collect(requests, spool)
@@ -71,13 +77,24 @@ def run_of(
         for inputs in by_launch.values():
             _account_spans(inputs, spool)
         with_rows = {id_: [each for each in ranks if each.rows] for id_, ranks in by_launch.items()}
-        launches = assemble(_join_unmet_ranks(with_rows))
+        joined = _join_unmet_ranks(with_rows)
+        offsets_s = clocks.offsets_s(list(joined.values()))
+        ordered = sorted(joined, key=lambda id_: _end_s(joined[id_], offsets_s))
+        for launch_id in ordered[:-1]:
+            silence.mark_ended(joined[launch_id])
+        for launch_id in ordered[-1:]:
+            silence.mark_silent(launch_id, joined[launch_id], growth)
+        launches = assemble({id_: joined[id_] for id_ in ordered}, offsets_s)
     if not launches:
         raise Unreadable(f"None of otel_train's spans in {source} has valid times.")
     notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
     name = by_launch[launches[-1].id][0].resource.get(schema.SERVICE_NAME)
     name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
     return Run(id=run_id, name=name, launches=launches, notes=notes, read_again=again)
+
+
+def _end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
+    return max(e.rows.latest.end_ns / 1e9 - offsets_s[e.host] for e in inputs if e.rows)
 
 
 def _collect(requests: Requests, spool: IO[bytes]) -> Collected:
@@ -95,8 +112,11 @@ def _collect(requests: Requests, spool: IO[bytes]) -> Collected:
 
 
 def _choose(collected: Collected, run_id: str | None, source: str, notes: list[str]) -> str:
-    by_end = sorted(collected.ranks, key=lambda address: -collected.ranks[address].end_ns)
-    runs = list(dict.fromkeys(address[0] for address in by_end))
+    starts_ns = defaultdict(list)
+    for (its_run, launch_id, _), each in collected.ranks.items():
+        starts_ns[its_run, launch_id].append(each.start_ns)
+    newest = sorted(starts_ns, key=lambda key: -statistics.median_low(starts_ns[key]))
+    runs = list(dict.fromkeys(its_run for its_run, _ in newest))
     if not runs:
         raise Unreadable(
             f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
@@ -105,8 +125,8 @@ def _choose(collected: Collected, run_id: str | None, source: str, notes: list[s
     if run_id is None and len(runs) > 1:
         notes.append(f"The input holds {len(runs)} runs; this is the newest, {runs[0]}.")
     if run_id is not None and run_id not in runs:
-        newest = ", ".join(map(repr, runs[:5]))
-        raise Unreadable(f"{source} holds no run {run_id!r}. The newest are: {newest}.")
+        some = ", ".join(map(repr, runs[:5]))
+        raise Unreadable(f"{source} holds no run {run_id!r}. The newest are: {some}.")
     return runs[0] if run_id is None else run_id
 
 

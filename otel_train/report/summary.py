@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import replace
 
 from otel_train.diagnose import goodput, wording
+from otel_train.diagnose.blame import Hang
+from otel_train.diagnose.deaths import Ending
 from otel_train.diagnose.diagnosis import Diagnosis, diagnose
 from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.hangs import find_hangs
@@ -22,14 +24,30 @@ class RunReport:
         self.iterations = sum(launch.table.steps for launch in launches)
         self.table = PhaseTable([launch.table for launch in launches])
         self.goodput = goodput.account([x.time for x in launches]) if self.iterations else None
-        self.failures = [failure for launch in launches[::-1] for failure in launch.failures]
         self.missing_ranks = sorted(set().union(*map(_missing_ranks, launches)))
-        hangs = (h for x in launches[::-1] for h in find_hangs(x.alarms, x.progress, x.world_size))
+        self.endings: list[Ending] = []
+        """The last launch's first."""
+        diagnoses: list[Diagnosis] = []
+        hangs: list[Hang] = []
+        for launch in launches:
+            own = [diagnose(launch.table)] if launch.table.steps else []
+            stalls_of_all = find_hangs(launch.alarms, launch.progress, launch.world_size)
+            findings = own[0].findings if own else []
+            ending = Ending(launch.failures, launch.progress, launch.table, stalls_of_all, findings)
+            self.endings.insert(0, ending)
+            diagnoses, hangs = diagnoses + own, stalls_of_all + hangs
+            if ending.cut_short:
+                ranks = wording.ranks(ending.cut_short)
+                run.notes.append(f"The input of {ranks} ends early, while the others go on.")
+            if absent := set(range(launch.world_size)) - launch.progress.keys():
+                hint = "If each host has its own disk, give the report a copy from each."
+                run.notes.append(f"The input has nothing of {wording.ranks(absent)}. {hint}")
+        self.state = self.endings[0].state
+        self.failures = [failure for ending in self.endings for failure in ending.failures]
         self.hangs = sorted(hangs, key=lambda hang: hang.ended)
         self.culprits = [culprit for hang in self.hangs for culprit in hang.culprits]
 
-        diagnoses = [diagnose(launch.table) for launch in launches if launch.table.steps]
-        hung_steps = {culprit.step for culprit in self.culprits}
+        hung_steps = {alarm.step for launch in launches for alarm in launch.alarms}
         stalls = [stall for d in diagnoses for stall in d.stalls if stall.step not in hung_steps]
         advice = " Check that the loop runs inside the instrumented function."
         advice = "" if self.hangs or self.failures else advice

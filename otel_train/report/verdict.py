@@ -1,23 +1,16 @@
 """The verdict in plain words: the same statements open the terminal, HTML and JSON reports."""
 
-import re
-
-from otel_train.diagnose import wording
+from otel_train.diagnose import progress, stacks, wording
+from otel_train.diagnose.blame import Hang
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
-from otel_train.diagnose.findings import FAILURE, HANG, Statement
-from otel_train.report.collect import RankFailure
+from otel_train.diagnose.findings import HANG, HEALTHY, Statement
 from otel_train.report.summary import RunReport
 
 MOST_NOTES = 12
-STACK_LINES = 12
-LONGEST_MESSAGE = 500
-
-_LOST_PEER = re.compile(r"gloo[/\\]transport|NCCL|DistBackendError|DistNetworkError")
 
 
 def innermost_frames(statement: Statement) -> str:
-    """Return the end of the first thread's stack, which is the training thread's."""
-    return "\n".join(statement.stack.split("\nThread ")[0].rstrip().splitlines()[-STACK_LINES:])
+    return stacks.innermost(statement.stack)
 
 
 def title(summary: RunReport) -> str:
@@ -26,13 +19,17 @@ def title(summary: RunReport) -> str:
         parts[-1] += f" of {wording.duration(summary.table.step_s)}"
     if len(summary.run.launches) > 1:
         parts.append(f"{len(summary.run.launches)} launches")
+    if summary.state != progress.UNKNOWN:
+        parts.append(summary.state)
     name = f"{summary.run.name}, run" if summary.run.name else "Run"
     return f"{name} {summary.run.id}: {', '.join(parts)}"
 
 
 def statements(summary: RunReport) -> list[Statement]:
     """Return at least one statement, the gravest first."""
-    graver = _hangs(summary) + _failures(summary.failures)
+    deaths = [each for ending in summary.endings for each in ending.statements()][:MOST_OF_A_KIND]
+    hangs, open_hangs = _hangs(summary.hangs), sum(not hang.ended for hang in summary.hangs)
+    graver = [*_recovery(summary), *hangs[:open_hangs], *deaths, *hangs[open_hangs:]]
     return summary.diagnosis.statements([row.host for row in summary.table.rows], graver)
 
 
@@ -44,29 +41,19 @@ def shortened_notes(notes: list[str]) -> list[str]:
     return [*notes[:half], f"({len(notes) - MOST_NOTES:,} more are in --json.)", *notes[-half:]]
 
 
-def _hangs(summary: RunReport) -> list[Statement]:
-    said = []
-    for hang in summary.hangs[:MOST_OF_A_KIND]:
-        stack = hang.culprits[0].stack if hang.culprits else ""
-        said.append(Statement(HANG, hang.summary, hang.evidence, hang.advice, stack))
-    if rest := summary.hangs[MOST_OF_A_KIND:]:
+def _hangs(hangs: list[Hang]) -> list[Statement]:
+    said = [hang.statement() for hang in hangs[:MOST_OF_A_KIND]]
+    if rest := hangs[MOST_OF_A_KIND:]:
         headline = f"The job got stuck {wording.count(len(rest), 'more time')}; see --json."
         said.append(Statement(status=HANG, headline=headline))
     return said
 
 
-def _failures(failures: list[RankFailure]) -> list[Statement]:
-    """Put a rank's own error before those of the ranks that merely lost touch with it."""
-    alike: dict[tuple[bool, int | None, str], list[RankFailure]] = {}
-    for failure in failures:
-        lost_peer = _LOST_PEER.search(failure.message) is not None
-        key = (lost_peer, failure.step, "" if lost_peer else failure.message)
-        alike.setdefault(key, []).append(failure)
-    said = []
-    for (lost_peer, step, _), group in sorted(alike.items(), key=lambda item: item[0][0]):
-        ranks = wording.sentence(wording.ranks(failure.rank for failure in group))
-        what = "failed in a collective" if lost_peer else "failed"
-        headline = f"{ranks} {what}." if step is None else f"{ranks} {what} at step {step}."
-        message = group[0].message[:LONGEST_MESSAGE]
-        said.append(Statement(status=FAILURE, headline=headline, evidence=message))
-    return said[:MOST_OF_A_KIND]
+def _recovery(summary: RunReport) -> list[Statement]:
+    """What follows is then history, and must not be taken for the run's end."""
+    last, *earlier = summary.endings
+    verb = {progress.FINISHED: "finished", progress.RUNNING: "is running"}.get(last.state)
+    if not verb or last.troubled or not any(each.troubled for each in earlier):
+        return []
+    restarts = wording.count(len(earlier), "restart")
+    return [Statement(HEALTHY, f"The run {verb}, after {restarts}.", "What follows came before.")]

@@ -58,11 +58,15 @@ class Background:
     def wake(self) -> None:
         self._woken.set()
 
-    def run(self, deadline: Deadline) -> bool:
+    def run(self, deadline: Deadline, unless: Callable[[], bool] = lambda: False) -> bool:
         """Wait for one whole call of `work` that begins after now."""
         begun = self._begun
         self.wake()
-        return deadline.wait_for(lambda: self._finished > begun or not self._thread.is_alive())
+
+        def done() -> bool:
+            return self._finished > begun or not self._thread.is_alive()
+
+        return deadline.wait_for(lambda: done() or unless()) and done()
 
     def stop(self, timeout_s: float = 0.05) -> None:
         """End the thread. One that is stuck is left behind, and does not hold up the exit."""

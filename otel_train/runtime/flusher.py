@@ -29,7 +29,7 @@ STUCK_DEVICE_S = 30.0
 class Flusher:
     def __init__(self, session: "Session") -> None:
         self._session, self._metrics, self._worker = session, session.metrics, session.worker
-        self._gave_up = self._failed = False
+        self._gave_up = False
         self._sigterm = Sigterm(self._on_sigterm) if Sigterm.applies() else None
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
@@ -49,9 +49,8 @@ class Flusher:
         delivered = self._session.destinations.flush(deadline)
         return all([finished, framed, merged, delivered, metrics.files.flush(deadline)])
 
-    def after_loop(self, failed: bool) -> None:
+    def after_loop(self) -> None:
         """A forked child may leave through os._exit next, so this is the time to flush."""
-        self._failed = failed
         with contained("the end of the loop"):
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
             self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S, DEVICE_S)
@@ -82,7 +81,9 @@ class Flusher:
         session.watchdog.close()
         if session.sampler is not None:
             session.sampler.stop()
-        self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if exiting else None))
+        # An interactive session keeps the last of its errors there, too.
+        fatal = exiting and not hasattr(sys, "ps1")
+        self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if fatal else None))
         self._await_devices(timeout_s)
         for machine in session.machines:
             machine.recorder.release_device()
@@ -90,9 +91,12 @@ class Flusher:
             self._worker.catch_up(metrics.meter.close)
         if (address := session.membership.address) is not None and address.outlives_group:
             metrics.exchange.say_goodbye()
+            if session.failed:
+                metrics.exchange.errand(session.membership.end_launch, Deadline(0), urgent=True)
         metrics.exchange.close(self._for_peers(PEERS_S))
         if metrics.wandb is not None:
             metrics.wandb.close(exiting=exiting)
+        session.closing = True
         self._worker.close()
         deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
         metrics.send()
@@ -104,7 +108,7 @@ class Flusher:
             self._sigterm.close()
 
     def _for_peers(self, timeout_s: float) -> Deadline:
-        return Deadline(GLANCE_S if self._failed else timeout_s)
+        return Deadline(GLANCE_S if self._session.failed else timeout_s)
 
     def _catch_up(self) -> bool:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
@@ -122,14 +126,18 @@ class Flusher:
 
     def _await_devices(self, patience_s: float | None = None) -> None:
         if patience_s is None:
-            patience_s = DEVICE_S if self._failed or sys.exc_info()[1] else STUCK_DEVICE_S
+            patience_s = DEVICE_S if self._session.failed or sys.exc_info()[1] else STUCK_DEVICE_S
         while behind := self._poll_devices():
             if not Deadline(patience_s).wait_for(lambda: self._poll_devices() < behind):
                 return
 
     def _close_open_spans(self, uncaught: Failure | None) -> None:
-        self._failed |= uncaught is not None
-        for machine in (each for each in self._session.machines if each.recorder.stack):
+        session = self._session
+        machines = [each for each in session.machines if each.recorder.stack]
+        if uncaught is not None and session.used and not (machines or session.failed):
+            session.machines[0].fail_outside(uncaught)
+        session.failed |= uncaught is not None
+        for machine in machines:
             all_ours = all(record.auto for record in machine.recorder.stack[:])
             if uncaught is None and machine is self._session.mine and all_ours:
                 self._gave_up = True
@@ -139,7 +147,10 @@ class Flusher:
                 machine.interrupt(uncaught or ended)
 
     def _on_sigterm(self) -> None:
-        for machine in self._session.machines:
+        session = self._session
+        session.failed |= any(machine.recorder.stack for machine in session.machines)
+        session.closing = True
+        for machine in session.machines:
             machine.interrupt(Failure(message="SIGTERM", interrupted=True))
             if (timeline := machine.recorder.timeline) is not None:
                 timeline.give_up()
@@ -147,6 +158,12 @@ class Flusher:
         if self._session.used:
             self._session.membership.settle_within(SIGTERM_S / 4)
             self._worker.flush(deadline.left_s)
+            self._metrics.send()
+            if session.failed:
+                self._metrics.exchange.errand(
+                    session.membership.end_launch, Deadline(0), urgent=True
+                )
             self._metrics.exchange.flush(Deadline(GLANCE_S))
             self._session.destinations.flush(deadline)
+            self._metrics.close(Deadline(min(deadline.left_s, GLANCE_S)))
             self._metrics.files.flush(deadline)

@@ -13,9 +13,11 @@ from otel_train.cluster import store
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.membership import Membership
 from otel_train.cluster.resource import Resource
+from otel_train.diagnose import progress
 from otel_train.metrics.pipeline import MetricsPipeline
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
+from otel_train.otlp.steps import Life
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import Loop, Record, now_ns
@@ -40,13 +42,17 @@ class Session:
         self.first_step = settings.first_step
         self.between_iterations: Callable[[], None] | None = None
         self.machines: list[LoopMachine] = []
+        self.failed = self.closing = False
+        """Whether its last loop, or the program, ended badly; whether it is about to end."""
         self.tape = Tape()
         self._loops, ordinal = itertools.count(), next(_ordinals)
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
         self.destinations = Destinations(settings)
         self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
         self.membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
-        self.worker = Worker(self.tape, metrics.meter, self.destinations, resource, self._on_tick)
+        self.worker = Worker(
+            self.tape, metrics.meter, self.destinations, resource, self._life, self._on_tick
+        )
         self.watchdog = Watchdog(self)
         self.flusher = Flusher(self)
         self.sampler = Sampler(self._sample, time.monotonic()) if settings.sample_stacks else None
@@ -88,7 +94,7 @@ class Session:
 
     def health(self) -> dict[str, float]:
         return {
-            schema.METRIC_RUNNING: self.looping is not None,
+            schema.METRIC_RUNNING: self.looping is not None and not self.closing,
             schema.METRIC_HUNG: self.watchdog.hung,
             schema.METRIC_DROPPED: self.destinations.dropped,
             schema.METRIC_BACKLOG: self.destinations.backlog,
@@ -123,7 +129,8 @@ class Session:
         return world_size
 
     def loop_ended(self, failed: bool) -> None:
-        self.flusher.after_loop(failed)
+        self.failed = failed
+        self.flusher.after_loop()
 
     def _context_of(self, record: Record) -> SpanContext | None:
         if self.worker.encoder is None and self.membership.proposed is not None:
@@ -132,6 +139,18 @@ class Session:
         return self.worker.encoder.ids.context(record) if self.worker.encoder else None
 
     # From the background threads
+
+    def _life(self) -> Life:
+        time_ns, peers = now_ns() + self.resource.wall_offset_ns, self._has_peers()
+        if self.closing:
+            return Life(progress.FAILED if self.failed else progress.FINISHED, time_ns)
+        if self.watchdog.hung or any(machine.recorder.stack for machine in self.machines):
+            return Life(progress.RUNNING, time_ns, beats=True)
+        # A notebook's kernel may now sit there for weeks.
+        return Life(progress.FAILED if self.failed else progress.IDLE, time_ns, beats=peers)
+
+    def _has_peers(self) -> bool:
+        return (identity := self.membership.identity) is not None and identity.world_size > 1
 
     def _sample(self, seconds: float) -> None:
         machine = self.looping or next((each for each in self.machines if each.hooked), None)
@@ -148,10 +167,10 @@ class Session:
         self.worker.encoder = Encoder(identity, self.settings, offset_ns, self.metrics.events)
 
     def _on_tick(self) -> None:
-        waiting, identity = len(self.tape.records), self.membership.identity
+        waiting = len(self.tape.records)
         if waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
             self.membership.begin()
         idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)
-        if idle and identity and identity.world_size > 1 and self.settings.wandb:
+        if idle and self._has_peers() and self.settings.wandb:
             self.peek()
         self.metrics.tick()

@@ -8,6 +8,7 @@ from otel_train.metrics.meter import Meter
 from otel_train.otlp.destinations import Destinations
 from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import UserSpans
+from otel_train.otlp.steps import Life
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import Tape
 from otel_train.record.records import Iteration, Record, TraceWindow, now_ns
@@ -31,6 +32,7 @@ class Worker:
         meter: Meter,
         destinations: Destinations,
         resource: Resource,
+        life: Callable[[], Life],
         on_tick: Callable[[], None],
     ) -> None:
         """`on_tick` runs after each pass over the tape."""
@@ -43,7 +45,7 @@ class Worker:
         self._meter = meter
         self._destinations = destinations
         self._resource = resource
-        self._on_tick = on_tick
+        self._life, self._on_tick = life, on_tick
         self._requests: deque[Callable[[], None]] = deque()
         self._last_roots: list[Record] = []
         self._thread = Background("worker", self._work, PERIOD_S)
@@ -118,4 +120,4 @@ class Worker:
         rows = self._meter.journal_rows
         if not if_full or encoder.size >= FRAME_BYTES or len(rows.new.rows) >= FRAME_ROWS:
             dropped = self._tape.dropped + self.user_spans.dropped
-            self._destinations.put(encoder, rows, self._resource.current(), dropped)
+            self._destinations.put(encoder, self._resource.current(), dropped, (rows, self._life()))

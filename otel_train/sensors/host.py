@@ -1,7 +1,6 @@
 """Reads the memory and the CPU of a rank and its workers, from a thread of its own."""
 
 import contextlib
-import multiprocessing.process
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ import psutil
 
 from otel_train import schema
 from otel_train.runtime.background import Background, is_ours
+from otel_train.sensors import processes
 from otel_train.sensors.cgroups import Limits
 
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.25, 5.0
@@ -84,11 +84,10 @@ class HostSensors(Background):
 def _workers() -> dict[int, int]:
     """Return the resident bytes of the children that `multiprocessing` has started, by pid."""
     found = {}
-    # The public `active_children` would reap them, and psutil's would read every process's file.
-    for child in multiprocessing.process._children.copy():  # type: ignore[attr-defined]
-        with contextlib.suppress(ValueError, psutil.Error):
-            if child.pid and (resident := psutil.Process(child.pid).memory_info().rss):
-                found[child.pid] = resident
+    for pid in processes.children():
+        with contextlib.suppress(psutil.Error):
+            if resident := psutil.Process(pid).memory_info().rss:
+                found[pid] = resident
     return found
 
 

@@ -2,11 +2,15 @@
 
 import enum
 import functools
+import itertools
 import os
 import re
 import sysconfig
+import traceback
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+MOST_FRAMES = 40
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMO = os.path.join(_PACKAGE, "cli", "demo.py")
@@ -24,6 +28,11 @@ class Place(NamedTuple):
     function: str
     calls: str | None
     """The library's function that it was in, if that is written in Python."""
+
+    @classmethod
+    def of(cls, file: Any, line: Any, function: Any, calls: Any) -> "Place":
+        """Take values that were read from a file."""
+        return cls(str(file), int(line), str(function), None if calls is None else str(calls))
 
 
 class _Origin(enum.Enum):
@@ -54,6 +63,16 @@ def place_of(frame: FrameType | None, outermost: FrameType | None = None) -> Pla
     if library is not None:
         return _place(*library)
     return None if base is None else _place(base, None)
+
+
+def frames_of(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    """Return file, line and function of the innermost frames, the outermost of them first."""
+    walk = itertools.islice(traceback.walk_stack(frame), MOST_FRAMES) if frame else ()
+    return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walk][::-1]
+
+
+def is_our_file(file: str) -> bool:
+    return _origin(file) is _Origin.OURS
 
 
 @functools.lru_cache(4096)

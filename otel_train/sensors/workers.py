@@ -7,27 +7,31 @@ import contextlib
 import functools
 import importlib
 import json
+import os
 import socket
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_train.runtime.guard import contained
-from otel_train.sensors.places import Place, place_of
+from otel_train.sensors.places import Place, frames_of, place_of
 from otel_train.sensors.sampler import Sampler
 
 LOOP = "_worker_loop"
 _SEND_EVERY_S = 1.0
 _MOST_PLACES = 20
+_MOST_WORKERS, _MOST_DUMPS = 256, 4
 _DATAGRAM_BYTES = 1 << 16
 
 _loops: dict[str, Callable[..., None]] = {}
 """The functions that we have replaced, by module. A spawned worker finds none, and needs none."""
 _channel: list[socket.socket] = []
 """The rank's end and the workers'. It stays open, as persistent workers outlive a run."""
+_standing: dict[int, tuple[int, Any]] = {}
+"""By process id: when we last heard of a worker, and its place and frames unless it was idle."""
 
 
 def open_channel() -> None:
@@ -47,8 +51,32 @@ def received() -> Iterator[tuple[Place, float]]:
     """Yield what the workers have sent since the last call."""
     with contextlib.suppress(BlockingIOError):
         while _channel:
-            for *place, seconds in json.loads(_channel[0].recv(_DATAGRAM_BYTES)):
+            pid, places, standing = json.loads(_channel[0].recv(_DATAGRAM_BYTES))
+            _standing.pop(pid, None)
+            _standing[pid] = time.perf_counter_ns(), standing
+            if len(_standing) > _MOST_WORKERS:
+                del _standing[next(iter(_standing))]
+            for *place, seconds in places:
                 yield Place(*place), seconds
+
+
+class StuckWorker(NamedTuple):
+    place: Place | None
+    stack: str
+
+
+def stuck(since_ns: int) -> StuckWorker | None:
+    """Return a worker that is still at work, though the rank has had no batch since then."""
+    from otel_train.sensors import processes
+
+    heard = {pid: _standing.get(pid, (0, True)) for pid in processes.children()}
+    working = {pid: each for pid, each in heard.items() if each[1]}
+    for heard_ns, standing in working.values():
+        if heard_ns > (since_ns + time.perf_counter_ns()) / 2:
+            return StuckWorker(Place(*standing[0]), processes.formatted(standing[1]))
+    # Samples are off, or it holds the GIL.
+    stacks = map(processes.stack_of, list(working)[:_MOST_DUMPS])
+    return next((StuckWorker(None, each) for each in stacks if "fetch.py" in each), None)
 
 
 class _WorkersEnd:
@@ -79,7 +107,7 @@ class _WorkerSampler:
         channel.setblocking(False)
         self._channel, self._thread = channel, threading.get_ident()
         self._seconds: Counter[Place] = Counter()
-        self._sent_s = time.monotonic()
+        self._sent_s, self._said_idle = time.monotonic(), False
         # Together they take half as many samples as their rank.
         self._sampler = Sampler(self._take, born_s, slower=2 * workers)
 
@@ -94,13 +122,15 @@ class _WorkerSampler:
             frame, callee = frame.f_back, frame
         # A worker that waits for its next index has nothing to do.
         working = frame is not None and callee is not None and callee.f_code.co_name != "get"
-        if working and (place := place_of(innermost, frame)) is not None:
+        if (place := place_of(innermost, frame) if working else None) is not None:
             self._seconds[place] += seconds  # type: ignore[assignment]
         if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
-            self._send()
+            self._send(place and (place, frames_of(innermost)))
 
-    def _send(self) -> None:
+    def _send(self, standing: Any = None) -> None:
         found, self._seconds, self._sent_s = self._seconds, Counter(), time.monotonic()
-        if places := [(*place, seconds) for place, seconds in found.most_common(_MOST_PLACES)]:
+        places = [(*place, seconds) for place, seconds in found.most_common(_MOST_PLACES)]
+        if places or not self._said_idle:
+            self._said_idle = standing is None
             with contextlib.suppress(OSError):
-                self._channel.send(json.dumps(places).encode())
+                self._channel.send(json.dumps([os.getpid(), places, standing]).encode())

@@ -48,9 +48,19 @@ def attached(kind, rank=0):
 
 def on_ranks(kind, count, scenario, *args):
     """Return the results of `scenario(gpu, *args)` in that many processes, each with a GPU."""
+    _require(kind, count)
+    return jobs.run(_rank, count, kind, count, scenario, args, group=False).results
+
+
+def started(kind, count, scenario, *args):
+    """The same as a `Job`, for a scenario that never ends."""
+    _require(kind, count)
+    return jobs.Job(_rank, count, kind, count, scenario, args, group=False)
+
+
+def _require(kind, count):
     if kind == "real" and gpus() < count:
         pytest.skip(f"needs {count} CUDA devices")
-    return jobs.run(_rank, count, kind, count, scenario, args, group=False).results
 
 
 def _rank(rank, kind, count, scenario, args):

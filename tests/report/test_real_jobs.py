@@ -270,8 +270,7 @@ def test_a_resumed_run_loses_its_downtime_and_its_repeated_steps():
     lost = report["goodput"]["lost_seconds"]
     assert (report["launches"], report["iterations"]) == (2, 12)
     assert lost["repeated_steps"] >= 3 * USUAL_S
-    # The system gives a process's start to within a second.
-    assert lost["downtime"] >= 0.5
+    assert lost["downtime"] >= 1.4
 
 
 def crashing(rank):

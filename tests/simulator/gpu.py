@@ -10,7 +10,7 @@ import pynvml
 import torch
 
 from otel_train.sensors import cuda as seam
-from tests.simulator import cuda
+from tests.simulator import cuda, nccl
 from tests.simulator.device import Device
 
 UUIDS = [f"0000000{n}-aaaa-bbbb-cccc-dddddddddddd" for n in range(4)]
@@ -48,6 +48,9 @@ class SimulatedGpu:
             mock.patch.object(seam, "driver", lambda: cuda),
             mock.patch.multiple(torch.cpu, **{name: getattr(cuda, name) for name in for_fsdp}),
             mock.patch.object(torch.Tensor, "item", cuda.item),
+            mock.patch.object(
+                torch._C._distributed_c10d, "_dump_nccl_trace_json", nccl.dump_trace, create=True
+            ),
             mock.patch.multiple(pynvml, create=True, **self._sensors(nvml)),
         ):
             self.default_stream = cuda.Stream()

@@ -5,6 +5,10 @@ floating-point results are made from this rank's data alone. Other tensors hold 
 reads, such as sizes and pickles: they are really exchanged, and the host waits, as it would.
 """
 
+import json
+import time
+from collections import deque
+
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
@@ -14,6 +18,8 @@ from tests.simulator.device import Op
 
 BACKEND = "simulated_nccl"
 TRANSFER_NS = 200_000
+
+_recorded = deque(maxlen=2000)
 
 
 class _Work(dist.Work):
@@ -40,9 +46,11 @@ class _Work(dist.Work):
 
 
 class _Nccl(Backend):
-    def __init__(self, store, rank, size, timeout):
+    def __init__(self, group, options):
+        rank, size = group.group_rank, group.group_size
         super().__init__(rank, size)
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo = dist.ProcessGroupGloo(group.store, rank, size, group.timeout)
+        self._name, self._transfers = group.group_id, 0
         self._streams = {}
         self._started = 0
 
@@ -53,15 +61,21 @@ class _Nccl(Backend):
         return self._started
 
     def allreduce(self, tensors, opts):
-        return self._collective(tensors, opts, lambda: self._gloo.allreduce(tensors, opts))
+        return self._collective(
+            "all_reduce", tensors, opts, lambda: self._gloo.allreduce(tensors, opts)
+        )
 
     def broadcast(self, tensors, opts):
-        return self._collective(tensors, opts, lambda: self._gloo.broadcast(tensors, opts))
+        return self._collective(
+            "broadcast", tensors, opts, lambda: self._gloo.broadcast(tensors, opts)
+        )
 
     def allgather(self, outputs, inputs, opts):
         for output in outputs[0]:
             output.copy_(inputs[0])
-        return self._collective(outputs[0], opts, lambda: self._gloo.allgather(outputs, inputs))
+        return self._collective(
+            "all_gather", outputs[0], opts, lambda: self._gloo.allgather(outputs, inputs)
+        )
 
     def all_gather_single(self, output, own, opts):
         parts = list(output.view(self.size(), -1))
@@ -69,11 +83,13 @@ class _Nccl(Backend):
 
     def reduce_scatter_single(self, output, whole, opts):
         output.copy_(whole.view(self.size(), *output.shape)[self.rank()])
-        return self._collective([output], opts, None)
+        return self._collective("reduce_scatter", [output], opts, None)
 
     def scatter(self, outputs, inputs, opts):
         outputs[0].copy_(inputs[0][0]) if inputs else outputs[0].zero_()
-        return self._collective(outputs, opts, lambda: self._gloo.scatter(outputs, inputs, opts))
+        return self._collective(
+            "scatter", outputs, opts, lambda: self._gloo.scatter(outputs, inputs, opts)
+        )
 
     def barrier(self, opts):
         """It blocks the host. [ProcessGroupNCCL.cpp, WorkNCCL::wait]"""
@@ -86,13 +102,13 @@ class _Nccl(Backend):
         tensors[0].detach().zero_()
         return self._pair(tensors, peer, peer, lambda: self._gloo.recv(tensors, peer, 0))
 
-    def _collective(self, results, opts, exchange):
+    def _collective(self, name, results, opts, exchange):
         def last_arrival(own):
             self._gloo.allreduce(own, dist.ReduceOp.MAX).wait()
             return own
 
         self._started += 1
-        work = self._launch("all", results, exchange, last_arrival)
+        work = self._launch("all", results, exchange, last_arrival, name)
         if opts.asyncOp:
             return work
         # [torch/distributed/distributed_c10d.py: "the backend has sync'ed at CPP level"]
@@ -108,9 +124,12 @@ class _Nccl(Backend):
                 work.wait()
             return torch.maximum(own, theirs)
 
-        return self._launch((peer, sender), tensors, exchange, last_arrival)
+        self._transfers += 1
+        own = self.rank()
+        name = f"send {own}->{peer}" if sender == own else f"recv {own}<-{peer}"
+        return self._launch((peer, sender), tensors, exchange, last_arrival, name)
 
-    def _launch(self, channel, results, exchange, last_arrival):
+    def _launch(self, channel, results, exchange, last_arrival, name):
         """The call returns at once. The kernel runs on a stream of NCCL's, after what the current
         stream holds, and ends when all ranks have come. [ProcessGroupNCCL.cpp, collective; NCCL,
         "CUDA Stream Semantics"]"""
@@ -126,9 +145,32 @@ class _Nccl(Backend):
         stream = self._streams[channel]
         stream.follow(cuda.current_stream().launch(Op()))
         op = stream.launch(Op(meet=meet))
+        entry = {
+            "profiling_name": f"nccl:{name}",
+            "process_group": [self._name, ""],
+            "collective_seq_id": self._started,
+            "p2p_seq_id": self._transfers,
+            "is_p2p": channel != "all",
+            "input_sizes": [list(results[0].shape)],
+            "time_created_ns": time.time_ns(),
+        }
+        _recorded.append((entry, op))
         if for_the_host:
             stream.synchronize()
         return _Work(op, results)
 
 
-dist.Backend.register_backend(BACKEND, _Nccl, devices=["cpu"])
+def dump_trace(include_collectives=True, only_active=False):
+    """An entry is made when the host queues a collective, and is completed when the device has
+    ended it. [FlightRecorderDetail.hpp, record and update_state]"""
+    states = [(entry, op.done) for entry, op in _recorded.copy()]
+    entries = [
+        entry | {"state": "completed" if done else "scheduled", "retired": done}
+        for entry, done in states
+        if not (done and only_active)
+    ]
+    return json.dumps({"entries": entries}).encode()
+
+
+dist.Backend.register_backend(BACKEND, _Nccl, extended_api=True, devices=["cpu"])
+getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)

@@ -15,7 +15,7 @@ from otel_train.diagnose.suspects import Suspect
 
 AGREEMENT = 0.1
 """Two figures that differ by more than this share are both shown."""
-SLIGHT_SHARE, FREE_SHARE = 0.03, 0.005
+SLIGHT_SHARE, FREE_SHARE = 0.05, 0.005
 NEAR_COLUMNS = 50
 """On each side of the start or the end of an episode, to see how the steps changed there."""
 

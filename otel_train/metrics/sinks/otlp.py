@@ -12,6 +12,7 @@ from otel_train.metrics.totals import BUCKETS_S, Totals
 from otel_train.otlp import attributes, endpoint, transport
 from otel_train.runtime.background import Background, Deadline
 
+_MOST_CULPRITS = 8
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
     schema.METRIC_HIDDEN_WAITS: "{state}",
@@ -19,6 +20,7 @@ _UNITS = {
     schema.METRIC_STEP: "{step}",
     schema.METRIC_RUNNING: "{loop}",
     schema.METRIC_HUNG: "{rank}",
+    schema.METRIC_CULPRIT: "{rank}",
     schema.METRIC_LOSS: "{loss}",
     schema.METRIC_TOKENS: "{token}",
     schema.METRIC_SAMPLES: "{sample}",
@@ -79,6 +81,10 @@ class OtlpSink(Background):
             request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
         for kind, holds in totals.findings.items():
             request.add(schema.METRIC_FINDING, holds, {schema.FINDING_KIND: kind})
+        for culprit in totals.culprits[:_MOST_CULPRITS]:
+            names = schema.CULPRIT_RANK, schema.CULPRIT_HOST, schema.CULPRIT_KIND
+            who = zip(names, (culprit.rank, culprit.host, culprit.kind), strict=True)
+            request.add(schema.METRIC_CULPRIT, 1, dict(who))
         for name, value in {**totals.gauges, **totals.host, **self._health()}.items():
             request.add(name, value)
         if (reading := totals.gpu) is not None:

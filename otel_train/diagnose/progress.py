@@ -1,0 +1,39 @@
+"""How far a rank got, and how it stood when it last wrote."""
+
+from dataclasses import dataclass
+
+RUNNING = "running"
+IDLE = "idle"
+"""Its last loop ended well, and it has not shut down."""
+FINISHED = "finished"
+FAILED = "failed"
+WRITTEN = (RUNNING, IDLE, FINISHED, FAILED)
+SILENT, UNKNOWN = "silent", "unknown"
+"""These two are a reader's words."""
+
+HEARTBEAT_S = 4.0
+"""A rank that runs writes at least this often, to within a second."""
+SILENT_S = 12.0
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    host: str
+    last_step: int | None
+    """Of its last finished iteration."""
+    on_gpu: bool = False
+    loop_end_s: float = 0.0
+    """By its own clock, the last end of a `training_loop` span that neither failed nor was cut."""
+    state: str = UNKNOWN
+    written_s: float = 0.0
+    """When it last wrote, by a clock that is the same for all ranks to within seconds."""
+    silent: bool = False
+    """It has stopped writing, without shutting down."""
+    exists: bool | None = None
+    """Whether its process is still there; None if that is on another machine."""
+    pid: int | None = None
+    stack: str = ""
+    """As read from outside, if it is silent."""
+
+
+ByRank = dict[int, Progress]

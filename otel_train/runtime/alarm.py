@@ -1,0 +1,184 @@
+"""What a stuck rank does: writes where it stands, and takes part in the job's roll call."""
+
+import sys
+import threading
+from collections import deque
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from otel_train import schema
+from otel_train.cluster import identity
+from otel_train.cluster import store as stores
+from otel_train.cluster.resource import Resource
+from otel_train.cluster.rollcall import Answers, RollCall
+from otel_train.diagnose import hangs
+from otel_train.diagnose.alarms import Alarm
+from otel_train.diagnose.blame import WAITING
+from otel_train.diagnose.code import CodePlace
+from otel_train.diagnose.progress import RUNNING, Progress
+from otel_train.diagnose.stacks import grouped, innermost
+from otel_train.diagnose.stalled import step_of
+from otel_train.otlp.destinations import Destinations
+from otel_train.otlp.encoder import Encoder
+from otel_train.record.machine import LoopMachine
+from otel_train.record.records import Record, now_ns
+from otel_train.runtime.background import Deadline
+from otel_train.runtime.flusher import EXIT_S
+from otel_train.runtime.guard import contained, logger
+from otel_train.sensors import collectives, processes, workers
+from otel_train.sensors.places import place_of
+
+if TYPE_CHECKING:
+    from otel_train.runtime.session import Session
+
+GLANCE_S = 0.1
+STORE_S = 1.5
+"""How long an alarm waits for the store's answer, before it is written without."""
+
+
+class Alarms:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._exchange = session, session.metrics.exchange
+        self._roll: RollCall | None = None
+        self._activity: int | None = None
+        self._answered = ""
+
+    def listen(self) -> tuple[bool, bool]:
+        """Return whether there is a new roll call, and whether a rank has said that it is busy."""
+        # Without torchrun, the store ends with the process group.
+        if (roll := self._roll_call()) is None or stores.process_group() is None:
+            return False, False
+        self._exchange.errand(roll.listen, Deadline(GLANCE_S))
+        before, self._activity = self._activity, roll.activity
+        return roll.call not in ("", self._answered), before not in (None, roll.activity)
+
+    def say_busy(self) -> None:
+        """The others stand still for as long, and cannot tell why from where they are."""
+        if (roll := self._roll_call()) is not None:
+            self._exchange.errand(roll.offer, Deadline(0))
+
+    def forget_peers(self) -> None:
+        self._activity = None
+
+    def all_clear(self) -> None:
+        self._session.metrics.totals.culprits = []
+        if (roll := self._roll_call()) is not None:
+            self._exchange.errand(roll.close, Deadline(0), urgent=True)
+
+    def sound(self, machine: LoopMachine, phase: str, since_ns: int, *, overdue: bool) -> None:
+        """Unless its own time is `overdue`, it only answers another rank's roll call."""
+        alarm = self._look(machine, phase, since_ns)
+        if (roll := self._roll_call()) is not None:
+            alarm = replace(alarm, reached_store=self._answer(roll, alarm, overdue))
+            self._answered = roll.call
+            if not (roll.call or overdue):
+                return
+        self._log(alarm)
+        hang = machine.recorder.adopt(Record(), None)
+        # Not under the stuck span, which may never end, and so never arrive.
+        hang.name, hang.start_ns, hang.end_ns = schema.HANG, since_ns, now_ns()
+        hang.attributes = alarm.attributes()
+        self._write(hang)
+
+    def _roll_call(self) -> RollCall | None:
+        known = self._session.membership.identity
+        if self._roll is None and known is not None and self._exchange.connected:
+            self._roll = RollCall(known)
+        return self._roll
+
+    def _look(self, machine: LoopMachine, phase: str, since_ns: int) -> Alarm:
+        thread, iteration = machine.recorder.thread, machine.iteration
+        own = place_of(sys._current_frames().get(thread.ident or 0))
+        worker = workers.stuck(since_ns) if phase == schema.DATALOADING else None
+        position = None
+        with contained("reading the flight recorder"):
+            position = collectives.position() if stores.process_group() else None
+        return Alarm(
+            *(self._session.membership.rank, since_ns / 1e9, now_ns() / 1e9),
+            iteration.step if iteration else machine.next_step,
+            phase,
+            stores.collectives_started(),
+            processes.own_stacks(thread),
+            position,
+            tuple(filter(None, (worker and worker.place, own))),
+            worker.stack if worker else "",
+        )
+
+    def _answer(self, roll: RollCall, alarm: Alarm, overdue: bool) -> bool:
+        """Return whether the store has taken the answer."""
+        taken, deadline = threading.Event(), Deadline(STORE_S)
+        brief = replace(alarm, stack=innermost(alarm.stack))
+        text = orjson.dumps([alarm.since_s, alarm.noticed_s, brief.attributes()])
+
+        def answer(store: Any) -> None:
+            store.check(["alive"])
+            # If the store comes back only later, so will the job.
+            if deadline.left_s:
+                roll.answer(store, text, may_open=overdue)
+                taken.set()
+                if roll.is_own:
+                    self._conclude(roll.gather(store))
+
+        self._exchange.errand(answer, Deadline(0), urgent=True)
+        return taken.wait(STORE_S)
+
+    def _conclude(self, answers: Answers) -> None:
+        alarms = [Alarm.of(rank, *orjson.loads(text)) for rank, text in answers.by_rank.items()]
+        progress, step = {}, max(map(step_of, alarms))
+        for rank, seat in answers.seats.items():
+            progress[rank] = known = Progress(seat.host, None, state=RUNNING, pid=seat.pid)
+            if rank not in answers.by_rank:
+                exists = processes.exists(seat.pid, seat.mark)
+                first = exists and not any(each.exists for each in progress.values())
+                stack = processes.stack_of(seat.pid) if first else ""
+                # It may simply be training on, if nobody waits for it.
+                progress[rank] = replace(known, last_step=step, exists=exists, stack=stack)
+        if self._session.watchdog.hung:
+            self._tell(alarms, progress)
+
+    def _tell(self, alarms: list[Alarm], progress: dict[int, Progress]) -> None:
+        known = self._session.membership.identity
+        hang = hangs.explain(alarms, progress, known.world_size if known else 1)
+        text = " ".join(filter(None, (hang.summary, hang.evidence, hang.code, hang.advice)))
+        logger.warning("otel_train: hang: %s\n%s", text, grouped(hang, alarms))
+        self._session.metrics.totals.culprits = hang.culprits
+        self._session.metrics.send()
+
+    def _log(self, alarm: Alarm) -> None:
+        """One line for each rank. The rank that has called the roll speaks for the job."""
+        member = self._session.membership
+        text = f"rank {alarm.rank} has made no progress for {alarm.noticed_s - alarm.since_s:.0f} s"
+        text += f", in {alarm.phase} at step {alarm.step}"
+        text += f", and waits in {alarm.waits_in.name}" if alarm.waits_in else ""
+        text += f". It stands at {CodePlace(*alarm.code[-1], 0)}." if alarm.code else "."
+        if alarm.reached_store is False and member.address is not None:
+            where = member.address.host or "its disk"
+            text += f" The job's store at {where} does not answer: that host is frozen or dead"
+            text += ", or this one is cut off from it."
+        alone = (member.identity or identity.propose(self._session.settings)).world_size == 1
+        if not (alarm.reached_store or alone or alarm.waits_in or alarm.phase in WAITING):
+            text += f"\n{alarm.worker_stack or innermost(alarm.stack)}"
+        logger.warning("otel_train: %s", text)
+        if alone:
+            host = self._session.resource.attributes.get(schema.HOST_NAME, "")
+            self._tell([alarm], {alarm.rank: Progress(host, None, state=RUNNING)})
+
+    def _write(self, hang: Record) -> None:
+        session, settings = self._session, self._session.settings
+        if session.membership.proposed is not None or stores.find() is not None:
+            session.worker.urgent.append(hang)
+            session.membership.settle_within(stores.PATIENCE_S)
+            session.worker.flush()
+            session.metrics.send()
+            return
+        # The ranks may yet meet and agree on ids, so this span gets a journal of its own.
+        alone = identity.from_scheduler(identity.propose(settings), settings, -1)
+        resource, destinations = Resource(settings, first_in_process=True), Destinations(settings)
+        resource.identify(alone)
+        destinations.open(alone)
+        encoder = Encoder(alone, settings, resource.wall_offset_ns, deque())
+        encoder.add(hang)
+        destinations.put(encoder, resource.current())
+        destinations.close(Deadline(EXIT_S))

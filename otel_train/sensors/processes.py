@@ -1,0 +1,91 @@
+"""Looks at this process's threads, and at other processes of this machine."""
+
+import contextlib
+import hashlib
+import multiprocessing.process
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import orjson
+import psutil
+
+from otel_train.runtime.background import is_ours
+from otel_train.sensors.places import MOST_FRAMES, frames_of, is_our_file
+
+_SPY_S = 1.5
+
+
+def mark(pid: int) -> str:
+    """Return a name that no other process of any machine has, or has had. Its first word is the
+    same for processes that can see each other. Without Linux's /proc it is empty."""
+    with contextlib.suppress(OSError, psutil.Error, ValueError, OverflowError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        words = f"{boot} {os.readlink('/proc/self/ns/pid')} {socket.gethostname()}"
+        machine, process = hashlib.sha256(words.encode()).hexdigest()[:12], psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return f"{machine} {process.create_time() - psutil.boot_time():.2f}"
+    return ""
+
+
+def exists(pid: int, its_mark: str) -> bool | None:
+    """Whether that process is still there; None if it cannot be seen from here."""
+    if not its_mark or its_mark.partition(" ")[0] != mark(os.getpid()).partition(" ")[0]:
+        return None
+    return mark(pid) == its_mark
+
+
+def age_s() -> float:
+    """Since this process began. The system's own date for that is rounded to a second."""
+    if not hasattr(time, "CLOCK_BOOTTIME"):
+        return max(0.0, time.time() - psutil.Process().create_time())
+    after_boot_s = psutil.Process().create_time() - psutil.boot_time()
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - after_boot_s)
+
+
+def children() -> list[int]:
+    """Return the ids of the processes that `multiprocessing` has started: a loader's workers."""
+    found = []
+    # The public `active_children` would reap them, and psutil's would read every process's file.
+    for child in multiprocessing.process._children.copy():  # type: ignore[attr-defined]
+        with contextlib.suppress(ValueError):
+            found.append(child.pid)
+    return list(filter(None, found))
+
+
+def own_stacks(first: threading.Thread) -> str:
+    frames = sys._current_frames()
+    threads = [thread for thread in threading.enumerate() if not is_ours(thread)]
+    return "\n".join(
+        f"Thread {thread.name}:\n{formatted(frames_of(frame))}"
+        for thread in sorted(threads, key=lambda thread: thread is not first)
+        if (frame := frames.get(thread.ident or 0)) is not None
+    )
+
+
+def stack_of(pid: int) -> str:
+    """Return another process's main stack, without stopping it; "" without the right to read it."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if (spy := shutil.which("py-spy", path=folders)) is None:
+        return ""
+    command = [spy, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
+        threads = orjson.loads(subprocess.run(command, capture_output=True, timeout=_SPY_S).stdout)
+        # Without stopping the process, py-spy may not learn the system's ids. The oldest is last.
+        main = next((each for each in threads if each["os_thread_id"] == pid), None)
+        frames = (main or threads[-1])["frames"][:MOST_FRAMES][::-1] if threads else []
+        return formatted([(each["filename"], each["line"], each["name"]) for each in frames])
+    return ""
+
+
+def formatted(frames: list[tuple[str, int, str]]) -> str:
+    """Take file, line and function, the outermost first."""
+    theirs = [(*frame, None) for frame in frames if not is_our_file(frame[0])]
+    return "".join(traceback.format_list(theirs))
