@@ -66,6 +66,20 @@ def number(title: str, about: str, unit: str, query: str, *, now: bool = False) 
     )
 
 
+def names(title: str, about: str, legend: str, query: str) -> stat.Panel:
+    """The legends of what the query finds right now."""
+    return (
+        _describe(stat.Panel(), title, about, "none")
+        .with_target(_target(query, legend).instant())
+        .text_mode(options.BigValueTextMode.NAME)
+        .color_mode(options.BigValueColorMode.NONE)
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .no_value("none")
+        .span(12)
+        .height(4)
+    )
+
+
 def lines(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
     """A chart over time, of queries by their legends."""
     panel = _describe(timeseries.Panel(), title, about, unit)

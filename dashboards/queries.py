@@ -57,6 +57,19 @@ def slowest_ranks() -> str:
     return f"sort_desc(topk(10, {work} / {step_rate(by=ranks, window=SHOWN)}))"
 
 
+def culprits() -> str:
+    labels = "train_culprit_rank, train_culprit_host, train_culprit_kind"
+    return f"max by ({labels}) (last_over_time({series('train_hang_culprit')}[{SHOWN}]))"
+
+
+def silent_ranks() -> str:
+    """Those whose last word was that they train, and that were not waiting in a hang."""
+    training = f"last_over_time({series('train_running')}[{SHOWN}]) == 1"
+    hung = f"last_over_time({series('train_hung')}[{SHOWN}]) == 1"
+    silent = f"{training} unless {latest('train_running')} unless {hung}"
+    return f"max by (train_rank, host_name) ({silent})"
+
+
 def throughput(metric: str) -> str:
     """The run's rate. The ranks of a replica share one batch, so each replica counts once."""
     return f"sum(max by (train_replica) ({rate(metric, by='train_replica, train_rank')}))"

@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards import queries
-from dashboards.panels import by_phase, frame, lines, number, stacked
+from dashboards.panels import by_phase, frame, lines, names, number, stacked
 from dashboards.queries import latest
 from otel_train import schema
 
@@ -37,6 +37,20 @@ def build() -> Dashboard:
             "The rank last named as the straggler in the time shown. See the Ranks dashboard.",
             "none",
             f"max({latest('train_straggler_rank')})",
+        ),
+    ]
+    headline += [
+        names(
+            "Stuck ranks",
+            "The ranks that have held the job up in a hang, in the time shown.",
+            "rank {{train_culprit_rank}} on {{train_culprit_host}} ({{train_culprit_kind}})",
+            queries.culprits(),
+        ),
+        names(
+            "Silent ranks",
+            "Ranks that have stopped reporting in mid-training: dead, frozen or cut off.",
+            "rank {{train_rank}} on {{host_name}}",
+            queries.silent_ranks(),
         ),
     ]
     headline.append(

@@ -34,6 +34,44 @@ groups:
         annotations:
           summary: The watchdog of run {{ $labels.train_run_id }} reports a hang.
 
+      - alert: RankStuck
+        expr: |
+          max by (job, train_run_id, train_culprit_rank, train_culprit_host, train_culprit_kind)
+            (last_over_time(train_hang_culprit[1m])) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Rank {{ $labels.train_culprit_rank }} on {{ $labels.train_culprit_host }} holds run
+            {{ $labels.train_run_id }} up ({{ $labels.train_culprit_kind }}).
+
+      # 1 if a rank has stopped reporting in mid-training, else 0. One that was waiting in a hang
+      # is killed in the end, and is not to blame. An instance is `<launch id>-<rank>`.
+      - record: rank:train_silent
+        expr: |
+          max by (job, train_run_id, launch, train_rank, host_name) (label_replace(
+            (
+              last_over_time(train_running[30m]) == 1
+              unless last_over_time(train_running[1m])
+              unless last_over_time(train_hung[30m]) == 1
+            )
+            or 0 * last_over_time(train_running[30m]),
+            "launch", "$1", "instance", "(.*)-[0-9]+"))
+
+      # If all ranks of a launch went together, none is named: that is RunVanished.
+      - alert: RankSilent
+        expr: |
+          max by (job, train_run_id, train_rank, host_name) (
+            rank:train_silent == 1 and on (job, train_run_id, launch) rank:train_silent == 0)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Rank {{ $labels.train_rank }} on {{ $labels.host_name }} has stopped reporting, without
+            shutting down.
+
       # Ranks that synchronise all have the same step time. Only their own work tells them apart.
       # A phase in which any rank waits unseen is left out, or the waiting ranks would be blamed.
       - record: rank:train_work_seconds:mean5m

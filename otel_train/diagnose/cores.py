@@ -10,16 +10,18 @@ from otel_train.diagnose.timings import Floats, Timings
 WAIT_SHARE = 0.25
 """Of the time."""
 MIN_READINGS = 3
-MIN_CPU = 0.2
-"""In cores. A thread that mostly sleeps waits a little at each waking, whatever it is given."""
+MIN_CPU, STARVED_SHARE = 0.2, 0.6
+"""A thread that mostly sleeps waits a little at each waking, whatever it is given. So it must use
+that much of a core, unless it waits for so long that it cannot."""
 
 
 def waiting(timings: Timings, column: str = schema.HOST_CPU_WAIT) -> Floats:
     """Return the share of the time that each rank typically waits; NaN with too few readings."""
     readings = timings[column]
     enough = np.count_nonzero(~np.isnan(readings), axis=1) >= MIN_READINGS
-    busy = robust.row_means(timings[schema.HOST_CPU]) >= MIN_CPU
-    return np.where(enough, robust.row_medians(readings) * busy, np.nan)
+    shares = robust.row_medians(readings)
+    busy = (robust.row_means(timings[schema.HOST_CPU]) >= MIN_CPU) | (shares >= STARVED_SHARE)
+    return np.where(enough, shares * busy, np.nan)
 
 
 def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:

@@ -112,7 +112,9 @@ def test_a_failed_step_is_reported_with_its_message():
     report = report_of([rank])
 
     assert report["verdict"][0] == "Rank 0 failed at step 1."
-    assert report["failures"] == [{"rank": 0, "step": 1, "message": "out of memory"}]
+    assert report["failures"] == [
+        {"rank": 0, "step": 1, "message": "out of memory", "kind": "exception", "host": "node0"}
+    ]
 
 
 def test_tokens_and_gpu_readings_reach_the_diagnosis():

@@ -56,6 +56,37 @@ tests:
             exp_annotations: {summary: The watchdog of run r reports a hang.}
       - {alertname: RunHung, eval_time: 9m, exp_alerts: []}
 
+  - name: the culprit of a hang is named while it lasts
+    interval: 30s
+    input_series:
+      - series: 'train_hang_culprit{job="gpt", train_run_id="r", train_rank="0", train_culprit_rank="3", train_culprit_host="n3", train_culprit_kind="stuck"}'
+        values: _x3 1x9
+    alert_rule_test:
+      - alertname: RankStuck
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpt, train_run_id: r, train_culprit_rank: "3", train_culprit_host: n3, train_culprit_kind: stuck}
+            exp_annotations: {summary: Rank 3 on n3 holds run r up (stuck).}
+      - {alertname: RankStuck, eval_time: 9m, exp_alerts: []}
+
+  - name: a dead rank is named, but not one that was stopped, that waited for it, or a whole job
+    interval: 30s
+    input_series:
+      - {series: 'train_running{job="gpt", train_run_id="r", instance="a-0", train_rank="0", host_name="n0"}', values: 1x5 0}
+      - {series: 'train_running{job="gpt", train_run_id="r", instance="a-1", train_rank="1", host_name="n1"}', values: 1x4}
+      - {series: 'train_running{job="gpt", train_run_id="r", instance="a-2", train_rank="2", host_name="n2"}', values: 1x8}
+      - {series: 'train_hung{job="gpt", train_run_id="r", instance="a-2", train_rank="2", host_name="n2"}', values: 0x6 1x1}
+      - {series: 'train_running{job="gpt", train_run_id="requeued", instance="b-0", train_rank="0", host_name="n0"}', values: 1x4}
+      - {series: 'train_running{job="gpt", train_run_id="requeued", instance="b-1", train_rank="1", host_name="n1"}', values: 1x5}
+      - {series: 'train_running{job="gpt", train_run_id="requeued", instance="c-0", train_rank="0", host_name="n0"}', values: _x8 1x90}
+    alert_rule_test:
+      - {alertname: RankSilent, eval_time: 2m, exp_alerts: []}
+      - {alertname: RankSilent, eval_time: 4m, exp_alerts: &dead [{
+          exp_labels: {severity: critical, job: gpt, train_run_id: r, train_rank: "1", host_name: n1},
+          exp_annotations: {summary: "Rank 1 on n1 has stopped reporting, without shutting down."}}]}
+      - {alertname: RankSilent, eval_time: 10m, exp_alerts: *dead}
+      - {alertname: RankSilent, eval_time: 40m, exp_alerts: []}
+
   # Steps take 1 s. Ranks 0 and 1 work for 0.6 s and wait for rank 2. Rank 3 is a heavier stage.
   - name: the slow rank is named, not those that wait for it, nor another pipeline stage
     interval: 30s

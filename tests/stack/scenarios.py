@@ -60,6 +60,15 @@ def endless(folder):
             return
 
 
+@ot.instrument
+def one_is_stuck(folder):
+    model, optimizer = ddp()
+    for step, batch in enumerate(DataLoader(torch.ones(STEPS, 4))):
+        time.sleep(3600 if (dist.get_rank(), step) == (1, 5) else 0)
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+
 def stuck(folder):
     """Stops for ever in the middle of a step, and of a trace."""
     with ot.training_loop():

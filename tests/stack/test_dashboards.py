@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.stack, pytest.mark.timeout(600)]
 
 RANKS = ["0", "1", "2", "3"]
 RUN_ID = "today's run & more/1"
+OF_FAULTS = ("Stuck ranks", "Silent ranks")
 THIS_RUN = "train_run_id=${run:doublequote}"
 
 
@@ -60,11 +61,33 @@ def panel(stack, run):
     return lambda title: shown(stack, title, run.variables, run.at)
 
 
-@pytest.mark.parametrize("title", PANELS)
+@pytest.mark.parametrize("title", [title for title in PANELS if title not in OF_FAULTS])
 def test_every_query_returns_data(stack, run, title):
     for target in PANELS[title]["targets"]:
         values = ask(stack, target, run.variables, run.at).values()
         assert values and all(map(math.isfinite, values)), target["expr"]
+
+
+def test_a_stuck_rank_and_a_dead_one_are_named(stack, run, start_run):
+    assert [shown(stack, title, run.variables) for title in OF_FAULTS] == [{}, {}]
+
+    variables = {"OTEL_METRIC_EXPORT_INTERVAL": "1000", "OTEL_TRAIN_HANG_TIMEOUT": "3"}
+    endpoint = stack.url("OTLP_HTTP_PORT")
+    stuck = start_run(scenarios.one_is_stuck, ranks=2, endpoint=endpoint, **variables)
+    dead = start_run(scenarios.endless, ranks=2, endpoint=endpoint, **variables)
+
+    def named(job, title):
+        found = shown(stack, title, {"name": job.name, "run": job.run_id})
+        assert found
+        return found
+
+    eventually(lambda: named(dead, "Step time"))
+    dead.job.processes[1].kill()
+    host = socket.gethostname()
+    assert eventually(lambda: named(stuck, "Stuck ranks")) == {f"rank 1 on {host} (stuck)": 1}
+    assert eventually(lambda: named(dead, "Silent ranks")) == {f"rank 1 on {host}": 1}
+    assert "train_hang_culprit" in prometheus(stack, "label/__name__/values")
+    stuck.kill()
 
 
 def test_no_panel_shows_another_run_whatever_its_id_holds(stack, run):
@@ -188,8 +211,9 @@ def test_the_alert_rules_read_series_that_exist(stack, run):
     queries = " ".join(rule["query"] for rule in group["rules"])
     names = set(re.findall(r"\(((?:train|hw)_\w+)[{\[]", queries))
 
-    assert len(names) == 11
-    assert names <= set(prometheus(stack, "label/__name__/values"))
+    assert len(names) == 12
+    # Only a job that hangs has that one.
+    assert names - {"train_hang_culprit"} <= set(prometheus(stack, "label/__name__/values"))
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
 
