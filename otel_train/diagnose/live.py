@@ -91,7 +91,7 @@ class LiveDiagnosis:
             counts = np.array([len(each.packed.data) for each in group]) // rows.row_bytes(columns)
             owners.append(np.repeat([each.rank for each in group], counts))
             parts.append(rows.unpack(columns, b"".join([e.packed.data for e in group]), names))
-        table.add(np.concatenate(owners), np.hstack(parts), names)
+        table.add(np.concatenate(owners), np.hstack(parts) if parts[1:] else parts[0], names)
 
     def _judge(self, last: bool) -> None:
         table, diagnosis = self._table, diagnose(self._table)

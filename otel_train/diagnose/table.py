@@ -64,7 +64,7 @@ class StepTable:
             self._rest[name][places[last]] = values
         if last.all():
             return
-        block = self._block(places[~last], unpacked[:, ~last], names)
+        block = self._block(places, unpacked, names, np.flatnonzero(~last))
         present = ~np.isnan(block[schema.OTHER])
         self.first = self.first if self.steps else block.select(np.arange(1))
         warm_up = max(0, self._warm_up_steps - self.steps)
@@ -128,16 +128,17 @@ class StepTable:
         stalled: Floats = self.timed[losses.STALLS] + losses.stalled(self._latest).sum(axis=1)
         return stalled
 
-    def _block(self, places: Ints, unpacked: Floats, names: list[str]) -> Timings:
+    def _block(self, places: Ints, unpacked: Floats, names: list[str], chosen: Ints) -> Timings:
         # Steps that go back, after a rollback or in a second loop, get columns of their own.
-        rewinds, steps = unpacked[:2]
+        rewinds, steps = unpacked[:2].take(chosen, axis=1)
         keys = (rewinds - rewinds.min()) * (steps.max() + 1) + steps
         distinct = np.unique(keys)
         columns = np.searchsorted(distinct, keys)
         numbers = np.zeros(len(distinct), dtype=np.int64)
         numbers[columns] = steps
-        tables, cells = {}, places * len(distinct) + columns
-        for name, values in zip(names, unpacked[2:], strict=True):
+        tables, cells = {}, places[chosen] * len(distinct) + columns
+        for name, row in zip(names, unpacked[2:], strict=True):
+            values = row.take(chosen).astype(np.float32)
             if name == schema.OTHER or name in READINGS or values.any():
                 tables[name] = np.full((len(self.steps_by_rank), len(distinct)), np.nan, np.float32)
                 tables[name].ravel()[cells] = values

@@ -122,7 +122,7 @@ def test_a_torn_journal_of_a_running_job_is_read_up_to_the_tear(tmp_path, as_jso
 
 
 def test_a_collectors_file_has_other_runs_and_programs_left_out(tmp_path, as_json):
-    newest = slow_loader(start=500.0, **{"train.run.id": "newest"})
+    newest = slow_loader(born=499.0, start=500.0, **{"train.run.id": "newest"})
     older = list(ranks_of(Job.healthy(2, 10)))
     users_own = Rank(0, 4, scope="my.app", **{"train.run.id": "newest"})
     users_own.iteration(0, 500, {"forward": 99.0})
@@ -140,7 +140,10 @@ def test_a_collectors_file_has_other_runs_and_programs_left_out(tmp_path, as_jso
 
 
 def test_an_older_run_can_be_picked_by_its_id(tmp_path, as_json):
-    older, newest = slow_loader(), slow_loader(start=500.0, **{"train.run.id": "newest"})
+    older, newest = (
+        slow_loader(),
+        slow_loader(born=499.0, start=500.0, **{"train.run.id": "newest"}),
+    )
     lines = write_lines(tmp_path / "all.json", [*older, *newest])
     write_journals(tmp_path / "runs" / "run1", older)
     write_journals(tmp_path / "runs" / "newest", newest)
