@@ -1,6 +1,7 @@
 """How the ranks of a job that restarts agree on its launches, and spare its store."""
 
 import random
+import time
 from dataclasses import replace
 
 import psutil
@@ -12,6 +13,7 @@ from otel_train import settings
 from otel_train.cluster import identity, store
 from otel_train.metrics import gather
 from tests import jobs
+from tests.hangs.running import TIMEOUT_S, traced, train
 
 
 def launch(shared, ranks, size):
@@ -77,3 +79,19 @@ def one_is_not_traced(rank):
 
 def test_a_rank_that_the_merged_metrics_lack_is_named():
     assert "the merged metrics lack rank 1" in jobs.run(one_is_not_traced, 2).output(0)
+
+
+def saves_without_a_connection(rank):
+    store.file_limit = lambda: 64
+
+    def each_step(step):
+        if (rank, step) == (0, 3):
+            with ot.checkpoint_save():
+                time.sleep(2 * TIMEOUT_S)
+
+    traced(train)(each_step, 4)
+
+
+def test_without_a_connection_a_peers_long_save_is_still_no_hang():
+    jobs.run(saves_without_a_connection, 2)
+    assert jobs.recorded().named("hang") == []

@@ -30,6 +30,8 @@ class Membership:
         """Set by `begin`. Its ranks are final, but not its ids."""
         self.identity: Identity | None = None
         self.address: store.StoreAddress | None = None
+        self.crowded = False
+        """The store has no room for a lasting connection of ours."""
         self._settings, self._ordinal = settings, ordinal
         self._join, self._on_settled = join, on_settled
         self._lock = threading.RLock()
@@ -64,7 +66,8 @@ class Membership:
         connection = None
         if self.identity is None and self.address is not None and (proposed := self.proposed):
             needed, limit = store.files_needed(proposed.world_size), store.file_limit()
-            if crowded := needed > limit and self.address.shared is None:
+            self.crowded = needed > limit and self.address.shared is None
+            if self.crowded:
                 # We take turns to learn the ids, and then hang up.
                 time.sleep(proposed.rank // max(1, limit // _TURN_SHARE) * _TURN_S)
                 if proposed.rank == 0:
@@ -73,7 +76,7 @@ class Membership:
                 connection = self.address.connect()
                 agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
                 self._settle(agreed)
-                connection = None if crowded else connection
+                connection = None if self.crowded else connection
             except RuntimeError:
                 connection = None
                 warn_once("store", "cannot reach the job's store, so this rank is traced alone")

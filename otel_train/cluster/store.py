@@ -1,6 +1,9 @@
 """Finds the job's c10d store, to open connections of our own to it."""
 
+import contextlib
 import os
+import re
+import socket
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -59,6 +62,18 @@ def find() -> StoreAddress | None:
     if isinstance(store, dist.TCPStore):
         return StoreAddress(store.host, store.port)
     return StoreAddress(shared=store) if isinstance(store, dist.FileStore) else None
+
+
+def socket_of(connection: Any) -> int | None:
+    """Return the descriptor of a connection over TCP. Only its `repr` tells it."""
+    found = re.search(r"TCPClient\(SocketImpl\(fd=(\d+)", repr(connection.underlying_store))
+    return int(found[1]) if found else None
+
+
+def interrupt(descriptor: int) -> None:
+    """Make a call that waits on that socket raise."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as same:
+        same.shutdown(socket.SHUT_RDWR)
 
 
 def files_needed(world_size: int) -> int:

@@ -7,7 +7,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.alarms import JOINING, OUTSIDE, UNKNOWN, Alarm
 from otel_train.diagnose.code import CodePlace
 from otel_train.diagnose.findings import HANG, Statement
-from otel_train.diagnose.progress import RUNNING, ByRank
+from otel_train.diagnose.progress import FAILED, RUNNING, ByRank
 from otel_train.diagnose.stalled import step_of
 
 STUCK, SILENT, MISMATCH = "stuck", "silent", "mismatch"
@@ -85,6 +85,8 @@ class Blame:
             return self._cut_off(self._ranks(), "No rank on another host answers.")
         if any(rank in progress and progress[rank].state == RUNNING for rank in absent):
             return self._fell_silent(absent)
+        if failed := [r for r in absent if r in progress and progress[r].state == FAILED]:
+            return self._left(failed)
         last_steps = {r: progress[r].last_step if r in progress else None for r in absent}
         # A rank that is killed loses its last spans; so do not blame those that got further.
         least = min(-1 if step is None else step for step in last_steps.values())
@@ -163,7 +165,7 @@ class Blame:
             "It raised no alarm of its own: "
             + {
                 True: "its process is there, but is stopped, or native code holds the GIL.",
-                False: "its process is gone.",
+                False: "it was dead or frozen, or native code held the GIL. It is gone now.",
                 None: "it is dead, frozen or cut off, or native code holds the GIL.",
             }[None if self.ended else known.exists]
         )
@@ -174,6 +176,13 @@ class Blame:
             advice += f" If it answers, run there: py-spy dump --pid {known.pid}"
         code = _code([self.alarms])
         return Hang(culprits, self._ranks(), self.ended, summary, evidence, advice, code)
+
+    def _left(self, failed: list[int]) -> Hang:
+        step = self.alarms[0].step
+        culprits = [self._unheard(rank, UNKNOWN, step) for rank in failed]
+        subject = f"{wording.ranks(failed)} on {self._hosts(failed)} failed"
+        summary, advice = self._summary(subject, self.alarms), "Its failure is given below."
+        return Hang(culprits, self._ranks(), self.ended, summary, "", advice, _code([self.alarms]))
 
     def _cut_off(self, ranks: list[int], evidence: str) -> Hang:
         alarms, hosts = [each for each in self.alarms if each.rank in ranks], self._hosts(ranks)
@@ -195,7 +204,8 @@ class Blame:
 
     def _alone_on_their_host(self, absent: list[int]) -> bool:
         """If several hosts fall silent at once, the one that still speaks is the odd one."""
-        there = {self.progress[rank].host for rank in absent if rank in self.progress}
+        known = (self.progress[rank] for rank in absent if rank in self.progress)
+        there = {each.host for each in known if each.state == RUNNING and each.exists is None}
         here = {self.progress[rank].host for rank in self._ranks()}
         return len(here) == 1 and len(there - here) > 1
 

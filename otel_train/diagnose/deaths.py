@@ -9,7 +9,7 @@ import numpy as np
 from otel_train import schema
 from otel_train.diagnose import progress as states
 from otel_train.diagnose import wording
-from otel_train.diagnose.blame import Hang
+from otel_train.diagnose.blame import SILENT, Hang
 from otel_train.diagnose.findings import FAILURE, Finding, Statement
 from otel_train.diagnose.progress import ByRank
 from otel_train.diagnose.table import StepTable
@@ -49,7 +49,7 @@ class Ending:
     ) -> None:
         self._progress, self._table, self._findings = progress, table, findings
         self._hangs = [hang for hang in hangs if not hang.ended]
-        self.cut_short = self._outlived()
+        self.cut_short = self._outlived(written)
         """Ranks that must have gone on after their input ends."""
         silent = [r for r, each in progress.items() if each.silent and r not in self.cut_short]
         troubled = self._hangs or any(each.state == states.FAILED for each in progress.values())
@@ -80,7 +80,7 @@ class Ending:
             return states.FAILED
         return states.UNKNOWN if states.UNKNOWN in seen else states.FINISHED
 
-    def _outlived(self) -> list[int]:
+    def _outlived(self, written: list[RankFailure]) -> list[int]:
         """Ranks that wait for each other cannot go on for long without one of them."""
         table, progress = self._table, self._progress
         if not any(each.silent for each in progress.values()) or not self._has_timings():
@@ -89,7 +89,11 @@ class Ending:
             return []
         steps = max(2, states.SILENT_S * table.steps / max(table.steps_s(), 1e-9))
         behind = {r: table.last_step - (each.last_step or 0) for r, each in progress.items()}
-        return [rank for rank, each in progress.items() if each.silent and behind[rank] > steps]
+        silent = [rank for rank, each in progress.items() if each.silent]
+        outlived = [rank for rank in silent if behind[rank] > steps]
+        # But a host that loses power also loses what its disk had not stored yet.
+        unexplained = written and all(each.lost_peer or each.kind == SIGNAL for each in written)
+        return [] if unexplained and outlived == silent else outlived
 
     def _in_order(self, written: list[RankFailure]) -> list[RankFailure]:
         progress = self._progress
@@ -97,7 +101,7 @@ class Ending:
         told = {rank for hang in self._hangs for rank in hang.waiting}
         goes_on = any(p.state == states.RUNNING and not p.silent for p in progress.values())
         for culprit in (each for hang in self._hangs for each in hang.culprits):
-            if goes_on or culprit.kind != states.SILENT:
+            if goes_on or culprit.kind != SILENT:
                 told.add(culprit.rank)
         peers_steps = [each.step for each in written if each.lost_peer and each.step is not None]
         found = [self._vanished(rank, peers_steps) for rank in self._silent if rank not in told]
@@ -106,8 +110,7 @@ class Ending:
             under_way = each.kind == SIGNAL and known.last_step is not None
             step = (known.last_step or 0) + 1 if under_way else each.step
             found.append(replace(each, step=step, host=known.host))
-        if self._hangs or any(each.kind != SIGNAL and not each.lost_peer for each in found):
-            found = [each for each in found if each.message != "SIGTERM"]
+        found = [each for each in found if not self._by_the_launcher(each, found)]
 
         def order(each: RankFailure) -> tuple[bool, bool, float]:
             vanished = each.kind == VANISHED
@@ -116,6 +119,21 @@ class Ending:
             return each.lost_peer, survived and not vanished, when_s
 
         return sorted(found, key=order)
+
+    def _by_the_launcher(self, failure: RankFailure, found: list[RankFailure]) -> bool:
+        """Whether this is a SIGTERM that came after the job had gone wrong."""
+        if failure.kind != SIGNAL or failure.message != "SIGTERM":
+            return False
+        if self._hangs:
+            culprits = (each for hang in self._hangs for each in hang.culprits)
+            return not any((each.rank, each.kind) == (failure.rank, SILENT) for each in culprits)
+        own = self._progress[failure.rank]
+        for other in (each for each in found if each.kind != SIGNAL and not each.lost_peer):
+            theirs = self._progress[other.rank]
+            slack_s = 0 if theirs.host == own.host else states.CLOCKS_S
+            if other.kind == EXCEPTION or theirs.written_s <= own.written_s + slack_s:
+                return True
+        return False
 
     def _vanished(self, rank: int, peers_steps: list[int]) -> RankFailure:
         known = self._progress[rank]

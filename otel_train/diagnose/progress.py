@@ -14,6 +14,8 @@ SILENT, UNKNOWN = "silent", "unknown"
 HEARTBEAT_S = 4.0
 """A rank that runs writes at least this often, to within a second."""
 SILENT_S = 12.0
+CLOCKS_S = 3.0
+"""Clocks that seem to differ by less are not aligned, as ranks can be this far apart."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,7 @@ class Progress:
     """By its own clock, the last end of a `training_loop` span that neither failed nor was cut."""
     state: str = UNKNOWN
     written_s: float = 0.0
-    """When it last wrote, by a clock that is the same for all ranks to within seconds."""
+    """When it last wrote, by a clock that is the same for all ranks to within CLOCKS_S."""
     silent: bool = False
     """It has stopped writing, without shutting down."""
     exists: bool | None = None

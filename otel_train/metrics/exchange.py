@@ -42,6 +42,7 @@ class Exchange:
         self._world_size = 1
         self._leaving = False
         self._store: Any = None
+        self._socket: int | None = None
         self._errands: deque[Callable[[Any], None]] = deque(maxlen=100)
         self._asked_s: float | None = None
         """Since when our thread has been inside the store."""
@@ -103,8 +104,12 @@ class Exchange:
 
     def close(self, deadline: Deadline) -> None:
         self.leave(deadline)
-        # A thread that is still inside the store when Python exits aborts the process.
-        self._thread.stop(0 if self._store_is_mute() else stores.PATIENCE_S)
+        # A thread that comes out of the store while Python exits aborts the process. The socket
+        # stays ours for as long as we hold the connection.
+        connection = self._store
+        if connection is not None and self._socket is not None:
+            stores.interrupt(self._socket)
+        self._thread.stop(stores.PATIENCE_S)
 
     def _run(self, deadline: Deadline) -> bool:
         return self._thread.run(deadline, unless=self._store_is_mute)
@@ -171,7 +176,7 @@ class Exchange:
         self._rank, self._world_size = identity.rank, identity.world_size
         if store is None or identity.world_size == 1:
             return
-        self._store = store
+        self._store, self._socket = store, stores.socket_of(store)
         with self._asking():
             if identity.rank == 0:
                 self._receiver = Receiver(store, identity.launch_id, identity.world_size)

@@ -5,13 +5,14 @@ import time
 
 from otel_train import schema
 from otel_train.diagnose import wording
-from otel_train.diagnose.progress import FAILED, IDLE, RUNNING, SILENT_S
+from otel_train.diagnose.progress import FAILED, HEARTBEAT_S, IDLE, RUNNING, SILENT_S
 from otel_train.otlp.growth import Growth
 from otel_train.report.collect import RankInput
 from otel_train.sensors import processes
 
 AHEAD_S = 2.0
-LONG_AGO_S = 120.0
+LONG_AGO_S, WORST_CLOCK_S = 120.0, 2 * 86_400.0
+GLANCE_S = 2 * HEARTBEAT_S
 MOST_STACKS = 2
 _POLL_S = 0.25
 
@@ -41,6 +42,8 @@ def mark_silent(launch_id: str, inputs: list[RankInput], growth: Growth | None) 
             watch_s = max(watch_s, late * min(SILENT_S - ages_s[0], SILENT_S))
         elif min(ages_s) <= (SILENT_S if each.exists else LONG_AGO_S):
             watch_s = SILENT_S
+        elif not each.exists and min(ages_s) <= WORST_CLOCK_S:
+            watch_s = max(watch_s, GLANCE_S)  # Our own clock may be the wrong one.
     writing = _watch(launch_id, {each.rank for each in doubted}, growth, watch_s)
     for each in doubted:
         each.silent = each.rank not in writing

@@ -148,7 +148,7 @@ class Flusher:
 
     def _on_sigterm(self) -> None:
         session = self._session
-        session.failed |= any(machine.recorder.stack for machine in session.machines)
+        session.failed |= session.watchdog.hung or any(m.recorder.stack for m in session.machines)
         session.closing = True
         for machine in session.machines:
             machine.interrupt(Failure(message="SIGTERM", interrupted=True))

@@ -58,6 +58,8 @@ class Watchdog:
         self._follow(machine, stack)
         self._was_slow = slow = self._is_slow(machine, stack)
         stepless_s = _seconds_since(self._stepped_ns)
+        if self.hung and self.alarms.listen()[0]:
+            self.alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
         if self.hung or stepless_s < self._period_s:
             return
         group_s = stores.group_timeout_s()
@@ -81,6 +83,8 @@ class Watchdog:
             timeout_s = slow_s
             if stalled_s < slow_s and any(record.name in _SLOW for record in stack):
                 self.alarms.say_busy()
+        elif self._session.membership.crowded:
+            timeout_s = slow_s  # A peer that saves has no way to say so.
         if peer_is_busy and not slow:
             self._since_ns = max(self._since_ns, now_ns() - int(usual_s / 4 * 1e9))
             self._was_slow, stalled_s = True, min(stalled_s, usual_s / 4)

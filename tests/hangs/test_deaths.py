@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import otel_train as ot
 from otel_train.cli import main
+from otel_train.diagnose import progress
 from otel_train.report import silence
 from otel_train.sensors import cgroups, processes
 from tests import jobs
@@ -166,3 +167,79 @@ def test_copies_from_many_disks_give_the_run_that_started_last(capsys):
     text = capsys.readouterr().out
     assert "nothing of rank 1" in text
     assert "all/node1/runs/older holds nothing of the run newer" in text
+
+
+def is_preempted(rank):
+    """No collective tells rank 0, as under NCCL."""
+    for step in ot.iterations(range(1000)):
+        time.sleep(0.05)
+        if (rank, step) == (1, AT):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_sigterm_that_came_first_is_the_culprit_and_not_the_rank_that_was_killed_later():
+    with jobs.Job(is_preempted, 2) as job:
+        job.processes[1].join(60)
+        done = len(jobs.recorded().named("iteration", rank=0))
+        eventually(lambda: len(jobs.recorded().named("iteration", rank=0)) > done + 30)
+    assert failures(report_of("otel_runs")) == [(1, "signal"), (0, "vanished")]
+
+
+def loses_its_disk(rank, dies):
+    def each_step(step):
+        if (rank, step) == (1, AT):
+            shutil.copytree(next(Path().glob("otel_runs/*/*-rank00001")), "stored")
+        if (rank, step, dies) == (1, 3 * AT, True):
+            killed()
+
+    ot.instrument(train)(each_step, 4 * AT)
+
+
+@pytest.mark.parametrize(
+    ("dies", "state", "first"), [(True, "silent", [(1, "vanished")]), (False, "finished", [])]
+)
+def test_input_that_ends_early_is_a_death_only_if_the_peers_lost_it(
+    dies, state, first, monkeypatch
+):
+    monkeypatch.setattr(progress, "SILENT_S", 0)
+    with jobs.Job(loses_its_disk, 2, dies) as job:
+        job.wait()
+    shutil.rmtree(folder := next(Path().glob("otel_runs/*/*-rank00001")))
+    shutil.move("stored", folder)
+    report = report_of("otel_runs")
+    assert (report["state"], failures(report)[:1]) == (state, first)
+
+
+def test_a_readers_wrong_clock_does_not_kill_a_run(monkeypatch):
+    with jobs.Job(on_another_host, 1, 0):
+        report_when(lambda report: report["iterations"])
+        real = time.time
+        monkeypatch.setattr(time, "time", lambda: real() + 300)
+        assert report_of("otel_runs")["state"] == "running"
+
+
+def test_a_store_that_thaws_while_python_exits_does_not_abort_it():
+    server = "import time, torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, is_master=True)"
+    done = jobs.script(f"""
+        import os, signal, subprocess, sys, time
+
+        code = {server!r} + "; print(s.port, flush=True); time.sleep(60)"
+        store = subprocess.Popen([sys.executable, "-c", code], stdout=-1, stderr=-3)
+        os.environ.update(RANK="0", WORLD_SIZE="2", TORCHELASTIC_USE_AGENT_STORE="True")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=store.stdout.readline().decode())
+        import otel_train as ot
+
+        class Thaws:
+            def __del__(self, kill=os.kill, sleep=time.sleep, pid=store.pid):
+                kill(pid, {signal.SIGCONT:d}), sleep(1), kill(pid, {signal.SIGKILL:d})
+
+        at_the_very_end = Thaws()
+        for step in ot.iterations(range(2)):
+            ot.flush(0.1)
+        os.kill(store.pid, signal.SIGSTOP)
+        time.sleep(1)
+        # Or our threads would keep this module, and with it that object, alive.
+        sys.modules["holder"] = type(sys)("holder")
+        sys.modules["holder"].thaws, at_the_very_end = at_the_very_end, None
+    """)
+    assert done.returncode == 0, done.stderr

@@ -210,6 +210,11 @@ def evaluates_afterwards(rank):
 def test_a_barrier_after_the_decorated_function_is_watched():
     with jobs.Job(evaluates_afterwards, 2) as job:
         text, report = verdict_of(job)
+        for process in job.processes:
+            process.terminate()
+        job.wait()
+    stopped = report_of("otel_runs")
+    assert (stopped["state"], stopped["hangs"][0]["ended"]) == ("failed", False)
     assert Path("evaluated-0").exists()
     assert culprits(report) == [(1, "stuck", "barrier")]
     assert text.startswith("Rank 1 got stuck outside the training loop, while rank 0 waits in barr")

@@ -103,6 +103,16 @@ def test_a_host_that_hears_no_other_does_not_blame_them_all():
     assert {culprit.host for culprit in hang.culprits} == {"node0"}
 
 
+@pytest.mark.parametrize(
+    ("state", "words"), [("finished", "stopped after 7"), ("failed", "on b and c failed")]
+)
+def test_a_host_whose_peers_have_ended_is_not_cut_off(state, words):
+    progress = {rank: Progress(host, 6, state=state) for rank, host in enumerate("abc")}
+    progress[0] = Progress("a", 6, state="running")
+    [hang] = find_hangs([alarm(0, collective(range(3)))], progress, 3)
+    assert hang.summary.startswith(f"Ranks 1-2 {words}")
+
+
 def test_a_thousand_ranks_give_two_stacks():
     alarms = [alarm(r, collective(range(1024)) if r != 700 else None) for r in range(1024)]
     assert grouped(hang_of(alarms), alarms).splitlines() == [
