@@ -1,11 +1,14 @@
-"""Which ranks wait for a core, by the kernel's own count."""
+"""What the cores explain: waits for one, by the kernel's own count, and swings of their speed."""
 
 import numpy as np
 
 from otel_train import schema
 from otel_train.diagnose import robust
+from otel_train.diagnose.causes import PeerComparison
+from otel_train.diagnose.episodes import MIN_STEPS
+from otel_train.diagnose.rows import CAUGHT_UP
 from otel_train.diagnose.suspects import Suspect
-from otel_train.diagnose.timings import Floats, Timings
+from otel_train.diagnose.timings import COMPUTE_PHASES, Floats, Timings
 
 WAIT_SHARE = 0.25
 """Of the time."""
@@ -13,6 +16,9 @@ MIN_READINGS = 3
 MIN_CPU, STARVED_SHARE = 0.2, 0.6
 """A thread that mostly sleeps waits a little at each waking, whatever it is given. So it must use
 that much of a core, unless it waits for so long that it cannot."""
+SWING, SWING_S = 0.75, 10.0
+"""A core that is shared with a hyperthread or another virtual machine computes up to this much
+longer, for seconds at a time."""
 
 
 def waiting(timings: Timings, column: str = schema.HOST_CPU_WAIT) -> Floats:
@@ -36,3 +42,27 @@ def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> 
         return bool(racing and suspect.episode.excess_s <= shares[suspect.row] * step_s)
 
     return [each for each in suspects if not lost_the_race(each)]
+
+
+def do_the_arithmetic(timings: Timings) -> bool:
+    """Say whether the model runs on the cores, so that its times follow their speed."""
+    busy = robust.mean(timings[schema.HOST_CPU]) >= 0.5
+    return busy and not timings.recorded(tuple(CAUGHT_UP.values()))
+
+
+def without_swings(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:
+    """Drop the ranks whose arithmetic was a little slower for a moment, and is no longer."""
+    if not suspects or not do_the_arithmetic(timings):
+        return suspects
+    compute = timings.total(COMPUTE_PHASES)
+
+    def swung(suspect: Suspect) -> bool:
+        episode, width = suspect.episode, timings.steps_per_column
+        columns = episode.last - episode.first + 1
+        over = (timings.columns - 1 - episode.last) * width >= MIN_STEPS
+        brief = 2 * columns < timings.columns and columns * width * step_s < SWING_S
+        own, peers = PeerComparison(suspect.row, suspect.group, episode.slow).means(compute)
+        slower = episode.excess_s / 2 <= own - peers <= SWING * peers
+        return over and brief and slower and not episode.intermittent
+
+    return [each for each in suspects if not swung(each)]

@@ -35,6 +35,7 @@ class Evidence:
         marked = timings.recorded(MARKED_PHASES)
         suspects = find_suspects(timings, groups, step_s) if marked else []
         suspects = cores.without_losers(timings, suspects, step_s)
+        suspects = cores.without_swings(timings, suspects, step_s)
         self.suspects = ahead.confirmed(timings, suspects, step_s)
         """The slow rows, worst first."""
         slow = [suspect.row for suspect in self.suspects]

@@ -157,6 +157,36 @@ def test_uneven_work_blames_nobody_and_cites_the_tokens(ranks):
     assert "follows the number of tokens" in diagnosis.findings[0].evidence
 
 
+def on_busy_cores(job):
+    timings = job.timings()
+    timings.tables["train.host.cpu"] = np.ones(job.shape)
+    return diagnose(timings)
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor", "blamed"),
+    [(slice(20, 40), 1.5, False), (slice(20, 40), 2, True), (slice(80, 100), 1.5, True)],
+)
+def test_a_core_that_was_a_little_slower_for_a_moment_is_no_straggler(steps, factor, blamed):
+    job = Job.healthy(2)
+    for phase in ("forward", "backward"):
+        job.work[phase][1, steps] *= factor
+
+    assert named(on_busy_cores(job)) == [(1, "backward")] * blamed
+    assert named(diagnose(job.timings())) == [(1, "backward")]
+
+
+def test_on_cpus_slightly_uneven_work_needs_the_tokens_as_proof():
+    job = Job.healthy(2)
+    lengths = np.random.default_rng(1).uniform(600, 1400, job.shape)
+    for phase in ("forward", "backward"):
+        job.work[phase] *= lengths / 1000
+
+    assert kinds(on_busy_cores(job)) == []
+    job.tokens = lengths
+    assert kinds(on_busy_cores(job)) == ["workload_imbalance"]
+
+
 def long_last_stage(layout_known):
     job = Job.healthy(16)
     job.work["forward"][12:] *= 2.5

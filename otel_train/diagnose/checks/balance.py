@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust, wording
+from otel_train.diagnose import cores, robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.groups import SlowGroup
@@ -13,6 +13,8 @@ from otel_train.diagnose.rows import CAUGHT_UP
 from otel_train.diagnose.timings import COMPUTE_PHASES, Floats, Timings
 
 IMBALANCE_SHARE = 0.12
+CPU_IMBALANCE_SHARE = 0.3
+"""Where the cores do the arithmetic, their changing speed alone gives nearly this much."""
 MIN_IMBALANCE_S = 0.005
 """Ranks that share cores differ by a time slice or two in every step."""
 HOSTS_SHARE = 2 / 3
@@ -53,6 +55,9 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
     )
     extra_tokens = robust.excess_over_peers(timings[schema.TOKENS][groups[worst]])
     correlation = _correlation(lead, extra_tokens)
+    by_chance = costs[worst] < CPU_IMBALANCE_SHARE * step_s and cores.do_the_arithmetic(timings)
+    if by_chance and correlation < 0.5:
+        return
     if correlation >= 0.5:
         text += f" The time follows the number of tokens (correlation {correlation:.2f})."
     elif robust.mean(np.abs(extra_tokens)) == 0:
