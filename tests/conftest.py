@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -53,6 +54,11 @@ def warned(caplog):
         for record in caplog.records
         if record.name == "otel_train" and record.levelname == "WARNING"
     ]
+
+
+def pytest_collection_finish():
+    # Each full collection would go through all of torch and transformers.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

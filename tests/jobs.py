@@ -31,6 +31,7 @@ _context.set_forkserver_preload(
         "otel_train.hooks.install",
         "pytest",
         "wandb",
+        "tests.frozen",
     ]
 )
 

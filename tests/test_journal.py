@@ -113,6 +113,7 @@ def test_the_sample_of_format_1_opens_whole(capsys):
     assert main(["report", "--json", str(SAMPLES / "format-1")]) == 0
     said = json.loads(capsys.readouterr().out)
     assert (said["iterations"], said["status"]) == (3, "inconclusive")
+    assert said["state"] == "unknown"
     assert said["verdict"] == ["Too few steps to judge: 2 timed steps after warm-up."]
     assert said["phases"]["other"]["mean"] == pytest.approx(0.013023138)
     assert said["goodput"]["wall_seconds"] == pytest.approx(1.5437338)
@@ -134,6 +135,17 @@ def test_the_sample_of_format_2_opens_whole(capsys):
     assert said["phases"]["dataloading"]["mean"] == pytest.approx(0.10015209)
     assert said["pauses"]["checkpoint_save"] == {"count": 1, "mean": pytest.approx(0.01024922)}
     assert said["goodput"]["wall_seconds"] == pytest.approx(4.0156906)
+
+
+def test_the_sample_of_format_2_with_notes_and_signs_of_life_opens_whole(capsys):
+    assert main(["report", "--json", str(SAMPLES / "format-2-notes")]) == 0
+    said = json.loads(capsys.readouterr().out)
+    assert (said["state"], said["iterations"], said["notes"]) == ("finished", 12, [])
+    assert (said["loss"], list(said["spans"])) == ({"first": 12, "last": 1}, ["logging"])
+    assert said["code"]["other"][0]["function"] == "write_logs"
+    [hang] = said["hangs"]
+    assert (hang["step"], hang["ended"], hang["code"][0]["line"]) == (8, True, 6)
+    assert said["memory"]["host_bytes"] > 10**7
 
 
 values = st.one_of(

@@ -294,10 +294,7 @@ def test_a_pause_of_the_host_costs_only_while_the_gpu_has_no_work(gpu, ahead):
     optimizer.step()
     gpu.cuda.synchronize()
     gc.freeze()
-    try:
-        captured, report = traced(train, "runs")
-    finally:
-        gc.unfreeze()
+    captured, report = traced(train, "runs")
     assert findings(report).keys() == (set() if ahead else {"gc_pause", "gpu_idle", "input_bound"})
     pauses = [
         span for span in captured.named("gc") if span["attributes"]["train.host_duration"] > 0.1
