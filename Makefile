@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-hosts test-gpu test-oldest check bench bench-gpu bench-peers soak
+.PHONY: setup demo test test-slow test-hosts test-gpu test-oldest check bench bench-gpu bench-peers soak
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ demo: $(READY)
 # Most tests wait for sleeping jobs, so there are more workers than a small machine has cores.
 test: $(READY)
 	$(BIN)/pytest -n 5 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 -m slow
 
 test-hosts: $(READY)
 	$(BIN)/pytest -m hosts -rs tests/hosts
@@ -56,6 +59,6 @@ test-oldest: $(READY)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/pins
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --editable . --group test \
 		--constraints .venv-oldest/pins
-	.venv-oldest/bin/pytest -n 3 --dist worksteal
+	.venv-oldest/bin/pytest -n 3 --dist worksteal -m 'not stack and not hosts'
 
 -include collector/stack.mk

@@ -2,9 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import jobs
 
 
+@pytest.mark.slow
 def test_the_demo_names_its_straggler_and_its_page(receiver):
     command = [sys.executable, "-m", "otel_train", "demo", "--endpoint", receiver.url]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)

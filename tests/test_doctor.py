@@ -22,6 +22,7 @@ def grades(output):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 does not run on a CPU")
+@pytest.mark.slow
 def test_under_torchrun_it_prints_one_table_and_fails_for_a_bad_folder():
     Path("taken").write_text("a file")
     arguments = ["doctor", "--dir", "taken/runs", "--endpoint", f"127.0.0.1:{free_port()}"]

@@ -211,7 +211,10 @@ def test_loader_workers_fork_while_an_export_is_in_flight(protocol):
     assert len({span["span_id"] for span in received.spans}) == len(received.spans)
     assert len(received.named("iteration")) == len(received.named("dataloading")) == 40
     assert len(list(Path("otel_runs").iterdir())) == 1
-    assert "otel_train:" not in job.output()
+    # On a busy machine, starting workers twenty times is a true finding.
+    assert not re.search(
+        "otel_train: (?!Training stalls|Much of each|The job is wait)", job.output()
+    )
 
 
 def forks(rank, endpoint):

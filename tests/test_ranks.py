@@ -182,6 +182,7 @@ def test_the_others_outlive_rank_0_and_its_store():
     assert "internal error" not in job.output(1)
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_is_a_new_launch_of_the_same_run():
     done = jobs.script(
         """

@@ -145,6 +145,7 @@ def test_a_script_with_settings_of_its_own(ending):
 
 
 @pytest.mark.parametrize(("method", "ranks"), [("spawn", 1), ("fork", 2)])
+@pytest.mark.slow
 def test_ranks_that_the_script_starts(method, ranks):
     job = run(f"""
         if __name__ == "__main__":
@@ -161,6 +162,7 @@ def test_ranks_that_the_script_starts(method, ranks):
     assert "no training iterations" not in job.output()
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_that_crashes():
     run("""
         try:
@@ -172,6 +174,7 @@ def test_a_spawned_rank_that_crashes():
     assert failed["events"][0]["attributes"]["exception.message"] == "out of memory"
 
 
+@pytest.mark.slow
 def test_torchrun():
     script = f"{LOOP}torch.distributed.init_process_group('gloo'); train()"
     script += "; torch.distributed.destroy_process_group()"
@@ -194,6 +197,7 @@ def test_hugging_faces_trainer_gets_the_callback():
     language.check_counts(captured)
 
 
+@pytest.mark.slow
 def test_lightning_gets_the_callback_also_in_the_rank_that_it_starts():
     script = """
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 import otel_train as ot
 from otel_train.integrations import huggingface, lightning
 from tests import jobs
@@ -42,6 +44,7 @@ def all_trainers(rank):
     return same
 
 
+@pytest.mark.slow
 def test_each_trainer_on_two_ranks():
     variables = {"LOCAL_WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "true"}
     assert jobs.run(all_trainers, 2, env=variables).results == [[True] * 6] * 2

@@ -113,6 +113,7 @@ def test_names_from_spans_stay_text(tmp_path, open_page):
     assert MARKUP in point_at(page, "waterfall", 50, 0)[0]
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_stay_small_and_show_the_straggler(tmp_path, open_page):
     # More steps than the page has room for, so a longer run's page is no larger.
     job = Job.healthy(1024, 74)
