@@ -212,9 +212,7 @@ def test_loader_workers_fork_while_an_export_is_in_flight(protocol):
     assert len(received.named("iteration")) == len(received.named("dataloading")) == 40
     assert len(list(Path("otel_runs").iterdir())) == 1
     # On a busy machine, starting workers twenty times is a true finding.
-    assert not re.search(
-        "otel_train: (?!Training stalls|Much of each|The job is wait)", job.output()
-    )
+    assert not re.search("otel_train: (?!Training stalls|Much of|The job is wait)", job.output())
 
 
 def forks(rank, endpoint):

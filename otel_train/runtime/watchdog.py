@@ -38,7 +38,7 @@ class Watchdog:
         self._step: int | None = None
         self._awaited: int | None = None
         self._longest_s = 0.0
-        self._was_slow, self._joining = True, False
+        self._was_slow, self._joining, self._skipped = True, False, False
         self._period_s = min(PERIOD_S, (self._timeout_s or LEAST_S) / 8)
         self._thread = Background("watchdog", self._check, self._period_s)
 
@@ -49,7 +49,9 @@ class Watchdog:
         try:
             machine = self._session.looping or next(iter(self._session.machines), None)
             # After a SIGSTOP or a long hold of the GIL, the training thread gets its turn first.
-            if machine and now_ns() - self._checked_ns < (self._period_s + PERIOD_S) * 1e9:
+            late = _seconds_since(self._checked_ns) > self._period_s + PERIOD_S
+            self._skipped = late and not self._skipped
+            if machine is not None and not self._skipped:
                 self._judge(machine, machine.recorder.stack[:])
         finally:
             self._checked_ns = now_ns()
