@@ -187,6 +187,16 @@ def test_on_cpus_slightly_uneven_work_needs_the_tokens_as_proof():
     assert kinds(on_busy_cores(job)) == ["workload_imbalance"]
 
 
+@pytest.mark.parametrize(("factor", "found"), [(1.65, []), (2.2, ["slowdown"])])
+def test_on_cpus_a_short_run_must_slow_down_by_more_than_a_cores_swing(factor, found):
+    job = Job.healthy(1)
+    for table in job.work.values():
+        table[:, 50:] *= factor
+
+    assert kinds(on_busy_cores(job)) == found
+    assert kinds(diagnose(job.timings())) == ["slowdown"]
+
+
 def long_last_stage(layout_known):
     job = Job.healthy(16)
     job.work["forward"][12:] *= 2.5

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust, wording
+from otel_train.diagnose import cores, robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
@@ -55,7 +55,8 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
     early, late = np.nan_to_num(length[:size]), np.nan_to_num(length[-size:])
     before_s, now_s = robust.median(early), robust.median(late)
     end_s = float(late.sum()) * timings.steps_per_column
-    needed = (SLOWER_IF_LONG if end_s >= LONG_S else SLOWER) * _more_data(healthy, size)
+    if_short = 1 + cores.SWING if cores.do_the_arithmetic(timings) else SLOWER
+    needed = (SLOWER_IF_LONG if end_s >= LONG_S else if_short) * _more_data(healthy, size)
     apart = np.quantile(late, 0.25) > np.quantile(early, 0.75)
     if not (
         apart and end_s >= MIN_END_S and now_s >= max(needed * before_s, before_s + MIN_SLOWER_S)
