@@ -195,7 +195,7 @@ function openStep(steps, index, page = 0) {
   const rows = order.slice(page * RANKS_PER_PAGE, (page + 1) * RANKS_PER_PAGE);
 
   offerPages(ranks.length, page);
-  element("waterfall-title").textContent = `Step ${waterfall.step}, all ranks`;
+  element("waterfall-title").textContent = `Step ${waterfall.step}${data.alone ? "" : ", all ranks"}`;
   element("waterfall-hint").textContent = [
     "Each rank from the start of its own iteration.",
     many ? "The slowest come first." : "",

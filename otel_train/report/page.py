@@ -50,6 +50,7 @@ def _data(summary: RunReport) -> dict[str, Any]:
     # In the order of drawing: a phase that can lie inside another comes after it.
     drawn = (*schema.WORK_PHASES[::-1], *schema.PAUSES, *schema.WAIT_PHASES, *schema.INTERRUPTIONS)
     return {
+        "alone": len(summary.table.rows) == summary.world_size == 1,
         "steps": charts.chart_data(summary.run, blamed - set(schema.WAIT_PHASES)),
         "colours": {name: schema.PHASES[name].colour for name in drawn},
         "stragglers": [asdict(each) for each in summary.diagnosis.stragglers[:MOST_OF_A_KIND]],

@@ -17,7 +17,9 @@ _DEMO = os.path.join(_PACKAGE, "cli", "demo.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"<(?!ipython|stdin|python-input)|.*[/\\]torchinductor_")
-_PLUMBING = re.compile(r"_wrapped_call_impl|_call_impl|decorate_context|_?wrap(ped|per)|inner|_fn")
+_PLUMBING = re.compile(
+    r"(_wrapped)?_call_impl|decorate_context|_use_grad|_?wrap(ped|per)|inner|_fn"
+)
 _TRAINER_ENTRIES = frozenset({"train", "fit", "learn"})
 _LONGEST_NAME = 200
 

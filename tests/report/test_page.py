@@ -1,5 +1,6 @@
 """The HTML report, in a real browser that has no network."""
 
+import re
 import shutil
 
 import pytest
@@ -111,6 +112,7 @@ def test_names_from_spans_stay_text(tmp_path, open_page):
     for selector in ("h1", "#verdict strong", "#verdict pre", "#ranks"):
         assert MARKUP in page.inner_text(selector)
     assert MARKUP in point_at(page, "waterfall", 50, 0)[0]
+    assert not re.search("peers|other ranks|all ranks", page.inner_text("body"))
 
 
 @pytest.mark.slow
