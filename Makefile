@@ -21,8 +21,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 5 --dist worksteal
 
+# One at a time: four simulated GPUs need the cores for their hosts.
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -m slow
 
 test-hosts: $(READY)
 	$(BIN)/pytest -m hosts -rs tests/hosts

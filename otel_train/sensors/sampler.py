@@ -35,8 +35,10 @@ class Sampler(Background):
 
     def _sample(self) -> None:
         try:
-            with _quick_handover():
-                time.sleep(max(0.0, self._due_s - time.monotonic()))
+            # If we are late, the code that kept us out has just returned: do not let it go on.
+            if (early_s := self._due_s - time.monotonic()) > 0:
+                with _quick_handover():
+                    time.sleep(early_s)
             # Native code may have kept the GIL for many periods. They all belong to its caller.
             seconds = self._plan()
             while self._due_s <= time.monotonic():

@@ -86,6 +86,7 @@ def each_fault(gpu, parallelize, phases):
     ],
     ids=["ddp", "fsdp2", "hsdp", "fsdp2_tp", "fsdp1"],
 )
+@pytest.mark.slow
 def test_a_straggler_is_named_in_each_phase_and_no_healthy_rank(kind, parallelize, ranks, phases):
     reports, *controls = on_ranks(kind, ranks, each_fault, parallelize, phases)[0]
     assert {phase: named(report)[:1] for phase, report in reports.items()} == {
