@@ -241,6 +241,7 @@ def test_a_bad_disk_costs_one_warning_and_shipping_goes_on(fault, receiver, warn
         folder.touch()
     ot.init(endpoint=receiver.url, run_id="run", steps_per_trace=0)
     ot.iteration().start()
+    writer = current.session.destinations._writer
     if fault != "unwritable":
         journal = folder / f"{current.session.resource.attributes['train.launch.id']}-rank00000"
         journal.mkdir(parents=True)
@@ -253,8 +254,9 @@ def test_a_bad_disk_costs_one_warning_and_shipping_goes_on(fault, receiver, warn
     assert len(warned()) == 1
     assert "cannot write to" in warned()[0]
     if fault == "stalled":
-        with segment.open("rb") as reader:
-            reader.read(1)
+        # Let the writer end, or its warning of a broken pipe would reach the next test.
+        with segment.open("rb"):
+            writer._thread.join(30)
 
 
 def test_with_no_collector_one_line_says_how_to_push(warned, capsys):

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import hashlib
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -212,8 +213,7 @@ def slow_link(state, bucket):
     done = torch.futures.Future()
 
     def arrive(future):
-        time.sleep(0.09)
-        done.set_result(future.value()[0] / 2)
+        threading.Timer(0.09, done.set_result, [future.value()[0] / 2]).start()
 
     dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(arrive)
     return done
