@@ -23,6 +23,7 @@ from otel_train.record.records import (
     TraceWindow,
     Validation,
 )
+from otel_train.record.rules import LoopRules
 from otel_train.record.state import LoopState
 
 PHASES = {
@@ -442,7 +443,7 @@ OWN = ("self", "super()")
 
 def test_only_the_machine_writes_the_state():
     machine = Script().machine
-    state = {*vars(machine), *vars(LoopMachine), *vars(LoopState)}
+    state = {*vars(machine), *vars(LoopMachine), *vars(LoopRules), *vars(LoopState)}
     fields = {*vars(Record), *vars(Iteration), *vars(Validation), *LoaderPass.__slots__}
     private = {name for name in state if name.startswith("_") and not name.endswith("__")}
     moves = {"open", "pause", "resume", "replace", "publish", "hold", "release", "describe"}

@@ -1,4 +1,4 @@
-"""What is open in one thread's loop, and the moves that change it. machine.py says when."""
+"""What is open in one thread's loop, and the moves that change it. rules.py says when."""
 
 import itertools
 import os

@@ -10,7 +10,8 @@ import wrapt
 
 from otel_train.cli.run import children
 from otel_train.integrations import huggingface, lightning
-from otel_train.record.machine import LoopMachine, warn_of_no_iterations
+from otel_train.record.machine import LoopMachine
+from otel_train.record.rules import warn_of_no_iterations
 from otel_train.runtime import current
 from otel_train.runtime.guard import contained, warn_once
 

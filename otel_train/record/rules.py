@@ -1,0 +1,341 @@
+"""When an iteration starts and ends, what is validation, and what an epoch is.
+
+docs/hooks.md states these rules for users.
+"""
+
+from otel_train import schema
+from otel_train.record.graphs import GraphContent
+from otel_train.record.recorder import Attributes
+from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
+from otel_train.record.state import CHECKPOINTS, LoopState
+from otel_train.runtime.guard import UNBALANCED, warn_once
+
+PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
+_OPAQUE = frozenset({*PER_BATCH, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
+"""What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
+_REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
+"""If a hook has opened one of these, the same phase placed by hand takes its place."""
+
+MAX_HELD = 1000
+MAX_BACKWARDS = 2000
+_UNWINDING_NS = 200_000_000
+_ADVICE = (
+    "wrap the batches in `ot.iterations(...)`, or each update in `with ot.iteration():`. "
+    "The hooks need a `torch.optim` step in the thread of the instrumented call."
+)
+
+
+class LoopRules(LoopState):
+    _opens_loop = False
+    """No call marks the training loop, so it starts with the first span."""
+    _counts_epochs = True
+    """False while a trainer says which epoch it is in."""
+    _updated = _saw_forward = False
+    _step: Record | None = None
+    """The last optimizer step that the hooks opened."""
+    _abandoned: Iteration | None = None
+    """An iteration that ended as its `for` loop was left, by `break` or by an exception."""
+    _captured: GraphContent | None = None
+    _replayed: GraphContent | None = None
+
+    def inside(self) -> str | None:
+        """The outermost open phase that hides what torch does inside it."""
+        for record in self.recorder.stack:
+            if record.name in _OPAQUE and not record.void:
+                return record.name
+        return None
+
+    # Where an iteration that nobody has placed starts and ends
+
+    def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
+        self._paused.end()
+        step, recorder = self._step, self.recorder
+        if step is not None and step in recorder.stack and not recorder.innermost(schema.FORWARD):
+            self._close(step, Failure(message="the optimizer's step raised"))
+        iteration = self.iteration or self._start()
+        iteration.forward_by_hand = False
+        validates = iteration.validation is not None or not iteration.decided
+        other_loader = source is not None and iteration.source not in (None, source)
+        if iteration.found and (iteration.stepped or (iteration.worked and validates)):
+            self._next(iteration)
+        elif len(recorder.held) > MAX_HELD:
+            self._trains()
+        elif other_loader and iteration.validation is None and (iteration.worked or not grad):
+            # In mid-iteration, it brings more of the same update, or a validation loop.
+            self._set_aside(iteration)
+            self._start()
+
+    def _after_fetch(self, *, exhausted: bool) -> None:
+        if (iteration := self.iteration) is not None:
+            if not exhausted:
+                iteration.fetched = iteration.unused_batch = True
+            elif iteration.found and not iteration.fetched and not iteration.worked:
+                self._discard(iteration)
+
+    def _before_forward(
+        self, module: int | None = None, *, evaluates: bool = False, trained: bool = False
+    ) -> None:
+        self._saw_forward = True
+        iteration = self.iteration or self._start()
+        if iteration.stepped and not iteration.stepped.end_ns:
+            pass  # The optimizer calls its closure.
+        elif iteration.found and iteration.stepped:
+            led_by_fetch = iteration.fetched and not iteration.unused_batch
+            if not led_by_fetch or iteration.stepped_twice or (evaluates and trained):
+                iteration = self._next(iteration)
+        elif not iteration.fetched and not iteration.decided and module in iteration.evaluated:
+            # Without a loader, the only sign of a new batch is that the model is called again.
+            iteration = self._next(iteration)
+        iteration.worked = True
+        if evaluates and module not in iteration.evaluated:
+            iteration.evaluated += (module,)
+
+    def _before_backward(self) -> None:
+        self._paused.end()
+        iteration = self.iteration or self._start()
+        if iteration.found and iteration.updated and not iteration.fetched:
+            iteration = self._next(iteration)
+        self._trains()
+        iteration = self.iteration or iteration
+        iteration.worked, iteration.forward_by_hand = True, False
+        if iteration.found and iteration.backwards >= MAX_BACKWARDS:
+            warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
+
+    def _before_step(self, optimizer: int | None) -> None:
+        self._updated = True
+        self._paused.end()
+        self._trains()
+        if (iteration := self.iteration) is not None:
+            iteration.worked = True
+            if optimizer in iteration.optimizers:
+                iteration.stepped_twice = True
+            elif optimizer is not None:
+                iteration.optimizers += (optimizer,)
+
+    def _before_iteration(self) -> None:
+        """The user's iteration takes over one that has only fetched, and follows any other."""
+        self._updated = True
+        self._paused.end()
+        if (iteration := self.iteration) is not None and iteration.found:
+            if iteration.worked:
+                self._finish(iteration)
+            else:
+                self._count_pass(iteration)
+        self._leave_finished_validation()
+
+    def _before_interlude(self, name: str) -> None:
+        """A checkpoint starts, or a validation loop that is placed by hand."""
+        self._paused.end()
+        if (iteration := self.iteration) is not None and iteration.found:
+            if not iteration.decided and iteration.worked:
+                self._finish(iteration)
+            elif name is schema.VALIDATION_LOOP:
+                self._set_aside(iteration)
+        self._leave_finished_validation()
+
+    def _before_by_hand(self, name: str) -> None:
+        """A phase that is placed by hand is the same sign as its hook, and wins over that."""
+        ours = self.recorder.innermost(name) if name in _REPLACEABLE else None
+        if ours is not None and ours.auto:
+            ours.void = True
+            if name is schema.BACKWARD and self.iteration is not None:
+                self.iteration.backwards -= 1
+        elif self.inside() is not None:
+            return
+        elif name is schema.DATALOADING:
+            self._before_fetch()
+            self._after_fetch(exhausted=False)
+        elif name is schema.FORWARD:
+            self._before_forward()
+            self._paused.drop()
+        elif name is schema.BACKWARD:
+            self._before_backward()
+        elif name is schema.OPTIMIZER_STEP:
+            self._before_step(None)
+        elif name is schema.ITERATION:
+            self._before_iteration()
+        elif name is schema.VALIDATION_LOOP or name in CHECKPOINTS:
+            self._before_interlude(name)
+        else:
+            self._leave_finished_validation()
+        if name is schema.FORWARD and self.iteration is not None:
+            self.iteration.forward_by_hand, self.iteration.unused_batch = True, False
+
+    def _between_batches(self) -> bool:
+        """Whether a backward pass has used up the last batch, and nothing has begun on another."""
+        iteration = self.iteration
+        if iteration is None or self._paused.record is not None:
+            return False
+        return iteration.backwards > 0 and not iteration.unused_batch
+
+    def _open_step(self, optimizer: int, attributes: Attributes = None) -> Record | None:
+        iteration, inside = self.iteration, self.inside()
+        self._updated = True
+        if self._captured is not None:
+            self._captured.steps = True
+        elif self._replayed is not None and self._replayed.guessed and iteration is not None:
+            # An optimizer that follows a replay shows that the graph has none.
+            self._replayed.steps &= getattr(iteration.stepped, "name", "") != schema.GRAPH_REPLAY
+        if inside is schema.BACKWARD and iteration is not None:
+            # The optimizer runs in gradient hooks, a parameter at a time.
+            iteration.stepped = self.recorder.innermost(schema.BACKWARD)
+        if inside is not None or self.recorder.innermost(schema.OPTIMIZER_STEP):
+            return None
+        if not self._saw_forward and iteration is not None and iteration.backwards:
+            warn_once(
+                "no forward",
+                "found a backward pass but no forward pass, which the hooks know by the call of "
+                "a module: put yours in `with ot.forward():`",
+            )
+        self._before_step(optimizer)
+        return self._open_phase(schema.OPTIMIZER_STEP, attributes, auto=True)
+
+    def _open_replay(self, graph: int, content: GraphContent) -> Record:
+        self._paused.end()
+        if (last := self.iteration) is not None and last.found and graph in last.optimizers:
+            self._next(last)
+        self._before_forward()
+        self._trains()
+        if content.steps:
+            self._before_step(graph)
+        self._replayed, record = content, self._open_phase(schema.GRAPH_REPLAY, auto=True)
+        if (iteration := self.iteration) is not None:
+            iteration.backwards, iteration.unused_batch = iteration.backwards + 1, False
+            iteration.stepped = record if content.steps else iteration.stepped
+        return record
+
+    def _start(self) -> Iteration:
+        iteration = self._open_iteration(auto=True)
+        iteration.found = True
+        return iteration
+
+    def _next(self, iteration: Iteration) -> Iteration:
+        self._finish(iteration)
+        return self._start()
+
+    # What is training, what is validation, and what is an epoch
+
+    def _trains(self) -> None:
+        """The open iteration has shown that it trains."""
+        if (iteration := self.iteration) is not None and iteration.found and not iteration.decided:
+            self._count_pass(iteration)
+            self._make_training(iteration)
+
+    def _finish(self, iteration: Iteration) -> None:
+        """An iteration that ends without having shown that it trains is validation."""
+        if not iteration.decided:
+            self._make_validation(iteration)
+        elif iteration.new_pass and iteration.validation is None:
+            # With accumulation, a pass can begin in mid-iteration.
+            epoch = iteration.epoch
+            self._count_pass(iteration)
+            iteration.epoch = epoch
+        self._close_iteration(iteration)
+
+    def _set_aside(self, iteration: Iteration) -> None:
+        """Validation may follow. A batch that was only fetched may never be trained on."""
+        if iteration.decided or iteration.worked:
+            self._trains()
+        else:
+            self._count_pass(iteration)
+            self._discard(iteration)
+
+    def _settle(self, failure: Failure | None = None) -> None:
+        """A block ends that may hold iterations of ours: decide what is still in doubt."""
+        self._paused.end()
+        if (iteration := self.iteration) is None or not iteration.found or iteration.decided:
+            return
+        if failure is not None and iteration.validation is None:
+            self._trains()
+        elif failure is not None or iteration.worked:
+            self._make_validation(iteration)
+        else:
+            self._discard(iteration)
+
+    def _leave_finished_validation(self) -> None:
+        if self.validation is not None and self.validation.auto and self.iteration is None:
+            self._close_validation(self.validation)
+
+    def _count_pass(self, iteration: Iteration) -> None:
+        """Each new pass over the training loader is an epoch."""
+        by_hand = self.validation is not None and not self.validation.auto
+        if iteration.new_pass and self._counts_epochs and not by_hand:
+            iteration.epoch = self._epoch = next(self._passes)
+        iteration.new_pass = False
+
+    # Loops and iterations that are placed by hand, and the end of any record
+
+    def _ensure_loop(self) -> None:
+        if self._opens_loop and not self._looped and not self.recorder.stack:
+            self._open_loop(auto=True)
+
+    def _enter_loop(self, attributes: Attributes) -> None:
+        if self.window is not None and self.window.auto:
+            self._end(self.window)
+        if self.window is None and self.validation is None:
+            self._open_loop(attributes)
+        else:
+            self._open_void(schema.TRAINING_LOOP)
+
+    def _enter_iteration(self, attributes: Attributes, step: int | None) -> None:
+        iteration = self.iteration
+        if iteration is None:
+            iteration = self._open_iteration(attributes)
+        elif iteration.decided:
+            self._open_void(schema.ITERATION)
+        else:
+            # The hooks began this iteration at its fetch, just before the user's block.
+            iteration.auto = iteration.found = iteration.unused_batch = False
+            iteration.source = None
+            self._make_training(iteration)
+            self.recorder.describe(iteration, attributes or {})
+        if step is not None and iteration.validation is None:
+            iteration.step = step
+        elif step is not None:
+            iteration.set(schema.BATCH, step)
+
+    def _placed_by_hand(self, name: str) -> Record | None:
+        for record in reversed(self.recorder.stack):
+            if record.name == name and not record.auto:
+                return record
+        return None
+
+    def _body_worked(self, loader: LoaderPass, iteration: Iteration) -> bool:
+        """Whether anything was recorded since the last fetch."""
+        moved = loader.fetch is None or self.recorder.moved_ns != loader.fetch.end_ns
+        return moved or iteration.logs is not None
+
+    def _end(self, record: Record, error: BaseException | Failure | None = None) -> None:
+        """End `record` with all that is inside it, unless something else has ended it."""
+        stack, holds_iterations = self.recorder.stack, type(record) is not Record
+        if error is None and not holds_iterations and stack and stack[-1] is record:
+            self._close(record, None)
+            return
+        failure = Failure.of(error) if isinstance(error, BaseException) else error
+        if holds_iterations:
+            self._settle(failure)
+            if isinstance(record, TraceWindow):
+                record = self.window or record
+        if failure is not None:
+            self._blame_abandoned(failure)
+        if record in stack:
+            for inner in reversed(stack[stack.index(record) + 1 :]):
+                if not inner.auto and failure is None:
+                    message = f"{inner.name!r} was still open when {record.name!r} ended"
+                    warn_once(UNBALANCED, message)
+                # The user's own spans need not line up with the iterations that we find.
+                if holds_iterations or not inner.auto or type(inner) is Record:
+                    self._end(inner, failure)
+        if record in stack:
+            self._close(record, failure)
+
+    def _blame_abandoned(self, failure: Failure) -> None:
+        iteration, self._abandoned = self._abandoned, None
+        if iteration is not None and now_ns() - iteration.end_ns < _UNWINDING_NS:
+            starts = (record.start_ns for record in self.recorder.stack[:])
+            if max([self.recorder.moved_ns, *starts]) == iteration.end_ns:
+                iteration.failure = failure
+
+
+def warn_of_no_iterations() -> None:
+    warn_once("no iterations", f"found no training iterations: {_ADVICE}")
