@@ -21,6 +21,7 @@ GRADIENT_SYNC = "gradient_sync"
 OPTIMIZER_STEP = "optimizer_step"
 OPTIMIZER_INIT = "optimizer_init"
 GRAPH_REPLAY = "graph_replay"
+ROLLOUT = "rollout"
 COLLECTIVE = "collective"
 COMPILE = "compile"
 GC = "gc"
@@ -62,6 +63,7 @@ PHASES = {
         PhaseRow(BACKWARD, "work", "backward", "#0072b2", "backward_pass_time"),
         PhaseRow(OPTIMIZER_STEP, "work", "optim", "#009e73", "optimizer_step_time"),
         PhaseRow(GRAPH_REPLAY, "work", "graph", "#3b5b92"),
+        PhaseRow(ROLLOUT, "work", "rollout", "#a6cf6b", "rollout_time"),
         PhaseRow(OTHER, "work", "other", "#e6dcc8", has_span=False),
         PhaseRow(BETWEEN, "work", "between", "#b8a888", None, "other", has_span=False),
         PhaseRow(GRADIENT_SYNC, "wait", "sync", "#c5ccd3", "gradient_sync_time"),
@@ -115,6 +117,7 @@ DEVICE = "train.device"
 TRACE_EVERY = "train.trace_every"
 SKIP_FIRST_STEPS = "train.skip_first_steps"
 FIRST_STEP = "train.first_step"
+FIRST_STEP_KNOWN = "train.first_step_known"
 FLOPS_PER_TOKEN = "train.flops_per_token"
 PEAK_TFLOPS = "train.peak_tflops"
 GPU_INDEX = "gpu.index"
@@ -139,6 +142,7 @@ ITERATIONS = "train.iterations"
 CONTINUED = "train.continued"
 SKIPPED = "train.skipped"
 WAIT = "train.wait"
+BETWEEN_CALLS = "train.between_calls"
 COLLECTIVE_OP = "train.collective.op"
 HOST_DURATION = "train.host_duration"
 UNTIMED = "train.untimed"

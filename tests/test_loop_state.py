@@ -35,6 +35,7 @@ PHASES = {
     "backward": schema.BACKWARD,
     "step": schema.OPTIMIZER_STEP,
     "save": schema.CHECKPOINT_SAVE,
+    "rollout": schema.ROLLOUT,
     "span": "span",
 }
 SOURCES = {"train": 1, "val": 2}
@@ -91,6 +92,7 @@ class Script:
                     machine.exit(record.name)
             machine.hooks_off()
             machine.end_program()
+        machine.end_checkpoint()
         self.do_read()
         return self
 
@@ -125,13 +127,28 @@ class Script:
 
     def do_call(self, module):
         record = self.machine.begin_forward(
-            hash(module.replace("eval", "model")),
+            hash(module.replace("eval", "model").replace("actor", "model")),
             learns=module == "model",
             evaluates=module in ("eval", "teacher"),
-            trained=module in ("model", "eval"),
+            trained=module in ("model", "eval", "actor"),
             accessory=module == "loss",
+            acts=module in ("eval", "actor"),
         )
         return self._ending(record)
+
+    def do_generate(self):
+        return self._ending(self.machine.begin_generation(hash("model")))
+
+    def do_env(self):
+        return self._ending(self.machine.begin_environment_step())
+
+    def do_move(self):
+        """The weights change, as after an update by hand."""
+        self.machine.watch_weights(lambda: True)
+
+    def do_file(self, name):
+        path = {schema.CHECKPOINT_PATH: name}
+        return self._ending(self.machine.begin_checkpoint(schema.CHECKPOINT_SAVE, path))
 
     def do_compiled(self):
         record = self.machine.begin_forward(
@@ -286,7 +303,7 @@ def check_ended(script):
     machine = script.machine
     assert (machine.window, machine.validation, machine.iteration) == (None, None, None)
     assert machine.recorder.held == []
-    assert machine._paused.record is None
+    assert machine._paused.kept() == []
     for validation in script.spans(Validation):
         batches = [each.batch for each in script.spans(Iteration) if each.validation is validation]
         assert batches == list(range(validation.iterations))
@@ -302,11 +319,13 @@ def run(events, ending="return", *, hooked=True):
 
 CALLS = [
     *(f"fetch {loader}" for loader in SOURCES),
-    *(f"call {module}" for module in ("model", "eval", "teacher", "loss")),
+    *(f"call {module}" for module in ("model", "eval", "teacher", "loss", "actor")),
+    *("generate", "env", "file a", "file b"),
     *("compiled", "backward", "step", "scaler", "wait", "save", "compile", "capture"),
     *(f"replay {holds}" for holds in ("update", "backward", "step", "forward")),
 ]
 HOOKS = [*CALLS, *CALLS, *(f"({call}" for call in CALLS), "exhaust train", "exhaust val"]
+HOOKS += ["tell loader_made", "backward, move", ", ".join(["call actor"] * 4)]
 BY_HAND = [
     *(f"{verb} {phase}" for verb in ("enter", "start", "exit", "fail") for phase in PHASES),
     *(f"{verb} {phase}" for verb in ("with", "(with") for phase in PHASES),

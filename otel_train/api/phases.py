@@ -91,6 +91,15 @@ def optimizer_step(**attributes: Any) -> Phase:
     return Phase(schema.OPTIMIZER_STEP, attributes) if attributes else _OPTIMIZER_STEP
 
 
+def rollout(**attributes: Any) -> Phase:
+    """Making the experience that an update learns from: generation, rewards, an environment."""
+    if dynamo.compiling():
+        return nullcontext()  # type: ignore[return-value]
+    if current.off:
+        return OFF
+    return Phase(schema.ROLLOUT, attributes)
+
+
 def optimizer_init(**attributes: Any) -> Phase:
     """The making of the optimizer."""
     if dynamo.compiling():
@@ -134,6 +143,7 @@ BY_NAME: dict[str, Callable[..., Phase]] = {
     schema.FORWARD: forward,
     schema.BACKWARD: backward,
     schema.OPTIMIZER_STEP: optimizer_step,
+    schema.ROLLOUT: rollout,
     schema.OPTIMIZER_INIT: optimizer_init,
     schema.CHECKPOINT_SAVE: checkpoint_save,
     schema.CHECKPOINT_LOAD: checkpoint_load,

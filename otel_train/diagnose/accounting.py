@@ -90,6 +90,9 @@ class Accounting:
             _move_on_gpu(values, holder or schema.OTHER, record)
             if name == schema.FORWARD:
                 account.forwards += 1
+                for gap in record.gaps:
+                    _move(values, name, schema.OTHER, (gap.end_ns - gap.start_ns) / 1e9)
+                    _move_on_gpu(values, name, gap)
             elif name == schema.BACKWARD:
                 account.backward_ends_ns.append(record.end_ns)
             elif holder is not None and name in schema.WAIT_PHASES:
@@ -99,12 +102,18 @@ class Accounting:
         elif account is not None and pause is None and name not in _OURS:
             _move(account.spans_s, None, name, seconds)
         elif (name in _PAUSES and name != pause) or name == schema.COMPILE:
-            source = pause or ((holder or schema.OTHER) if account else None)
+            source = pause or ((holder or schema.OTHER) if account else _rollout(holder))
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)
             if name in _PAUSES:
                 _move(values, None, rows.COUNTS[name], 1)
             _move_on_gpu(values, source, record)
             self._explained_s += 0 if source else seconds
+        elif name == schema.ROLLOUT and pause is None:
+            # It belongs to the step that learns from it.
+            _move(values, None, name, seconds)
+            self._explained_s += seconds
+        elif name in schema.WAIT_PHASES and pause is None and holder == schema.ROLLOUT:
+            _move(values, holder, schema.COLLECTIVE, seconds)
         elif name in schema.WAIT_PHASES and pause is None:
             self._waited_s += seconds
 
@@ -125,6 +134,7 @@ class Accounting:
             self._add_outside(self._waited_s)
         for name, seconds in self._gap.items():
             _move(values, None, name, seconds)
+            account.duration_s += seconds if name in _PHASES else 0
         if self._complete or step <= self._step + 1 or self._gap_is == rows.STARTUP:
             values[self._gap_is] = self._unexplained_s(iteration.start_ns)
         if iteration.attributes:
@@ -149,6 +159,8 @@ class Accounting:
     def pack(self, packer: RowPacker) -> PackedRows:
         """Return the rows that `packer` was given, and the time that has followed them."""
         rest = dict(self._gap)
+        for name in _PHASES & rest.keys():
+            _move(rest, None, rows.OUTSIDE, rest.pop(name))
         if unexplained_s := self._unexplained_s(self.end_ns):
             _move(rest, None, rows.OUTSIDE, unexplained_s)
         return packer.take(rest, self._step_end_ns + self._offset_ns, self.end_ns + self._offset_ns)
@@ -168,6 +180,11 @@ class Accounting:
         seconds = (until_ns - self._step_end_ns) / 1e9 - self._explained_s
         # What rounding leaves between spans that touch is not a phase.
         return seconds if seconds > 2e-9 else 0.0
+
+
+def _rollout(holder: str | None) -> str | None:
+    """Of the phases outside an iteration, only this has a column."""
+    return holder if holder == schema.ROLLOUT else None
 
 
 def _move(values: dict[str, float], source: str | None, target: str, amount: float) -> None:

@@ -21,6 +21,8 @@ ADVICE = {
     "loader": "Check that rank's data shard, its storage, and the cores its loader workers get.",
     "input": "Raise the DataLoader's num_workers and prefetch_factor, preprocess ahead of time, "
     "or move the data to faster storage.",
+    "rollout": "Compare the lengths of that rank's generations or episodes with its peers'. "
+    "Shuffle the prompts before sharding, and look at its environments and reward code.",
     "tokens": "Balance tokens between ranks: shuffle before sharding, or pack sequences.",
     "gpu": "Check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE), or swap it.",
     "unmarked": "The time is outside the known phases. Look for code that only this rank runs, "
@@ -80,4 +82,6 @@ def causes(timings: Timings, slow: PeerComparison, phase: str, excess_s: float) 
             yield Cause("gpu_throttled", text, ADVICE["gpu"])
     if own_c - peers_c >= HOTTER_C:
         yield Cause("gpu_hot", f"Its GPU{heat}.", ADVICE["gpu"])
+    if phase == schema.ROLLOUT:
+        yield Cause("rollout", "", ADVICE["rollout"])
     yield Cause("unknown", "", ADVICE["unknown" if schema.PHASES[phase].has_span else "unmarked"])

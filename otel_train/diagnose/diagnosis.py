@@ -72,6 +72,7 @@ CHECKS = {
     "outside_phases": Check(
         shares.outside_phases, "time outside the phases", shares.can_see_outside
     ),
+    "rollout_bound": Check(shares.rollout_bound, "rollouts", _always, _any(schema.ROLLOUT)),
     "recompiles": Check(shares.recompiles, "recompiles"),
     "gc_pause": Check(resources.gc_pause, "garbage collection"),
     "cpu_oversubscribed": Check(cpu.cpu_oversubscribed, "waits for a core", _core_waits),

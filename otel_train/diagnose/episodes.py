@@ -47,6 +47,8 @@ class Episode:
     excess_s: float
     """Mean, from the first slow column to the last."""
     intermittent: bool
+    tail: int = 0
+    """Further columns that it counts for: the updates that follow a slow rollout."""
 
     @property
     def first(self) -> int:
@@ -57,8 +59,12 @@ class Episode:
         return len(self.slow) - 1 - int(self.slow[::-1].argmax())
 
     @property
+    def length(self) -> int:
+        return self.last - self.first + 1 + self.tail
+
+    @property
     def cost_s(self) -> float:
-        return self.excess_s * (self.last - self.first + 1)
+        return self.excess_s * self.length
 
 
 def smallest_excess(step_s: float) -> float:

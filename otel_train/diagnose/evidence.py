@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import ahead, code, cores, robust, wording
+from otel_train.diagnose import ahead, code, cores, robust, rollouts, wording
 from otel_train.diagnose.code import CodePlace, Steps
 from otel_train.diagnose.groups import peer_groups
 from otel_train.diagnose.patterns import find_patterns
@@ -24,7 +24,7 @@ class Evidence:
         self.alone = self.world_size == 1
         self.timings = timings
         """Every step of the stretch; in a long run, as means of several."""
-        self.single_steps = single_steps
+        self.single_steps = single_steps = rollouts.levelled(single_steps)
         """Steps as they were: all of them, or in a long run the latest and the longest."""
         self.step_s = step_s = typical_step_s(timings)
         self.mean_step_s = robust.mean(timings.total(schema.STEP_PHASES))
@@ -87,4 +87,4 @@ class Evidence:
 
 
 def typical_step_s(timings: Timings) -> float:
-    return robust.median(timings.total(schema.STEP_PHASES))
+    return robust.median(rollouts.levelled(timings).total(schema.STEP_PHASES))

@@ -101,7 +101,9 @@ def _witness(table: StepTable) -> int:
 def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str, float]:
     """Split one rank's steps. What warm-up takes beyond the usual goes to `once`, as start-up."""
     warm_up, stalled_s = table.warm_up, float(table.stalled_s()[row])
-    warm = np.maximum(warm_up.total(schema.STEP_PHASES) - warm_up[schema.COMPILE], 0)
+    warm = np.maximum(
+        warm_up.total(schema.STEP_PHASES) - warm_up.total((schema.COMPILE, schema.ROLLOUT)), 0
+    )
     warming = np.maximum(warm - table.usual_s(row), 0)
     once[STARTUP] += float(np.nansum(warming[row]))
     spent = defaultdict(float, {name: float(sums[row]) for name, sums in table.timed.items()})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust
+from otel_train.diagnose import robust, rollouts
 from otel_train.diagnose.timings import Floats, Timings
 
 # The parts, beside those that the phases name as `lost_to`. The prefix keeps them apart from the
@@ -55,7 +55,8 @@ def split(timings: Timings, repeated_from: float, less: Floats | float = 0.0) ->
 def length(timings: Timings) -> Floats:
     """Return the longest work in each step, and the wait that every rank sat through."""
     shared = np.fmin.reduce(timings.total(schema.WAIT_PHASES), axis=0)
-    seconds: Floats = robust.column_maxima(timings.total(schema.WORK_PHASES)) + shared
+    work = timings.total(schema.WORK_PHASES) + rollouts.shift(timings)
+    seconds: Floats = robust.column_maxima(work) + shared
     return seconds
 
 
@@ -63,7 +64,8 @@ def stalled(timings: Timings) -> Floats:
     """Return what stalls add to the USEFUL table, such as a hang that ended or a network outage."""
     if not timings.columns:
         return timings[USEFUL]
-    extra = timings[USEFUL] - robust.local_medians(np.fmin.reduce(timings[USEFUL], axis=0))
+    useful = timings[USEFUL] + rollouts.shift(timings)
+    extra = useful - robust.local_medians(np.fmin.reduce(useful, axis=0))
     return np.where(extra >= least_stall_s(robust.local_medians(length(timings))), extra, 0)
 
 

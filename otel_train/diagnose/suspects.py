@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_train.diagnose import episodes, robust
+from otel_train import schema
+from otel_train.diagnose import episodes, robust, rollouts
 from otel_train.diagnose.episodes import Episode
 from otel_train.diagnose.timings import Floats, Ints, Timings
 
@@ -46,6 +47,11 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
                     continue
                 if not _may_be_waiting(trusted_work, work, episode, group, len(groups) > 1):
                     found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
+    for group in groups:
+        for episode in rollouts.slow_rows(timings, group, step_s):
+            row, phases = int(group[episode.row]), (schema.ROLLOUT,)
+            if row not in found or 2 * episode.cost_s > found[row].episode.cost_s:
+                found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
     worst = sorted(found.values(), key=lambda suspect: -suspect.episode.cost_s)
     return [suspect for suspect in worst if not _dwarfed(suspect.episode, worst[0].episode)]
 

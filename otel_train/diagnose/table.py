@@ -111,9 +111,10 @@ class StepTable:
         return float(seconds[self.steps_by_rank == self.steps_by_rank.max()].min())
 
     def usual_s(self, place: int) -> float:
-        """Return one rank's typical step after the warm-up, or infinity if it has had none."""
+        """Return one rank's typical step without its rollout, or infinity if all were warm-up."""
         timings = self._pool.means(self.ranks, np.array([place]))
-        return float(np.nan_to_num(robust.median(timings.total(schema.STEP_PHASES)), nan=np.inf))
+        seconds = timings.total(schema.STEP_PHASES) - timings[schema.ROLLOUT]
+        return float(np.nan_to_num(robust.median(seconds), nan=np.inf))
 
     def pauses(self) -> dict[str, Pause]:
         found = {}

@@ -1,4 +1,4 @@
-"""Hooks for checkpoints: torch.save and load, safetensors, Accelerate, and sharded ones."""
+"""Hooks for checkpoints: torch's, and those of the libraries that write them in several files."""
 
 import functools
 import io
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from otel_train import schema
-from otel_train.hooks.patching import Patches, followed, safely, threads, timed
+from otel_train.hooks.patching import Begin, Patches, followed, safely, threads, timed
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
 from otel_train.runtime.guard import contained
+from otel_train.sensors.checkpoints import size_of
 
 _SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 
@@ -27,9 +28,12 @@ def install(patches: Patches) -> None:
     patches.when_imported("safetensors.torch", _install_safetensors)
     patches.when_imported("torch.distributed.checkpoint", _install_distributed)
     patches.when_imported("accelerate.accelerator", _install_accelerate)
+    patches.when_imported("transformers.modeling_utils", _install_models)
+    patches.when_imported("transformers.trainer", _install_trainer)
+    patches.when_imported("ray.train", _install_ray)
 
 
-def _begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
+def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
     attributes = {schema.CHECKPOINT_MODE: mode} if name is _SAVE else {}
     path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
     if isinstance(path, str | os.PathLike):
@@ -37,10 +41,19 @@ def _begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> 
     return machine.begin_checkpoint(name, attributes)
 
 
+def by_argument(name: str, position: int, keyword: str) -> Begin:
+    """Begin a checkpoint whose path is an argument of the call."""
+
+    def begin_at_path(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+        return begin(machine, name, args[position] if args[position:] else kwargs.get(keyword))
+
+    return begin_at_path
+
+
 @contextmanager
 def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
     machine = threads.machine
-    record = safely(_begin, machine, name, target)
+    record = safely(begin, machine, name, target)
     error = None
     try:
         with opener() as file:
@@ -74,7 +87,7 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
 
 def _install_safetensors(patches: Patches, module: Any) -> None:
     def save(machine: LoopMachine, /, tensors: Any, filename: Any, **_: Any) -> Record | None:
-        return _begin(machine, _SAVE, filename)
+        return begin(machine, _SAVE, filename)
 
     def loader(original: Callable[..., Any]) -> Callable[..., Any]:
         def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,26 +104,54 @@ def _install_safetensors(patches: Patches, module: Any) -> None:
 
 
 def _install_distributed(patches: Patches, module: Any) -> None:
-    def begin(name: str) -> Callable[..., Record | None]:
-        return lambda machine, /, *args, **kwargs: _begin(machine, name, _folder(kwargs))
+    def in_folder(name: str) -> Begin:
+        return lambda machine, /, *args, **kwargs: begin(machine, name, _folder(kwargs))
 
-    for owner in (module, module.state_dict_saver, module.state_dict_loader):
-        patches.time(owner, "save", begin(_SAVE), aliases=True)
-        patches.time(owner, "load", begin(_LOAD), aliases=True)
-        patches.wrap(owner, "async_save", _async_save, aliases=True)
+    saver, loader = module.state_dict_saver, module.state_dict_loader
+    for saves, loads in ((module, module), (saver, loader)):
+        patches.time(saves, "save", in_folder(_SAVE), aliases=True)
+        patches.time(loads, "load", in_folder(_LOAD), aliases=True)
+        patches.wrap(saves, "async_save", _async_save, aliases=True)
 
 
 def _install_accelerate(patches: Patches, module: Any) -> None:
-    """Its state is several files, and one checkpoint."""
+    patches.time(module.Accelerator, "save_state", by_argument(_SAVE, 1, "output_dir"))
+    patches.time(module.Accelerator, "load_state", by_argument(_LOAD, 1, "input_dir"))
 
-    def begin(name: str, keyword: str) -> Callable[..., Record | None]:
-        def folder(machine: LoopMachine, _: Any, /, *args: Any, **kwargs: Any) -> Record | None:
-            return _begin(machine, name, args[0] if args else kwargs.get(keyword))
 
-        return folder
+def _install_models(patches: Patches, module: Any) -> None:
+    save = by_argument(_SAVE, 1, "save_directory")
+    patches.time(module.PreTrainedModel, "save_pretrained", save, _end_model)
 
-    patches.time(module.Accelerator, "save_state", begin(_SAVE, "output_dir"))
-    patches.time(module.Accelerator, "load_state", begin(_LOAD, "input_dir"))
+
+def _install_trainer(patches: Patches, module: Any) -> None:
+    def save(
+        machine: LoopMachine, trainer: Any, /, output_dir: Any = None, *_: Any, **__: Any
+    ) -> Record | None:
+        return begin(machine, _SAVE, output_dir or trainer.args.output_dir)
+
+    patches.time(module.Trainer, "save_model", save, _end_model)
+
+
+def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
+    """A model's folder often also holds the folders of earlier checkpoints."""
+    try:
+        if len(save.paths) == 1 and (size := size_of(save.paths[0], nested=False)) is not None:
+            machine.describe(_SAVE, {schema.CHECKPOINT_BYTES: size})
+    finally:
+        machine.end(save, error)
+
+
+def _install_ray(patches: Patches, module: Any) -> None:
+    def report(
+        machine: LoopMachine, /, metrics: Any, checkpoint: Any = None, *_: Any, **__: Any
+    ) -> Record | None:
+        # It returns when every worker has reported, and this one's checkpoint is copied.
+        if checkpoint is None:
+            return machine.begin_wait("ray.train.report")
+        return begin(machine, _SAVE, checkpoint.path)
+
+    patches.time(module, "report", report, aliases=True)
 
 
 def _folder(kwargs: dict[str, Any]) -> Any:
@@ -120,7 +161,7 @@ def _folder(kwargs: dict[str, Any]) -> Any:
 
 def _async_save(original: Callable[..., Any]) -> Callable[..., Any]:
     save = followed(original, _follow_write)
-    return timed(save, lambda machine, /, *_, **kw: _begin(machine, _SAVE, _folder(kw), "async"))
+    return timed(save, lambda machine, /, *_, **kw: begin(machine, _SAVE, _folder(kw), "async"))
 
 
 def _follow_write(result: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -67,6 +67,11 @@ def install(patches: Patches) -> None:
     patches.wrap(eval_frame, "set_skip_guard_eval_unsafe", _marking_calls)
 
 
+def is_running() -> bool:
+    """Whether this thread is in a compiled function."""
+    return _open.call is not None
+
+
 def _begin_compilation(*_: Any, **__: Any) -> None:
     machine = current_machine()
     if machine is not None and (record := machine.begin(schema.COMPILE)) is not None:

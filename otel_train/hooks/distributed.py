@@ -17,9 +17,7 @@ from otel_train.runtime import current
 
 _COLLECTIVES = (
     "all_gather",
-    "all_gather_into_tensor",
     "all_gather_object",
-    "all_gather_single",
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
@@ -33,12 +31,14 @@ _COLLECTIVES = (
     "recv_object_list",
     "reduce",
     "reduce_scatter",
-    "reduce_scatter_single",
-    "reduce_scatter_tensor",
     "scatter",
     "scatter_object_list",
     "send",
     "send_object_list",
+)
+_RENAMED = (
+    ("all_gather_single", "all_gather_into_tensor"),
+    ("reduce_scatter_single", "reduce_scatter_tensor"),
 )
 
 _will_rebuild: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -48,7 +48,10 @@ def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     for name in _COLLECTIVES:
-        patches.time(dist, name, _waiting(name), _end_wait, aliases=True)
+        time_collective(patches, dist, name)
+    for names in _RENAMED:
+        for name in patches.either(dist, *names):
+            time_collective(patches, dist, name)
     patches.time(dist.Work, "wait", _waiting("wait"), _end_wait)
     patches.when_imported("torch.distributed._functional_collectives", _install_functional)
     ddp = torch.nn.parallel.DistributedDataParallel
@@ -58,6 +61,10 @@ def install(patches: Patches) -> None:
     patches.after(dist.device_mesh.DeviceMesh, "__init__", _note_mesh)
     # Unlike destroy_process_group itself, this cannot have been imported by name.
     patches.time(dist.distributed_c10d, "_update_default_pg", _note_destruction)
+
+
+def time_collective(patches: Patches, owner: Any, name: str) -> None:
+    patches.time(owner, name, _waiting(name), _end_wait, aliases=True)
 
 
 def _waiting(operation: str) -> Begin:

@@ -1,26 +1,35 @@
 """Keeps the hooks in place for as long as an instrumented call runs, in any thread."""
 
 import gc
+import importlib
 import os
 import threading
 
 from otel_train.hooks import (
+    batches,
     checkpoints,
     compiled,
+    deepspeed,
     distributed,
     gpu,
+    keras,
     loaders,
     optimizers,
+    patching,
     pipelines,
+    resumes,
+    rollouts,
     training,
 )
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, threads
 from otel_train.hooks.pauses import Collections
 from otel_train.record.machine import LoopMachine
-from otel_train.runtime.guard import contained
 
-_MODULES = (loaders, training, optimizers, compiled, checkpoints, distributed, pipelines, gpu)
+_MODULES = (
+    *(loaders, batches, training, optimizers, resumes, rollouts, compiled, checkpoints),
+    *(distributed, pipelines, gpu, deepspeed, keras),
+)
 
 _lock = threading.Lock()
 _patches = Patches()
@@ -54,10 +63,21 @@ class Lease:
         self.machine.hooks_off()
 
 
+def missing_hooks() -> list[str]:
+    """Return what the hooks cannot find in torch, or in a package that is imported. It needs a
+    lease, and imports the parts of torch that have hooks."""
+    for name in patching.awaited_modules():
+        try:
+            if name.startswith("torch."):
+                importlib.import_module(name)
+        except ImportError:
+            patching.note_missing(name)
+    return sorted(patching.missing)
+
+
 def _install() -> None:
     for module in _MODULES:
-        with contained(module.__name__):
-            module.install(_patches)
+        _patches.apply(module.install)
     _patches.patch_aliases()
 
 

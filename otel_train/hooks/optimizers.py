@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from otel_train import schema
+from otel_train.hooks import resumes
 from otel_train.hooks.compiled import note_optimizer_step
 from otel_train.hooks.patching import Patches, safely, threads, uncompiled
 from otel_train.record.machine import LoopMachine
@@ -73,6 +74,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | No
         return None
     if (machine := threads.machine) is None:
         return None
+    safely(resumes.before_step, machine, optimizer)
     if callable(closure := kwargs.get("closure")):
         return args, {**kwargs, "closure": _Closure(closure, machine, optimizer)}
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
-from otel_train.runtime.guard import contain, contained
+from otel_train.runtime.guard import contain, contained, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
@@ -36,6 +36,8 @@ class _Threads(threading.local):
 threads = _Threads()
 in_backward: list[LoopMachine] = []
 """The machines of the threads that are waiting for the autograd engine."""
+missing: set[str] = set()
+"""What we would hook, and the installed version of its package does not have."""
 
 
 def uncompiled(function: F) -> F:
@@ -112,6 +114,21 @@ def followed(original: F, listener: Callable[..., None]) -> F:
     return wrapper  # type: ignore[return-value]
 
 
+def unhooked(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `original`, so that the hooks see nothing of what it does."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = threads.machine, threads.outside_modules
+        threads.machine = threads.outside_modules = None
+        try:
+            return original(*args, **kwargs)
+        finally:
+            threads.machine, threads.outside_modules = before
+
+    return call
+
+
 class Patches(ExitStack):
     """The replacements that are in place. Closing it puts the originals back."""
 
@@ -120,9 +137,15 @@ class Patches(ExitStack):
         self._aliased: dict[int, tuple[Any, Any]] = {}
 
     def wrap(
-        self, owner: Any, name: str, make: Callable[[Any], Any], *, aliases: bool = False
+        self,
+        owner: Any,
+        name: str,
+        make: Callable[[Any], Any],
+        *,
+        aliases: bool = False,
+        optional: bool = False,
     ) -> None:
-        """Replace `owner.name`, if this version has it, by `make(original)`.
+        """Replace `owner.name` by `make(original)`. It is `optional` if some versions lack it.
 
         With `aliases`, also in the modules that did `from owner import name`.
         """
@@ -132,6 +155,9 @@ class Patches(ExitStack):
             self._replace(owner, name, wrapper)
             if aliases:
                 self._aliased[id(original)] = (original, wrapper)
+        elif not optional:
+            within = f"{owner.__module__}." if isinstance(owner, type) else ""
+            note_missing(f"{within}{getattr(owner, '__name__', owner)}.{name}")
 
     def time(
         self,
@@ -141,25 +167,41 @@ class Patches(ExitStack):
         end: End = LoopMachine.end,
         *,
         aliases: bool = False,
+        optional: bool = False,
     ) -> None:
-        self.wrap(owner, name, lambda original: timed(original, begin, end), aliases=aliases)
+        make = functools.partial(timed, begin=begin, end=end)
+        self.wrap(owner, name, make, aliases=aliases, optional=optional)
 
-    def after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
-        self.wrap(owner, name, lambda original: followed(original, listener))
+    def after(
+        self, owner: Any, name: str, listener: Callable[..., None], *, optional: bool = False
+    ) -> None:
+        self.wrap(owner, name, lambda original: followed(original, listener), optional=optional)
+
+    def apply(self, patch: Callable[..., None], *arguments: Any) -> None:
+        """Call `patch` with these patches. If it fails, all the others still apply."""
+        with contained(patch_name := getattr(patch, "func", patch).__module__):
+            try:
+                patch(self, *arguments)
+            except AttributeError as error:
+                note_missing(f"{getattr(error.obj, '__name__', patch_name)}.{error.name}")
+
+    def either(self, owner: Any, *names: str) -> list[str]:
+        """Return the names that `owner` has, of those that versions give to one function."""
+        return [name for name in names if hasattr(owner, name)] or [names[0]]
 
     def when_imported(self, name: str, patch: Callable[["Patches", Any], None]) -> None:
         """Patch a module now or when the user imports it, so that we never pay for its import."""
         if name in sys.modules:
-            patch(self, sys.modules[name])
+            self.apply(patch, sys.modules[name])
             return
         if name not in _awaited:
             wrapt.register_post_import_hook(functools.partial(_imported, name), name)
-        _awaited[name] = functools.partial(patch, self)
+        _awaited[name] = functools.partial(self.apply, patch)
         self.callback(_awaited.__setitem__, name, None)
 
     def patch_aliases(self) -> None:
         for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType and name.partition(".")[0] not in _NOT_THE_USERS:
+            if type(module) is ModuleType and is_users(name):
                 for alias, value in list(vars(module).items()):
                     if type(value) is FunctionType and id(value) in self._aliased:
                         self._replace(module, alias, self._aliased[id(value)][1])
@@ -172,10 +214,22 @@ class Patches(ExitStack):
 _awaited: dict[str, Callable[[Any], None] | None] = {}
 
 
+def awaited_modules() -> list[str]:
+    return [name for name, patch in _awaited.items() if patch is not None]
+
+
+def is_users(module_name: str) -> bool:
+    return module_name.partition(".")[0] not in _NOT_THE_USERS
+
+
+def note_missing(name: str) -> None:
+    missing.add(name)
+    warn_once(name, f"cannot hook {name}, which this version lacks; some spans may be missing")
+
+
 def _imported(name: str, module: Any) -> None:
-    with contained(f"the hooks for {name}"):
-        if (patch := _awaited.pop(name, None)) is not None:
-            patch(module)
+    if (patch := _awaited.pop(name, None)) is not None:
+        patch(module)
 
 
 def _restore(owner: Any, name: str, wrapper: Any, original: Any) -> None:

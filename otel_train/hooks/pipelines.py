@@ -1,12 +1,10 @@
 """Hooks for torch.distributed.pipelining, where each chunk of a batch is a micro-batch."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from otel_train.hooks import layout
 from otel_train.hooks.modules import modules
-from otel_train.hooks.patching import Patches, threads
+from otel_train.hooks.patching import Patches, unhooked
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
@@ -26,8 +24,9 @@ def _install(patches: Patches, module: Any) -> None:
         module.schedules.PipelineScheduleMulti,
     ):
         patches.time(schedule, "step", _step)
-        for name in ("_initialize_stage", "_initialize_stages"):
-            patches.wrap(schedule, name, _without_phases)
+        # A stage tries its module out to learn the shapes, which is no micro-batch.
+        for name in patches.either(schedule, "_initialize_stage", "_initialize_stages"):
+            patches.wrap(schedule, name, unhooked)
 
 
 def _step(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> None:
@@ -43,18 +42,3 @@ def _forward(machine: LoopMachine, stage: Any, /, *args: Any, **kwargs: Any) -> 
 
 def _backward(machine: LoopMachine, stage: Any, /, *args: Any, **kwargs: Any) -> Record | None:
     return machine.begin_backward() if stage.has_backward else None
-
-
-def _without_phases(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A stage tries its module out to learn the shapes, which is no micro-batch."""
-
-    @functools.wraps(original)
-    def initialize(*args: Any, **kwargs: Any) -> Any:
-        before = threads.machine, threads.outside_modules
-        threads.machine = threads.outside_modules = None
-        try:
-            return original(*args, **kwargs)
-        finally:
-            threads.machine, threads.outside_modules = before
-
-    return initialize

@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train import schema
+from otel_train.hooks import batches, compiled, updates
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
 from otel_train.hooks.unseen import watch
@@ -74,12 +75,23 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             if sync is not None:
                 safely(sync.end)
 
-    return timed(with_sync, _begin_backward)
+    return timed(with_sync, _begin_backward, _end_backward)
 
 
 def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+    return begin_backward(machine, args[0] if args else kwargs.get("tensors"))
+
+
+def _end_backward(machine: LoopMachine, record: Record, error: BaseException | None) -> None:
+    machine.end(record, error)
+    if error is None and machine.lacks_loader() and not compiled.is_running():
+        batches.find_functions(machine, sys._getframe())
+    if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
+        updates.watch(machine, module)
+
+
+def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
     if (record := machine.begin_backward()) is not None:
-        roots = args[0] if args else kwargs.get("tensors")
         loss = roots[0] if isinstance(roots, list | tuple) and roots else roots
         # Reading a subclass could run code of the user's, or wait for a collective.
         if type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda):

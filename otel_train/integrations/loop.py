@@ -135,12 +135,12 @@ class TrainerLoop:
 
             return timed
 
-        self.patches.wrap(owner, method, make)
+        self.patches.wrap(owner, method, make, optional=True)
 
     @guarded
     def after(self, owner: object, method: str, listener: Callable[..., None]) -> None:
         """Give `listener` the method's result, and then its arguments, if `owner` has it."""
-        self.patches.after(owner, method, listener)
+        self.patches.after(owner, method, listener, optional=True)
 
     @guarded
     def time_fetches(self, iterator_class: type, counter: str) -> None:

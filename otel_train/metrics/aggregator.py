@@ -53,8 +53,9 @@ class Aggregator:
             self._latest |= row.values
             self._summaries_due = True
             self.files.add_row(row.values)
-            if logger.isEnabledFor(logging.INFO):
-                logger.info("otel_train: %s", json.dumps(row.values))
+            # Many scripts set the root logger to INFO, and do not mean to ask for our rows.
+            if logger.isEnabledFor(level := logging.INFO if logger.level else logging.DEBUG):
+                logger.log(level, "otel_train: %s", json.dumps(row.values))
             self._publish(row)
 
     def preview(self, summaries: list[RankSummary]) -> list[Row]:

@@ -63,6 +63,9 @@ class Meter:
             self._add_iteration(record)
             return
         self._accounting.add(record)
+        if record.gaps:
+            between_ns = sum(gap.end_ns - gap.start_ns for gap in record.gaps)
+            record.set(schema.BETWEEN_CALLS, between_ns / 1e9)
         if (
             record.name in schema.PAUSES
             and not record.void
@@ -134,6 +137,7 @@ class Meter:
         if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
             return
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
+            self._resource.attributes.setdefault(schema.FIRST_STEP_KNOWN, iteration.step_known)
             self._jump_to(iteration.step)
         self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
         timed = iteration.timed and not self._warm_up

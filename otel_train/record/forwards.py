@@ -1,61 +1,125 @@
-"""Joins the module calls of one micro-batch, such as a model and its loss, into one forward."""
+"""Joins calls into one span: a model and its loss into a forward, many more into a rollout."""
 
 from otel_train import schema
 from otel_train.record.recorder import Recorder
-from otel_train.record.records import Record
+from otel_train.record.records import Record, now_ns
+from otel_train.sensors.cuda import Mark
 
 _MAX_WAITS = 100
+_MAX_GAPS = 1000
+_SHORTEST_GAP_NS = 1_000_000
+"""Less time between two calls is only Python on its way from one to the next."""
 
 
 class PausedForward:
-    """A forward whose last call has returned. It has ended there, unless another call follows."""
+    """A forward or a rollout whose last call has returned. It ends there, unless one follows."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.record: Record | None = None
         self._recorder = recorder
         self._waits: list[Record] = []
+        self._rollout: Record | None = None
+        """The one that ended as this forward began. A step of an environment would continue it."""
+        self._calls: dict[int, int] = {}
+        self._has_graph = False
 
     def take(self, record: Record) -> bool:
-        """End `record` and keep it back, if it is a forward or may turn out to be in this one."""
-        stack, forward = self._recorder.stack, self.record
+        """End `record` and keep it back, if it may go on or may turn out to be in this one."""
+        stack, paused = self._recorder.stack, self.record
         if not stack or stack[-1] is not record or record.void:
             return False
-        if record.name is schema.FORWARD:
+        if record.name is schema.FORWARD or record.name is schema.ROLLOUT:
             self.record = record
-        elif record.name is schema.COLLECTIVE and forward and forward.parent is record.parent:
+        elif record.name is schema.COLLECTIVE and paused and paused.parent is record.parent:
             # A wait is part of the forward if that goes on, as when features are gathered.
             self._waits.append(record)
         else:
             return False
         self._recorder.pause(record)
-        if len(self._waits) >= _MAX_WAITS:
+        if len(self._waits) >= _MAX_WAITS or len(record.gaps) >= _MAX_GAPS:
             self.end()
         return True
 
+    def count(self, module: int, *, builds_graph: bool, acts: bool) -> int:
+        """Note a call. Return how often its module has acted in a forward that has no graph."""
+        if builds_graph and self.record is not None:
+            self.end_rollout()
+        if self.record is None:
+            self._calls, self._has_graph = {}, False
+        self._has_graph |= builds_graph
+        if self._has_graph or not acts:
+            return 0
+        calls = self._calls[module] = self._calls.get(module, 0) + 1
+        return calls
+
     def resume(self) -> Record | None:
-        """Open the forward again, if nothing else has been opened since. Otherwise end it."""
-        forward = self.record
-        if forward is None or forward.parent is not self._recorder.stack[-1]:
+        """Open it again, if nothing else has been opened since. Otherwise end it."""
+        record = self.record
+        if record is None:
+            return None
+        if record.parent is not self._recorder.stack[-1]:
             self.end()
             return None
+        if record.name is schema.FORWARD and now_ns() - record.end_ns >= _SHORTEST_GAP_NS:
+            self._note_gaps(record)
         for wait in self._waits:
-            wait.parent = forward
+            wait.parent = record
+            record.waits += 1
             self._recorder.publish(wait)
         self.record, self._waits = None, []
-        self._recorder.resume(forward)
-        return forward
+        self._recorder.resume(record)
+        return record
+
+    def resume_as_rollout(self, *, with_graph: bool) -> Record | None:
+        """The calls so far were a rollout's. Only `with_graph` may they have built one."""
+        record, earlier = self.record, self._rollout
+        if record is not None and record.name is schema.FORWARD:
+            # The worker may have read its waits, and taken them off the time of `forward`.
+            booked = record.waits and not self._recorder.holds
+            if booked or (self._has_graph and not with_graph):
+                self.end()
+                return None
+            record.name, record.gaps = schema.ROLLOUT, ()
+            if earlier is not None and earlier.parent is record.parent and not record.waits:
+                record.void, record.parent, record.end_ns = True, earlier, now_ns()
+                self.record, self._rollout = earlier, None
+        return self.resume()
+
+    def end_rollout(self) -> None:
+        """Learning begins. A rollout has lasted until now: rewards follow its last call."""
+        rollout = self.record
+        if rollout is not None and rollout.name is schema.ROLLOUT and self.resume():
+            self._recorder.pause(rollout)
+            self.end()
+            self._rollout = rollout
 
     def kept(self) -> list[Record]:
-        return [] if (forward := self.record) is None else [forward, *self._waits]
+        return [each for each in (self._rollout, self.record, *self._waits) if each is not None]
 
     def end(self) -> None:
-        if self.record is not None:
+        if self.record is not None or self._rollout is not None:
             for record in self.kept():
                 self._recorder.publish(record)
-            self.record, self._waits = None, []
+            self.record, self._rollout, self._waits = None, None, []
 
     def drop(self) -> None:
-        """End the forward without giving it a span."""
+        """End a forward without giving it a span."""
+        self.end_rollout()
         if self.record is not None:
             self.record.void = True
-            self.end()
+        self.end()
+
+    def _note_gaps(self, forward: Record) -> None:
+        last = forward
+        for wait in self._waits:
+            _add_gap(forward, last, wait.start_ns, wait.start_mark)
+            last = wait
+        _add_gap(forward, last, now_ns(), self._recorder.mark(computes=True))
+
+
+def _add_gap(forward: Record, after: Record, end_ns: int, end_mark: Mark | None) -> None:
+    if end_ns - after.end_ns >= _SHORTEST_GAP_NS:
+        gap = Record()
+        gap.name, gap.start_ns, gap.end_ns = schema.OTHER, after.end_ns, end_ns
+        gap.start_mark, gap.end_mark = after.end_mark, end_mark
+        forward.gaps += (gap,)

@@ -3,11 +3,11 @@
 A `begin_` event that returns a record is followed by `end`. rules.py says what events mean.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_train import schema
-from otel_train.record import values
+from otel_train.record import files, rollouts, values
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
@@ -31,7 +31,9 @@ MAX_WAITS = 1000
 """In one phase. Each costs two CUDA events, so further ones are not timed."""
 
 _HIDE_WAITS = frozenset({*CHECKPOINTS, *schema.WAIT_PHASES, schema.COMPILE})
-_NEVER_NESTED = frozenset({*PER_BATCH, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT})
+_NEVER_NESTED = frozenset(
+    {*PER_BATCH, schema.ROLLOUT, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT}
+)
 _LOOPS = (schema.TRAINING_LOOP, schema.VALIDATION_LOOP)
 
 
@@ -40,11 +42,10 @@ class LoopMachine(LoopRules):
 
     hooked = False
     """Hooks report to it, so it looks for the iterations that nobody places."""
-    fetched_ns = 0
-    """When a loader was last asked inside another's fetch, as when a resumed run skips batches."""
+    busy_ns = 0
+    """The last sign of progress inside a phase: a call of the model in a rollout, or a fetch
+    inside another, as when a resumed run skips batches."""
     _step_at_hooks_on = 0
-    _backward: Record | None = None
-    """The last backward pass that the hooks saw."""
     _inner_steps = 0
     _held_fetch: Record | None = None
 
@@ -61,20 +62,45 @@ class LoopMachine(LoopRules):
         """Where this loop stands, for a look at its stack. Any thread may ask."""
         inside, paused = next(iter(self.recorder.stack[-1:]), None), self._paused.record
         mark = timeline.last if (timeline := self.recorder.timeline) else None
-        return Sample(
-            now_ns(), place, seconds, inside, paused, paused.resumes if paused else 0, mark
-        )
+        return Sample(now_ns(), place, seconds, inside, paused, mark)
+
+    def seeks_updates(self) -> bool:
+        """Whether nothing else tells where this iteration ends."""
+        return not self._saw_step and self.iteration is not None and self.iteration.found
+
+    def may_be_resumed(self, optimizer: int | None = None) -> bool:
+        """Whether a state that is loaded now, or that of this optimizer, would tell the step."""
+        if self._updates or self._step_given:
+            return False
+        if optimizer is None:
+            return self.iteration is None or not self.iteration.backwards
+        return optimizer not in self._loaded_steps
+
+    def lacks_loader(self) -> bool:
+        """Whether the loop has just had its first backward pass, and has fetched no batch."""
+        if self._updated or (iteration := self.iteration) is None:
+            return False
+        return iteration.found and iteration.backwards == 1 and not iteration.fetched
+
+    def awaits_batch(self) -> bool:
+        """Whether no work has begun on the next update."""
+        self._notice_update()
+        iteration = self.iteration
+        return iteration is None or iteration.updated or not (iteration.worked or iteration.fetched)
 
     # Events from the hooks. Loaders, modules and optimizers are known by their ids.
 
     def hooks_on(self, *, opens_loop: bool = False) -> None:
         self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self.next_step
         self._updated = self._saw_forward = self._looped = False
-        self._counts_epochs = True
+        self._counts_epochs, self._sampling = True, rollouts.Sampling()
+        self._saw_step = False
 
     def hooks_off(self) -> None:
         self.hooked = False
         self._settle()
+        self._weights_moved = None
+        self.recorder.end_lingering()
         if self._looped and not (self._failed or self._opens_loop or self.has_trained()):
             warn_of_no_iterations()
 
@@ -84,7 +110,7 @@ class LoopMachine(LoopRules):
         if inside is None:
             self._before_fetch(source, grad=grad)
         elif inside is schema.DATALOADING:
-            self.fetched_ns = now_ns()
+            self.busy_ns = now_ns()
         if inside in (None, schema.DATALOADING) and (iteration := self.iteration) is not None:
             iteration.source = iteration.source or source
             iteration.new_pass |= first and iteration.source == source
@@ -95,14 +121,28 @@ class LoopMachine(LoopRules):
         if self.iteration is not None and (count := values.count_samples(batch)) is not None:
             self.iteration.fetched_samples = (self.iteration.fetched_samples or 0) + count
 
+    def loader_made(self) -> None:
+        """If that follows a rollout, it hands out what was collected."""
+        if (iteration := self.iteration) is not None and self.inside() is None:
+            iteration.will_learn = iteration.rolled_out
+
     def begin_forward(
-        self, module: int, *, learns: bool, evaluates: bool, trained: bool, accessory: bool
+        self,
+        module: int,
+        *,
+        learns: bool,
+        evaluates: bool,
+        trained: bool,
+        accessory: bool,
+        builds_graph: bool = False,
+        acts: bool = False,
     ) -> Record | None:
         """The outermost module, or a compiled function, is called. Such calls in a row are one.
 
         It `learns` if it builds a graph for training, and `evaluates` if it is in eval mode
         instead. It is `trained` if it has ever learned in train mode. An `accessory`, such as a
-        metric or a loss, has no weights where another module has.
+        metric or a loss, has no weights where another module has. It `acts` if it could learn,
+        and gradients are off.
         """
         inside = self.inside()
         if inside is None and not (accessory and self._between_batches()):
@@ -114,10 +154,33 @@ class LoopMachine(LoopRules):
         iteration = self.iteration
         if inside is not None or iteration is None or iteration.forward_by_hand:
             return None
-        if (resumed := self._paused.resume()) is not None:
-            return resumed
-        iteration.unused_batch = False
-        return self._open_phase(schema.FORWARD, auto=True)
+        calls = self._paused.count(module, builds_graph=builds_graph or learns, acts=acts)
+        if learns:
+            iteration.rolled_out = iteration.will_learn = False
+        enough = calls >= (rollouts.CALLS_ON_A_BATCH if iteration.fetched else rollouts.CALLS)
+        if enough and (trained or not self._updates) and self._samples_to_learn():
+            return self._open_rollout(iteration)
+        return self._open_forward(iteration)
+
+    def progress(self) -> None:
+        self.busy_ns = now_ns()
+
+    def begin_generation(self, module: int) -> Record | None:
+        """A language model is asked to write."""
+        if self.inside() is not None:
+            return None
+        self._before_forward(module, evaluates=True, trained=True)
+        if (iteration := self.iteration) is None or iteration.forward_by_hand:
+            return None
+        if self._samples_to_learn():
+            return self._open_rollout(iteration)
+        return self._open_forward(iteration)
+
+    def begin_environment_step(self) -> Record | None:
+        if self.inside() is not None or self._sampling.by_hand or self._validates_by_hand():
+            return None
+        self._before_rollout()
+        return self.iteration and self._open_rollout(self.iteration, with_graph=True)
 
     def end_microbatch(self) -> None:
         """The next call of a module is a new forward."""
@@ -142,6 +205,20 @@ class LoopMachine(LoopRules):
         if (iteration := self.iteration) is not None and len(iteration.roots) < MAX_BACKWARDS:
             iteration.roots += (self.recorder.read(iteration, loss),)
 
+    def watch_weights(self, moved: Callable[[], bool]) -> None:
+        """A backward pass has ended. From now on, `moved` says if an update has followed."""
+        self._weights_moved = moved
+
+    def resumed(self, optimizer: int, updates: int | None) -> None:
+        """By its state, an optimizer has made that many updates before this run."""
+        self._loaded_steps[optimizer] = updates
+        if known := [each for each in self._loaded_steps.values() if each is not None]:
+            # One that steps several times in an iteration has counted more.
+            self.next_step = min(known)
+            for record in self.recorder.stack:
+                if type(record) is Iteration and record.validation is None:
+                    record.step = self.next_step
+
     def recompiled(self, function: Place, guard: str) -> None:
         if (iteration := self.iteration) is not None and len(iteration.recompiles) < MAX_HELD:
             iteration.recompiles += ((function, guard),)
@@ -152,10 +229,15 @@ class LoopMachine(LoopRules):
             # One optimizer can wrap another, or call its base class's step.
             self._inner_steps += 1
             return
-        self._step, self._inner_steps = self._open_step(optimizer), 0
+        self._step, self._inner_steps = self.begin_own_step(optimizer), 0
+
+    def begin_own_step(self, optimizer: int) -> Record | None:
+        """The same, until `end`."""
+        record = self._open_step(optimizer)
         outer = self.recorder.innermost(schema.OPTIMIZER_STEP)
         if outer is not None and outer.auto and outer.attributes:
             outer.attributes.pop(schema.SKIPPED, None)
+        return record
 
     def end_step(self) -> None:
         if self._inner_steps:
@@ -194,6 +276,8 @@ class LoopMachine(LoopRules):
         if self.inside() is not None:
             return None
         self._before_interlude(name)
+        if (continued := self._add_file(name, attributes)) is not None:
+            return continued
         self._ensure_loop()
         return self._open_checkpoint(name, attributes, auto=True)
 
@@ -343,7 +427,7 @@ class LoopMachine(LoopRules):
         self._logs.add(given, self.iteration, self.validation)
 
     def set_step(self, step: int) -> None:
-        self.next_step = step
+        self.next_step, self._step_given = step, True
         if self.iteration is not None and not self.iteration.decided:
             self.iteration.step = step
         else:
@@ -418,7 +502,7 @@ class LoopMachine(LoopRules):
         if self.inside() is None:
             self._paused.end()
             iteration = self.iteration or self._start()
-            validated = iteration.worked and not iteration.decided
+            validated = iteration.worked and not (iteration.decided or iteration.rolled_out)
             if iteration.found and (iteration.stepped or validated):
                 self._next(iteration)
 
@@ -468,6 +552,11 @@ class LoopMachine(LoopRules):
         if self.validation is not None and self.validation.auto:
             self._end(self.validation)
 
+    def end_checkpoint(self, *, patient: bool = False) -> None:
+        """If `patient`, only when no further file can come. Any thread may call this."""
+        if not (patient and any(map(files.may_go_on, self.recorder.lingering.copy()))):
+            self.recorder.end_lingering()
+
     def end_program(self, error: BaseException | None = None) -> None:
         """Without an error, the user's open blocks are left for `interrupt`."""
         stack = self.recorder.stack
@@ -483,6 +572,7 @@ class LoopMachine(LoopRules):
             for record in stack[:]:
                 self.recorder.pause(record)
             self.window, self._looped = None, False
+            self.recorder.lingering.clear()
             ended.clear()
 
     def interrupt(self, failure: Failure) -> None:

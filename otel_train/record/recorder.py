@@ -25,7 +25,7 @@ MAX_WAITING = 200_000
 
 _BRIEF_NS = 10_000_000
 """A step can have hundreds of waits that return sooner, which are not worth a poll each."""
-_COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY})
+_COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY, schema.ROLLOUT})
 
 
 class Tape:
@@ -59,6 +59,8 @@ class Recorder:
         self.stack: list[Record] = []
         self.publish: Callable[[Record], None] = tape.put
         self.held: list[Record] = []
+        self.lingering: deque[Record] = deque()
+        """A checkpoint that may get another file. It has ended when anything else happens."""
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
         self.timeline: cuda.DeviceTimeline | None = None
@@ -74,6 +76,8 @@ class Recorder:
     def open(self, record: R, attributes: Attributes = None) -> R:
         """Start `record` inside the innermost open one."""
         stack = self.stack
+        if self.lingering:
+            self.end_lingering()
         if stack:
             parent = stack[-1]
             record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
@@ -91,6 +95,8 @@ class Recorder:
     def pause(self, record: Record) -> None:
         """End `record` now, but do not publish it. Records above it stay open."""
         self.moved_ns = record.end_ns = now_ns()
+        if self.lingering:
+            self.end_lingering()
         if self._on_device:
             self._end_on_device(record)
         stack = self.stack
@@ -100,6 +106,21 @@ class Recorder:
             stack.remove(record)
         if not stack and self._bridge is not None:
             self._bridge.close()
+
+    def take_lingering(self) -> Record | None:
+        """Any thread may call this, and the next."""
+        try:
+            return self.lingering.pop()
+        except IndexError:
+            return None
+
+    def end_lingering(self) -> None:
+        if (record := self.take_lingering()) is not None:
+            self.tape.put(record)
+
+    @property
+    def holds(self) -> bool:
+        return self.publish == self.held.append
 
     def hold(self) -> None:
         """Keep back what is published from now on, until `release`."""
@@ -113,6 +134,7 @@ class Recorder:
 
     def disconnect(self) -> Tape:
         """Pass nothing on any more, and return the tape that we were writing to."""
+        self.end_lingering()
         tape, self.tape = self.tape, Tape()
         self.publish = self.tape.put
         if self._bridge is not None:
@@ -121,7 +143,8 @@ class Recorder:
 
     def resume(self, record: Record) -> None:
         """Open a paused record again, as if it had never ended."""
-        record.resumes += 1
+        if not self.stack:
+            self._bridge = Bridge(self._context)
         self.stack.append(record)
         if self._nvtx:
             self._start_range(record)

@@ -73,8 +73,10 @@ class Record:
     """Marks of the values that are still on their way from the device."""
     waits: int = 0
     """How many waits for other ranks have begun directly inside it."""
-    resumes: int = 0
-    """How often it was opened again after a pause."""
+    gaps: "tuple[Record, ...]" = ()
+    """In a forward, the stretches between two calls of modules."""
+    paths: tuple[str, ...] = ()
+    """In a checkpoint that the hooks found, its local files or folders."""
 
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
@@ -150,6 +152,8 @@ class Iteration(Record):
     """Each function that was compiled again, with the guard that failed."""
     allocated_bytes: int | None = None
     """On the GPU, at its end."""
+    step_known: bool = False
+    """Its number does not only come from counting from 0 in this process."""
 
     # What has happened in it so far, from which the machine tells where it ends.
     found: bool = False
@@ -164,6 +168,10 @@ class Iteration(Record):
     evaluated: tuple[int | None, ...] = ()
     optimizers: tuple[int, ...] = ()
     stepped_twice: bool = False
+    rolled_out: bool = False
+    """It has a rollout that nothing has learned from yet."""
+    will_learn: bool = False
+    """And that is surely no validation."""
 
     @property
     def updated(self) -> bool:

@@ -3,15 +3,20 @@
 docs/hooks.md states these rules for users.
 """
 
+from collections.abc import Callable
+
 from otel_train import schema
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
+from otel_train.record.rollouts import Sampling
 from otel_train.record.state import CHECKPOINTS, LoopState
 from otel_train.runtime.guard import UNBALANCED, warn_once
 
 PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
-_OPAQUE = frozenset({*PER_BATCH, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS})
+_OPAQUE = frozenset(
+    {*PER_BATCH, schema.ROLLOUT, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS}
+)
 """What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
 _REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
 """If a hook has opened one of these, the same phase placed by hand takes its place."""
@@ -21,7 +26,7 @@ MAX_BACKWARDS = 2000
 _UNWINDING_NS = 200_000_000
 _ADVICE = (
     "wrap the batches in `ot.iterations(...)`, or each update in `with ot.iteration():`. "
-    "The hooks need a `torch.optim` step in the thread of the instrumented call."
+    "The hooks need to see the weights updated, in the thread of the instrumented call."
 )
 
 
@@ -31,6 +36,12 @@ class LoopRules(LoopState):
     _counts_epochs = True
     """False while a trainer says which epoch it is in."""
     _updated = _saw_forward = False
+    _saw_step = False
+    _sampling: Sampling
+    _weights_moved: Callable[[], bool] | None = None
+    """Whether they have changed since the last backward pass, while no optimizer is known."""
+    _backward: Record | None = None
+    """The last backward pass that the hooks saw."""
     _step: Record | None = None
     """The last optimizer step that the hooks opened."""
     _abandoned: Iteration | None = None
@@ -48,6 +59,9 @@ class LoopRules(LoopState):
     # Where an iteration that nobody has placed starts and ends
 
     def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
+        self._notice_update()
+        if self.iteration is not None and self.iteration.will_learn:
+            self._paused.end_rollout()
         self._paused.end()
         step, recorder = self._step, self.recorder
         if step is not None and step in recorder.stack and not recorder.innermost(schema.FORWARD):
@@ -56,7 +70,9 @@ class LoopRules(LoopState):
         iteration.forward_by_hand = False
         validates = iteration.validation is not None or not iteration.decided
         other_loader = source is not None and iteration.source not in (None, source)
-        if iteration.found and (iteration.stepped or (iteration.worked and validates)):
+        if iteration.will_learn and not iteration.stepped:
+            self._fetch_experience(iteration, source)
+        elif iteration.found and (iteration.stepped or (iteration.worked and validates)):
             self._next(iteration)
         elif len(recorder.held) > MAX_HELD:
             self._trains()
@@ -76,6 +92,7 @@ class LoopRules(LoopState):
         self, module: int | None = None, *, evaluates: bool = False, trained: bool = False
     ) -> None:
         self._saw_forward = True
+        self._notice_update()
         iteration = self.iteration or self._start()
         if iteration.stepped and not iteration.stepped.end_ns:
             pass  # The optimizer calls its closure.
@@ -85,12 +102,14 @@ class LoopRules(LoopState):
                 iteration = self._next(iteration)
         elif not iteration.fetched and not iteration.decided and module in iteration.evaluated:
             # Without a loader, the only sign of a new batch is that the model is called again.
-            iteration = self._next(iteration)
+            iteration = iteration if iteration.rolled_out else self._next(iteration)
         iteration.worked = True
         if evaluates and module not in iteration.evaluated:
             iteration.evaluated += (module,)
 
     def _before_backward(self) -> None:
+        self._notice_update()
+        self._paused.end_rollout()
         self._paused.end()
         iteration = self.iteration or self._start()
         if iteration.found and iteration.updated and not iteration.fetched:
@@ -98,11 +117,13 @@ class LoopRules(LoopState):
         self._trains()
         iteration = self.iteration or iteration
         iteration.worked, iteration.forward_by_hand = True, False
+        iteration.rolled_out = iteration.will_learn = False
         if iteration.found and iteration.backwards >= MAX_BACKWARDS:
             warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
 
     def _before_step(self, optimizer: int | None) -> None:
-        self._updated = True
+        self._updated = self._saw_step = True
+        self._weights_moved = None
         self._paused.end()
         self._trains()
         if (iteration := self.iteration) is not None:
@@ -115,9 +136,11 @@ class LoopRules(LoopState):
     def _before_iteration(self) -> None:
         """The user's iteration takes over one that has only fetched, and follows any other."""
         self._updated = True
+        self._paused.end_rollout()
         self._paused.end()
         if (iteration := self.iteration) is not None and iteration.found:
-            if iteration.worked:
+            iteration.will_learn = iteration.rolled_out and not iteration.decided
+            if iteration.worked and not iteration.will_learn:
                 self._finish(iteration)
             else:
                 self._count_pass(iteration)
@@ -125,6 +148,7 @@ class LoopRules(LoopState):
 
     def _before_interlude(self, name: str) -> None:
         """A checkpoint starts, or a validation loop that is placed by hand."""
+        self._notice_update()
         self._paused.end()
         if (iteration := self.iteration) is not None and iteration.found:
             if not iteration.decided and iteration.worked:
@@ -152,6 +176,10 @@ class LoopRules(LoopState):
             self._before_backward()
         elif name is schema.OPTIMIZER_STEP:
             self._before_step(None)
+        elif name is schema.ROLLOUT:
+            self._paused.end()
+            self._sampling.by_hand = True
+            self._before_rollout()
         elif name is schema.ITERATION:
             self._before_iteration()
         elif name is schema.VALIDATION_LOOP or name in CHECKPOINTS:
@@ -161,12 +189,25 @@ class LoopRules(LoopState):
         if name is schema.FORWARD and self.iteration is not None:
             self.iteration.forward_by_hand, self.iteration.unused_batch = True, False
 
+    def _notice_update(self) -> None:
+        """Without an optimizer, weights that have changed are the only sign of an update."""
+        if self._weights_moved is not None and self._weights_moved():
+            self._weights_moved, self._updated = None, True
+            if (iteration := self.iteration) is not None and iteration.backwards:
+                iteration.stepped = iteration.stepped or self._backward
+
     def _between_batches(self) -> bool:
         """Whether a backward pass has used up the last batch, and nothing has begun on another."""
         iteration = self.iteration
         if iteration is None or self._paused.record is not None:
             return False
         return iteration.backwards > 0 and not iteration.unused_batch
+
+    def _open_forward(self, iteration: Iteration) -> Record:
+        if (resumed := self._paused.resume()) is not None:
+            return resumed
+        iteration.unused_batch = False
+        return self._open_phase(schema.FORWARD, auto=True)
 
     def _open_step(self, optimizer: int, attributes: Attributes = None) -> Record | None:
         iteration, inside = self.iteration, self.inside()
@@ -213,6 +254,39 @@ class LoopRules(LoopState):
         self._finish(iteration)
         return self._start()
 
+    # What is a rollout
+
+    def _samples_to_learn(self) -> bool:
+        return not self._validates_by_hand() and self._sampling.is_rollout(self._updates)
+
+    def _before_rollout(self) -> None:
+        """One begins that is surely no validation, unless the user says so."""
+        self._notice_update()
+        if (last := self.iteration) is not None and last.found:
+            validated = last.validation is not None and last.fetched and last.worked
+            if last.updated or (validated and not last.rolled_out):
+                self._finish(last)
+        self._leave_finished_validation()
+        iteration = self.iteration or self._start()
+        iteration.worked, iteration.unused_batch = True, False
+        iteration.rolled_out = iteration.will_learn = not self._validates_by_hand()
+
+    def _open_rollout(self, iteration: Iteration, *, with_graph: bool = False) -> Record:
+        iteration.rolled_out, iteration.unused_batch = True, False
+        record = self._paused.resume_as_rollout(with_graph=with_graph)
+        record = record or self._open_phase(schema.ROLLOUT, auto=True)
+        self._sampling.note(record, self._updates)
+        return record
+
+    def _fetch_experience(self, iteration: Iteration, source: int | None) -> None:
+        """After a rollout, a loader brings what was collected, more prompts, or validation."""
+        iteration.rolled_out = iteration.will_learn = False
+        self._trains()
+        if (outer := self.iteration) is not None and outer.decided and source is not None:
+            if source != outer.source:
+                outer.fetched_samples = None
+            self._start()
+
     # What is training, what is validation, and what is an epoch
 
     def _trains(self) -> None:
@@ -223,6 +297,10 @@ class LoopRules(LoopState):
 
     def _finish(self, iteration: Iteration) -> None:
         """An iteration that ends without having shown that it trains is validation."""
+        if iteration.will_learn and not iteration.decided:
+            self._paused.end()
+            self._discard(iteration)
+            return
         if not iteration.decided:
             self._make_validation(iteration)
         elif iteration.new_pass and iteration.validation is None:
@@ -242,12 +320,13 @@ class LoopRules(LoopState):
 
     def _settle(self, failure: Failure | None = None) -> None:
         """A block ends that may hold iterations of ours: decide what is still in doubt."""
+        self._notice_update()
         self._paused.end()
         if (iteration := self.iteration) is None or not iteration.found or iteration.decided:
             return
         if failure is not None and iteration.validation is None:
             self._trains()
-        elif failure is not None or iteration.worked:
+        elif failure is not None or (iteration.worked and not iteration.will_learn):
             self._make_validation(iteration)
         else:
             self._discard(iteration)
@@ -256,10 +335,12 @@ class LoopRules(LoopState):
         if self.validation is not None and self.validation.auto and self.iteration is None:
             self._close_validation(self.validation)
 
+    def _validates_by_hand(self) -> bool:
+        return self.validation is not None and not self.validation.auto
+
     def _count_pass(self, iteration: Iteration) -> None:
         """Each new pass over the training loader is an epoch."""
-        by_hand = self.validation is not None and not self.validation.auto
-        if iteration.new_pass and self._counts_epochs and not by_hand:
+        if iteration.new_pass and self._counts_epochs and not self._validates_by_hand():
             iteration.epoch = self._epoch = next(self._passes)
         iteration.new_pass = False
 
@@ -290,7 +371,7 @@ class LoopRules(LoopState):
             self._make_training(iteration)
             self.recorder.describe(iteration, attributes or {})
         if step is not None and iteration.validation is None:
-            iteration.step = step
+            iteration.step, self._step_given = step, True
         elif step is not None:
             iteration.set(schema.BATCH, step)
 

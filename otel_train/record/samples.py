@@ -19,15 +19,15 @@ class Sample(NamedTuple):
     seconds: float
     inside: Record | None
     paused: Record | None
-    """A forward whose last call had returned. If it went on afterwards, the sample is in it."""
-    resumes: int
+    """What may have gone on after its last call. If that is a rollout, the sample is in it."""
     mark: Mark | None
     """The last that was set on the GPU."""
 
     def phase(self) -> str:
         """Call this once its step has ended. A pause outranks the phases inside it."""
-        resumed = self.paused is not None and self.paused.resumes > self.resumes
-        record, found = self.paused if resumed else self.inside, None
+        record, found, paused = self.inside, None, self.paused
+        if paused is not None and paused.name is schema.ROLLOUT:
+            record = paused if (paused.host_end_ns or paused.end_ns) >= self.time_ns else record
         while record is not None:
             if record.void:
                 pass

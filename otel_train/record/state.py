@@ -1,12 +1,11 @@
 """What is open in one thread's loop, and the moves that change it. rules.py says when."""
 
 import itertools
-import os
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from otel_train import schema
-from otel_train.record import traces
+from otel_train.record import files, traces
 from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
@@ -49,6 +48,10 @@ class LoopState:
         self._passes = itertools.count()
         self._searches, self._world_size = 0, 1
         self._step_was_set = False
+        self._step_given = first_step > 0
+        self._loaded_steps: dict[int, int | None] = {}
+        """The updates that each optimizer had made before this run, by its own state."""
+        self._updates = 0
         self._cut_short = 0
         """Iterations that ended before the user's block did."""
         self._looped = self._failed = False
@@ -104,7 +107,21 @@ class LoopState:
 
     def _open_checkpoint(self, name: str, attributes: Attributes, auto: bool = False) -> Record:
         self._cut(self.iteration)
-        return self._open_phase(name, {schema.STEP: self.next_step, **(attributes or {})}, auto)
+        record = self._open_phase(name, {schema.STEP: self.next_step, **(attributes or {})}, auto)
+        if auto and (path := files.local_path(attributes or {})) is not None:
+            record.paths = (path,)
+        return record
+
+    def _add_file(self, name: str, attributes: Mapping[str, Any]) -> Record | None:
+        """Open the last checkpoint again, if this is another of its files."""
+        if (last := self.recorder.take_lingering()) is None:
+            return None
+        if not files.belongs(last, name, attributes):
+            self.recorder.tape.put(last)
+            return None
+        last.paths += (files.local_path(attributes) or "",)
+        self.recorder.resume(last)
+        return last
 
     def _open_void(self, name: str) -> None:
         """A phase inside itself is one thing, and gets one span."""
@@ -152,6 +169,9 @@ class LoopState:
             validation.auto, validation.step = True, self.next_step
             self.validation, self.iteration = validation, iteration
             traces.place_in_validation(self.recorder, iteration, validation)
+        for record in (*self.recorder.held, *self._paused.kept(), *self.recorder.stack):
+            if record.name is schema.ROLLOUT and record.auto:
+                record.name = schema.FORWARD
         self._decide(iteration)
 
     def _discard(self, iteration: Iteration) -> None:
@@ -184,8 +204,10 @@ class LoopState:
         if type(record) is Record:
             self.recorder.pause(record)
             if record.name in CHECKPOINTS:
-                _note_file_size(record)
-            if not record.void:
+                files.note_size(record)
+            if record.paths and not (record.void or self.recorder.holds) and failure is None:
+                self.recorder.lingering.append(record)
+            elif not record.void:
                 self.recorder.publish(record)
         elif type(record) is Iteration and not record.decided:
             self._discard(record)
@@ -253,6 +275,11 @@ class LoopState:
 
     def _count(self, iteration: Iteration) -> None:
         self._logs.last = iteration
+        if not self._updates:
+            # An optimizer does not count the steps that a scaler has skipped.
+            agreed = len({*self._loaded_steps.values()} - {None}) == 1 and not iteration.scaled
+            iteration.step_known = self._step_given or agreed
+        self._updates += 1
         if self._step_was_set:
             self._step_was_set = False
         elif iteration.failure is None or iteration.stepped is not None:
@@ -264,10 +291,3 @@ class LoopState:
                 loop.window_size = self._session.settings.steps_per_trace
             if loop.window_size is None:
                 loop.window_size = traces.window_size(iteration, self._world_size)
-
-
-def _note_file_size(checkpoint: Record) -> None:
-    # The worker would come too late: people write to a temporary name and rename it at once.
-    path = (checkpoint.attributes or {}).get(schema.CHECKPOINT_PATH)
-    if isinstance(path, str) and os.path.isfile(path):
-        checkpoint.set(schema.CHECKPOINT_BYTES, os.path.getsize(path))

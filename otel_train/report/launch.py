@@ -9,7 +9,7 @@ from otel_train import schema
 from otel_train.diagnose import goodput, rows
 from otel_train.diagnose.alarms import Alarm
 from otel_train.diagnose.deaths import RankFailure
-from otel_train.diagnose.progress import Progress
+from otel_train.diagnose.progress import FINISHED, IDLE, Progress
 from otel_train.diagnose.table import StepTable
 from otel_train.diagnose.timings import Ranks
 from otel_train.report import spool
@@ -18,6 +18,10 @@ from otel_train.report.spool import SpooledRows
 
 CELLS, LEAST_COLUMNS = 1 << 18, 128
 """The size of a run's tables together."""
+_UNPLACED = (
+    "A later launch does not know at which step it resumed, so none of the steps before it count "
+    "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +39,35 @@ class Launch:
     """For each rank of the table."""
 
 
-def assemble(by_launch: dict[str, list[RankInput]], offsets_s: dict[str, float]) -> list[Launch]:
+def assemble(
+    by_launch: dict[str, list[RankInput]], offsets_s: dict[str, float], notes: list[str]
+) -> list[Launch]:
     """Take and return the launches oldest first. All their ranks have rows."""
     launches: list[Launch] = []
     resumed_at, cells = np.inf, CELLS // max(1, len(by_launch))
-    for launch_id, inputs in reversed(by_launch.items()):
-        inputs = sorted(inputs, key=lambda each: each.rank)
+    in_order, unplaced = list(by_launch.values()), False
+    for number, launch_id in reversed(list(enumerate(by_launch))):
+        inputs = sorted(in_order[number], key=lambda each: each.rank)
         launches.append(_launch(launch_id, inputs, cells, resumed_at, offsets_s))
-        resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
+        if not number or _knows_its_step(inputs, in_order[:number]):
+            resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
+        else:
+            unplaced = True
+    notes += [_UNPLACED] if unplaced else []
     return launches[::-1]
+
+
+def _knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> bool:
+    """One that only counts from 0 has begun anew, if the job died and nothing was kept of it."""
+    if not any(each.resource.get(schema.FIRST_STEP_KNOWN) is False for each in inputs):
+        return True
+    died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
+    saved = any(_has(launch, schema.CHECKPOINT_SAVE) for launch in earlier)
+    return died and not saved and not _has(inputs, schema.CHECKPOINT_LOAD)
+
+
+def _has(inputs: list[RankInput], column: str) -> bool:
+    return any(column in rows.known_columns(*each.rows.columns) for each in inputs if each.rows)
 
 
 def _launch(

@@ -84,7 +84,7 @@ def run_of(
             silence.mark_ended(joined[launch_id])
         for launch_id in ordered[-1:]:
             silence.mark_silent(launch_id, joined[launch_id], growth)
-        launches = assemble({id_: joined[id_] for id_ in ordered}, offsets_s)
+        launches = assemble({id_: joined[id_] for id_ in ordered}, offsets_s, notes)
     if not launches:
         raise Unreadable(f"None of otel_train's spans in {source} has valid times.")
     notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])

@@ -18,7 +18,7 @@ from otel_train.record.records import Failure, Iteration, Record, Validation, Va
 _UNFINISHED = Failure(message="unfinished")
 _COMPUTING = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP)
 _FRAMES = (schema.ITERATION, schema.VALIDATION_LOOP)
-_WAIT = schema.WAIT.encode()
+_WAIT, _BETWEEN_CALLS = schema.WAIT.encode(), schema.BETWEEN_CALLS.encode()
 _DEEPEST = 200
 _ROWS_AT_ONCE = 1000
 
@@ -39,7 +39,11 @@ class RankSpans:
         for span in spans:
             name = span.name
             # Most spans have no attribute that we need, and reading one costs more than this.
-            if name in _FRAMES or _WAIT in span.SerializeToString():
+            if (
+                name in _FRAMES
+                or _WAIT in (data := span.SerializeToString())
+                or _BETWEEN_CALLS in data
+            ):
                 self._details[len(numbers) // 5] = _details(span)
             ids = as_int(span.span_id[:8], "big"), as_int(span.parent_span_id[:8], "big")
             times = span.start_time_unix_nano, span.end_time_unix_nano
@@ -92,7 +96,7 @@ class RankSpans:
             parent = None if at < 0 else unended.get(at) or build(at, depth + 1)
             own, _, start_ns, end_ns, code = numbers[5 * index : 5 * index + 5]
             details = self._details.get(index)
-            record = Record() if details is None else _frame(names[code], parent, *details[1:])
+            record = Record() if details is None else _frame(names[code], parent, *details[2:])
             record.name, record.id, record.parent = names[code], own, parent
             record.start_ns, record.end_ns = start_ns, end_ns
             unended[index] = record
@@ -105,7 +109,9 @@ class RankSpans:
             if (details := self._details.get(index)) is not None:
                 self.invalid += type(record) is Iteration and record.step < 0
                 if details[0] > 0:
-                    yield _total_wait(record, details[0]), record.id
+                    yield _part(record, schema.COLLECTIVE, details[0]), record.id
+                if details[1] > 0:
+                    record.gaps = (_part(record, schema.OTHER, details[1]),)
             yield record, numbers[5 * index + 1]
 
     def _table(self) -> Any:
@@ -135,6 +141,7 @@ def _details(span: Span) -> tuple[Any, ...]:
     cut_short = bool(values.get(schema.INTERRUPTED) or values.get(schema.UNTIMED))
     return (
         number(values.get(schema.WAIT, 0)),
+        number(values.get(schema.BETWEEN_CALLS, 0)),
         whole_number(values.get(schema.STEP)),
         values.get(schema.MODE) == schema.VALIDATION or bool(values.get(schema.CONTINUED)),
         cut_short or span.status.code == Status.STATUS_CODE_ERROR,
@@ -158,9 +165,9 @@ def _frame(
     return iteration
 
 
-def _total_wait(record: Record, seconds: float) -> Record:
-    """Many collectives in one span are stored as their total."""
-    wait = Record()
-    wait.name, wait.parent, wait.start_ns = schema.COLLECTIVE, record, record.start_ns
-    wait.end_ns = record.start_ns + round(min(seconds * 1e9, record.end_ns - record.start_ns))
-    return wait
+def _part(record: Record, name: str, seconds: float) -> Record:
+    """Many collectives in one span are stored as their total, as is the time between calls."""
+    part = Record()
+    part.name, part.parent, part.start_ns = name, record, record.start_ns
+    part.end_ns = record.start_ns + round(min(seconds * 1e9, record.end_ns - record.start_ns))
+    return part

@@ -112,6 +112,8 @@ class Flusher:
 
     def _catch_up(self) -> bool:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
+        for machine in self._session.machines:
+            machine.end_checkpoint()
         if not self._session.used and not self._worker.user_spans.waiting:
             return False
         self._session.membership.settle_within(store.PATIENCE_S)

@@ -167,6 +167,8 @@ class Session:
         self.worker.encoder = Encoder(identity, self.settings, offset_ns, self.metrics.events)
 
     def _on_tick(self) -> None:
+        for machine in self.machines:
+            machine.end_checkpoint(patient=True)
         waiting = len(self.tape.records)
         if waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
             self.membership.begin()

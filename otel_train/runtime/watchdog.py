@@ -83,7 +83,7 @@ class Watchdog:
                 self.alarms.say_busy()
         elif slow and phase != JOINING:
             timeout_s = slow_s
-            if stalled_s < slow_s and any(record.name in _SLOW for record in stack):
+            if stalled_s < slow_s and any(map(_may_take_long, stack)):
                 self.alarms.say_busy()
         elif self._session.membership.crowded:
             timeout_s = slow_s  # A peer that saves has no way to say so.
@@ -96,9 +96,7 @@ class Watchdog:
             self.alarms.sound(machine, phase, self._moved_ns, overdue=overdue)
 
     def _follow(self, machine: LoopMachine, stack: list[Record]) -> None:
-        moved_ns = max(
-            [machine.recorder.moved_ns, machine.fetched_ns, *(r.start_ns for r in stack)]
-        )
+        moved_ns = max([machine.recorder.moved_ns, machine.busy_ns, *(r.start_ns for r in stack)])
         if self.hung and self._awaited is not None:
             awaited = self._awaited
             self._in_a_collective_s()
@@ -123,7 +121,12 @@ class Watchdog:
     def _is_slow(self, machine: LoopMachine, stack: list[Record]) -> bool:
         window, skipped = machine.window, self._session.settings.skip_first_steps
         warming_up = window is None or window.loop.iterations < max(skipped, 1)
-        return warming_up or any(record.name in _SLOW for record in stack)
+        return warming_up or any(map(_may_take_long, stack))
+
+
+def _may_take_long(record: Record) -> bool:
+    # A rollout by hand may wait for an inference server, where no hook sees its progress.
+    return record.name in _SLOW or (record.name is schema.ROLLOUT and not record.auto)
 
 
 def _seconds_since(time_ns: int) -> float:

@@ -18,15 +18,16 @@ def measure(name: str, attributes: dict[str, Any]) -> int | None:
     if name == schema.CHECKPOINT_SAVE and attributes.get(schema.CHECKPOINT_MODE) == "async":
         return None
     if attributes.get(schema.CHECKPOINT_BYTES) is None:
-        attributes[schema.CHECKPOINT_BYTES] = _size(attributes[schema.CHECKPOINT_PATH])
+        attributes[schema.CHECKPOINT_BYTES] = size_of(attributes[schema.CHECKPOINT_PATH])
     return size if isinstance(size := attributes[schema.CHECKPOINT_BYTES], int) else None
 
 
-def _size(path: object) -> int | None:
+def size_of(path: object, *, nested: bool = True) -> int | None:
     """The bytes in a local file or folder. Every rank asks, so a huge folder is not measured."""
     if not isinstance(path, str) or not os.path.exists(path):
         return None
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    folders = islice(os.walk(path), None if nested else 1)
+    files = (os.path.join(folder, name) for folder, _, names in folders for name in names)
     found = list(islice(files, _MAX_FILES + 1)) if os.path.isdir(path) else [path]
     try:
         return sum(map(os.path.getsize, found)) if len(found) <= _MAX_FILES else None

@@ -62,6 +62,7 @@ def _of_one_rank(hardware: Hardware, loaded: Settings) -> Results:
         # First, as the profiler leaves launches slower.
         "overhead": attempt(timing.overhead, hardware),
         "times against torch.profiler": attempt(timing.against_profiler, hardware),
+        "hooks": attempt(surroundings.hooks),
         "GPU sensors": attempt(surroundings.sensors, hardware),
         "folder": attempt(surroundings.folder, loaded),
         "collector": attempt(surroundings.collector, loaded),

@@ -1,4 +1,4 @@
-"""Checks what a run needs around it: the GPU's sensors, a folder and a collector."""
+"""Checks what a run needs around it: torch's functions, GPU sensors, a folder and a collector."""
 
 import os
 import shutil
@@ -10,14 +10,24 @@ import pynvml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train import schema
+from otel_train.api.decorator import hooked
 from otel_train.cli.doctor.results import Grade, Result, judged
 from otel_train.cli.ranks import Hardware
+from otel_train.hooks.install import missing_hooks
 from otel_train.otlp import endpoint, transport
 from otel_train.sensors import cuda, nvml
 from otel_train.settings import Settings
+from otel_train.testing import capture
 
 COLLECTOR_TIMEOUT_S = 5.0
 _ABSENT = ("no connection", "no answer", "gRPC UNAVAILABLE", "gRPC DEADLINE_EXCEEDED")
+
+
+def hooks() -> Result:
+    with capture(), hooked():
+        missing = missing_hooks()
+    found = "this torch has every function that we hook"
+    return judged(not missing, f"not found: {', '.join(missing)}" if missing else found)
 
 
 def sensors(hardware: Hardware) -> Result:

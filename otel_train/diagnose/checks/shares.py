@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import robust, wording
+from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.code import CodePlace
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -15,6 +15,7 @@ from otel_train.diagnose.notes import Recompile
 OUTSIDE_SHARE = 0.3
 COMMUNICATION_SHARE = 0.3
 COMPILE_SHARE = 0.05
+ROLLOUT_SHARE, MIN_ROLLOUTS_S = 0.5, 1.0
 MIN_COST_S = 0.005
 """Per step. Below this, a share of a tiny step says little."""
 
@@ -79,6 +80,25 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         phase=phase,
         code=evidence.places((phase,), cost_s),
     )
+
+
+def rollout_bound(evidence: Evidence) -> Iterator[Finding]:
+    """It is useful work, but where it takes most of the time, a faster update saves little."""
+    timings = evidence.timings
+    cost_s = robust.median(robust.row_means(timings[schema.ROLLOUT][evidence.healthy_rows]))
+    total_s = cost_s * timings.columns * timings.steps_per_column
+    several = np.count_nonzero(rollouts.columns_with(timings)) > 1
+    if several and cost_s >= ROLLOUT_SHARE * evidence.mean_step_s and total_s >= MIN_ROLLOUTS_S:
+        yield Finding(
+            kind="rollout_bound",
+            summary="Most of the time goes into rollouts, not into learning from them.",
+            evidence=f"On average they take {evidence.part_of_a_step(cost_s)}.",
+            advice="Step several environments at once, in other processes. For a language model, "
+            "generate larger batches or fewer tokens, or use an inference server such as vLLM.",
+            seconds_per_step=cost_s,
+            phase=schema.ROLLOUT,
+            code=evidence.places((schema.ROLLOUT,), cost_s),
+        )
 
 
 def recompiles(evidence: Evidence) -> Iterator[Finding]:

@@ -35,7 +35,7 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
     medians = {phase: comparison.medians(timings[phase]) for phase in suspect.phases}
     by_phase = suspect.proven_s or {name: own - peers for name, (own, peers) in medians.items()}
     phase = max(by_phase, key=by_phase.__getitem__)
-    slow_columns, length = int(np.count_nonzero(episode.slow)), episode.last - episode.first + 1
+    slow_columns, length = int(np.count_nonzero(episode.slow)), episode.length
     cause = next(causes(timings, comparison, phase, episode.cost_s / slow_columns))
 
     explain = _beyond_head_start if suspect.proven_s else _beyond_peers
@@ -57,7 +57,8 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
         excess_seconds_per_step=episode.excess_s,
         seconds_per_step=saving_s,
         cost_seconds=saving_s * length * timings.steps_per_column,
-        intermittent=episode.intermittent,
+        # A rank that is slow in every rollout is steadily slow.
+        intermittent=episode.intermittent and not episode.tail,
         cause=cause.name,
         evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
         advice=cause.advice,

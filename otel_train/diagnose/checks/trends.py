@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train import schema
-from otel_train.diagnose import cores, robust, wording
+from otel_train.diagnose import cores, robust, rollouts, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
@@ -45,7 +45,7 @@ def has_memory_readings(evidence: Evidence) -> bool:
 
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """Find a job whose last steps are slower than its first, on the typical rank."""
-    timings = evidence.timings
+    timings = rollouts.levelled(evidence.timings)
     if not long_enough(evidence):
         return
     size = max(END_COLUMNS, round(END_SHARE * timings.columns))

@@ -1,0 +1,30 @@
+"""Notices an update that no optimizer reports, by the weights that it changes."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from otel_train.record.machine import LoopMachine
+
+_MOST_WEIGHTS, _MOST_NUMBERS = 4, 64
+
+
+def watch(machine: LoopMachine, module: nn.Module) -> None:
+    """Call this as a backward pass through `module` ends."""
+    weights = [each for each in module.parameters() if each.grad is not None][-_MOST_WEIGHTS:]
+    before = [(weakref.ref(each), _state(each)) for each in weights]
+
+    def moved() -> bool:
+        return any((each := known()) is not None and _state(each) != was for known, was in before)
+
+    machine.watch_weights(moved)
+
+
+def _state(weight: Any) -> tuple[Any, ...]:
+    # A change through `.data` leaves the version as it is. On a GPU, to look would be to wait.
+    readable = type(weight) is nn.Parameter and weight.is_cpu and weight.layout is torch.strided
+    numbers = weight.detach().reshape(-1)[:_MOST_NUMBERS].tolist() if readable else None
+    # As text, so that NaN equals itself.
+    return weight._version, weight.grad is None, repr(numbers)

@@ -1,0 +1,69 @@
+"""Joins the files that are written or read one after the other into one checkpoint."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from otel_train import schema
+from otel_train.record.records import Record, now_ns
+from otel_train.sensors.checkpoints import size_of
+
+GAP_NS = 1_000_000_000
+"""Between two files, beyond the time taken so far: gathering the next one's state takes time."""
+_MAX_FILES = 2000
+
+
+def may_go_on(checkpoint: Record) -> bool:
+    """Whether a further file would still be part of it."""
+    waited_ns = now_ns() - checkpoint.end_ns
+    in_time = waited_ns < GAP_NS + checkpoint.end_ns - checkpoint.start_ns
+    return in_time and 0 < len(checkpoint.paths) < _MAX_FILES and checkpoint.failure is None
+
+
+def belongs(checkpoint: Record, name: str, attributes: Mapping[str, Any]) -> bool:
+    """Whether it is a new file, in a folder that holds the others or lies inside theirs."""
+    path = local_path(attributes)
+    if path is None or name is not checkpoint.name or path in checkpoint.paths:
+        return False
+    folders = [_folder(path), _folder(checkpoint.paths[-1])]
+    return os.path.commonpath(folders) in folders and may_go_on(checkpoint)
+
+
+def local_path(attributes: Mapping[str, Any]) -> str | None:
+    path = attributes.get(schema.CHECKPOINT_PATH)
+    if not isinstance(path, str) or "://" in path:
+        return None
+    return None if attributes.get(schema.CHECKPOINT_MODE) == "async" else os.path.abspath(path)
+
+
+def note_size(checkpoint: Record) -> None:
+    """The worker would come too late: people write to a temporary name and rename it at once."""
+    attributes, paths = checkpoint.attributes or {}, checkpoint.paths
+    if len(paths) > 1:
+        checkpoint.set(schema.CHECKPOINT_PATH, _shared_folder(checkpoint))
+        checkpoint.set(
+            schema.CHECKPOINT_BYTES, _size(paths, attributes.get(schema.CHECKPOINT_BYTES))
+        )
+    elif isinstance(path := attributes.get(schema.CHECKPOINT_PATH), str) and os.path.isfile(path):
+        checkpoint.set(schema.CHECKPOINT_BYTES, os.path.getsize(path))
+
+
+def _size(paths: tuple[str, ...], so_far: int | None) -> int | None:
+    """A folder counts for the files in it."""
+    first, last = paths[0], paths[-1]
+    if first.startswith(last + os.sep):
+        return size_of(last)
+    if so_far is None and last.startswith(first + os.sep):
+        return size_of(first)
+    return (so_far or size_of(first) or 0) + (size_of(last) or 0)
+
+
+def _shared_folder(checkpoint: Record) -> str:
+    """As the user would write it: relative, if their path was."""
+    so_far = (checkpoint.attributes or {})[schema.CHECKPOINT_PATH]
+    folder = os.path.commonpath([os.path.abspath(so_far), checkpoint.paths[-1]])
+    return folder if os.path.isabs(so_far) else os.path.relpath(folder)
+
+
+def _folder(path: str) -> str:
+    return path if os.path.isdir(path) else os.path.dirname(path)
