@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-slow test-hosts test-gpu test-oldest check bench bench-gpu bench-peers soak
+.PHONY: setup demo test test-slow test-hosts test-frameworks test-gpu test-oldest check bench bench-gpu bench-peers soak
 
 setup: $(READY)
 
@@ -27,6 +27,16 @@ test-slow: $(READY)
 
 test-hosts: $(READY)
 	$(BIN)/pytest -m hosts -rs tests/hosts
+
+# Oumi pins older versions of torch and TRL, so it has an environment of its own.
+test-frameworks: .venv-trainers/.ready .venv-oumi/.ready
+	.venv-trainers/bin/pytest -m trainers -rs tests/trainers --ignore tests/trainers/test_oumi.py
+	.venv-oumi/bin/pytest -m trainers tests/trainers/test_oumi.py
+
+.venv-%/.ready: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* --compile-bytecode --editable . --group $*
+	touch $@
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
@@ -60,6 +70,6 @@ test-oldest: $(READY)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/pins
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --editable . --group test \
 		--constraints .venv-oldest/pins
-	.venv-oldest/bin/pytest -n 3 --dist worksteal -m 'not stack and not hosts'
+	.venv-oldest/bin/pytest -n 3 --dist worksteal -m 'not stack and not hosts and not trainers'
 
 -include collector/stack.mk

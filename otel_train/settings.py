@@ -5,13 +5,13 @@ import math
 import numbers
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 from urllib.parse import quote, urlsplit
 
+from otel_train import origin
 from otel_train.runtime.guard import warn_once
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Settings:
 
 def load(arguments: Mapping[str, Any]) -> Settings:
     """Combine `arguments` with the environment, or raise SettingError."""
-    values = {"run_name": _script_name(), "dir": _folder("otel_runs")}
+    values = {"run_name": origin.script_name(), "dir": _folder("otel_runs")}
     for variable, text in os.environ.items():
         if variable.upper().startswith(PREFIX) and not _SERVICE_LINK.search(variable):
             name = variable[len(PREFIX) :].lower()
@@ -122,12 +122,6 @@ def _nearest(word: str, words: Iterable[str]) -> str:
     return spelled[difflib.get_close_matches(word.lower(), spelled, n=1, cutoff=0)[0]]
 
 
-def _script_name() -> str:
-    script = Path(sys.argv[0] if sys.argv else "")
-    name = script.parent.name if script.stem == "__main__" else script.stem
-    return name if name and not name.startswith("-") else "python"
-
-
 def _text(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError("must be text")
@@ -138,7 +132,8 @@ def _text(value: Any) -> str:
 
 def _folder(value: Any) -> Path:
     # Absolute, because scripts change their working directory.
-    path = Path(_text(value)).expanduser().absolute()
+    path = Path(_text(value)).expanduser()
+    path = path if path.is_absolute() else origin.working_folder() / path
     if os.path.isfile(path):
         raise ValueError("must be a folder, and is a file")
     return path

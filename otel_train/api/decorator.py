@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from typing_extensions import Unpack
 
-from otel_train import settings
+from otel_train import origin, settings
 from otel_train.api import phases
 from otel_train.api.phase import Phase, require_plain
 from otel_train.runtime import current
@@ -99,6 +99,7 @@ def _traced(
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
+        origin.note_function(function)
         current.start(arguments)
         span = phase(_path_among(*args, *kwargs.values())) if takes_path else phase()
         with hooked() if hooks else nullcontext(), span:

@@ -14,11 +14,12 @@ _PATH = "a run's folder, or the folder above it for the newest run"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    if arguments[:1] == ["run"]:
-        # Outside the `try`, and past argparse: the script's arguments and errors are its own.
-        from otel_train.cli.run.script import run
+    if "run" in arguments[:2]:
+        from otel_train.cli.run.command import is_run, run
 
-        return run(arguments[1:])
+        # Outside the `try`, and past argparse: the script's arguments and errors are its own.
+        if is_run(arguments):
+            return run(arguments)
     options = vars(_parser().parse_args(arguments))
     # Each command is the function of its name in the module of its name, imported when needed.
     name = options.pop("command")
@@ -38,9 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="otel-train", description="Trace PyTorch training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
-    commands.add_parser(
-        "run", help="run a script with tracing: run SCRIPT [ARGS], or run -m MODULE"
-    )
+    commands.add_parser("run", help="trace a script, a module or any command that trains")
 
     report = commands.add_parser("report", help="say why a job is slow, stuck or dead")
     report.add_argument(

@@ -30,7 +30,7 @@ def install(patches: Patches) -> None:
     patches.when_imported("accelerate.accelerator", _install_accelerate)
     patches.when_imported("transformers.modeling_utils", _install_models)
     patches.when_imported("transformers.trainer", _install_trainer)
-    patches.when_imported("ray.train", _install_ray)
+    patches.when_imported("ray.train.v2._internal.execution.context", _install_ray)
 
 
 def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
@@ -144,14 +144,21 @@ def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) 
 
 def _install_ray(patches: Patches, module: Any) -> None:
     def report(
-        machine: LoopMachine, /, metrics: Any, checkpoint: Any = None, *_: Any, **__: Any
+        machine: LoopMachine,
+        context: Any,
+        /,
+        metrics: Any,
+        checkpoint: Any = None,
+        *_: Any,
+        **__: Any,
     ) -> Record | None:
         # It returns when every worker has reported, and this one's checkpoint is copied.
         if checkpoint is None:
             return machine.begin_wait("ray.train.report")
         return begin(machine, _SAVE, checkpoint.path)
 
-    patches.time(module, "report", report, aliases=True)
+    # Not `ray.train.report`, which a function that was sent to the worker has by another name.
+    patches.time(module.TrainContext, "report", report)
 
 
 def _folder(kwargs: dict[str, Any]) -> Any:

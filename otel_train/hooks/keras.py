@@ -42,7 +42,8 @@ def _install_saving(patches: Patches, module: Any) -> None:
 
 def _install_trainer(patches: Patches, module: Any) -> None:
     # It fetches a batch and calls the model to learn the shapes.
-    patches.wrap(module.Trainer, "_symbolic_build", unhooked)
+    for name in patches.either(module, "BaseTrainer", "Trainer"):
+        patches.wrap(getattr(module, name), "_symbolic_build", unhooked)
 
 
 def _step(machine: LoopMachine, optimizer: Any, /, *args: Any, **kwargs: Any) -> Record | None:

@@ -9,13 +9,13 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
-import wrapt
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
+from otel_train.runtime import imports
 from otel_train.runtime.guard import contain, contained, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -152,6 +152,9 @@ class Patches(ExitStack):
         original = getattr(owner, name, None)
         if original is not None:
             wrapper = make(original)
+            if isinstance(owner, ModuleType) and getattr(wrapper, "__wrapped__", 0) is original:
+                # Where pickle finds it, as when Ray sends a function that has imported it by name.
+                wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
             self._replace(owner, name, wrapper)
             if aliases:
                 self._aliased[id(original)] = (original, wrapper)
@@ -191,11 +194,11 @@ class Patches(ExitStack):
 
     def when_imported(self, name: str, patch: Callable[["Patches", Any], None]) -> None:
         """Patch a module now or when the user imports it, so that we never pay for its import."""
-        if name in sys.modules:
+        if imports.is_imported(name):
             self.apply(patch, sys.modules[name])
             return
         if name not in _awaited:
-            wrapt.register_post_import_hook(functools.partial(_imported, name), name)
+            imports.after_import(name, functools.partial(_imported, name))
         _awaited[name] = functools.partial(self.apply, patch)
         self.callback(_awaited.__setitem__, name, None)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from otel_train.integrations import trl
 from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
 from otel_train.settings import SettingKeywords
 
@@ -92,13 +93,15 @@ class TelemetryCallback(Callback):
 
     @guarded
     def _watch(self, loop: TrainerLoop, trainer: Any) -> None:
+        batches = trl.Batches(loop, trainer)
+
         def trained(loss: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
             shares = getattr(trainer, "current_gradient_accumulation_steps", None)
             shares = shares or trainer.args.gradient_accumulation_steps
-            counts.log_batch(inputs, counts.loss_in(loss, shares=shares))
+            counts.log_batch(inputs, counts.loss_in(loss, shares=shares), **batches.counts(inputs))
 
         def predicted(outputs: Any, model: Any, inputs: Any, *_: Any, **__: Any) -> None:
-            counts.log_batch(inputs, counts.loss_in(outputs[0]))
+            counts.log_batch(inputs, counts.loss_in(outputs[0]), **batches.counts(inputs))
 
         def saving(model: Any, trial: Any, *_: Any, **__: Any) -> Any:
             folder = f"checkpoint-{trainer.state.global_step}"

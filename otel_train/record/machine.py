@@ -95,6 +95,7 @@ class LoopMachine(LoopRules):
         self._updated = self._saw_forward = self._looped = False
         self._counts_epochs, self._sampling = True, rollouts.Sampling()
         self._saw_step = False
+        self.dormant = opens_loop and not (self._searches or self.recorder.tape.records)
 
     def hooks_off(self) -> None:
         self.hooked = False
@@ -345,6 +346,8 @@ class LoopMachine(LoopRules):
         """Something begins that says nothing about the iteration."""
         if self.recorder.innermost(name) or (name is schema.OPTIMIZER_INIT and self.inside()):
             return None
+        if name is schema.OPTIMIZER_INIT:
+            self._wake()
         self._ensure_loop()
         return self._open_phase(name, auto=True)
 
@@ -382,6 +385,7 @@ class LoopMachine(LoopRules):
     def enter(self, name: str, attributes: Attributes = None, step: int | None = None) -> None:
         """A phase is placed by hand. `step` is for an iteration."""
         if self.hooked:
+            self._wake()
             self._before_by_hand(name)
         if name in _NEVER_NESTED:
             stack = self.recorder.stack
@@ -435,6 +439,7 @@ class LoopMachine(LoopRules):
 
     def begin_batch(self, loader: LoaderPass) -> None:
         """`ot.iterations` asks its loader for a batch."""
+        self._wake()
         if (iteration := loader.open_iteration) is not None:
             loader.body_works = loader.body_works or self._body_worked(loader, iteration)
             if loader.batches >= loader.accumulate:
@@ -494,6 +499,7 @@ class LoopMachine(LoopRules):
         if window is None or not window.auto or window.loop.iterations:
             return False
         self.end_validation()
+        self._wake()
         window.auto = False
         return True
 

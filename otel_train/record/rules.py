@@ -108,6 +108,7 @@ class LoopRules(LoopState):
             iteration.evaluated += (module,)
 
     def _before_backward(self) -> None:
+        self._wake()
         self._notice_update()
         self._paused.end_rollout()
         self._paused.end()
@@ -124,6 +125,7 @@ class LoopRules(LoopState):
     def _before_step(self, optimizer: int | None) -> None:
         self._updated = self._saw_step = True
         self._weights_moved = None
+        self._wake()
         self._paused.end()
         self._trains()
         if (iteration := self.iteration) is not None:
@@ -235,6 +237,7 @@ class LoopRules(LoopState):
         self._paused.end()
         if (last := self.iteration) is not None and last.found and graph in last.optimizers:
             self._next(last)
+        self._wake()
         self._before_forward()
         self._trains()
         if content.steps:

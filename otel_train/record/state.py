@@ -25,8 +25,8 @@ class SessionLink(Protocol):
 
     def new_loop(self) -> Loop: ...
 
-    def prepare_iterations(self, recorder: Recorder) -> int:
-        """Get ready for a step, and return the number of ranks."""
+    def prepare_iterations(self, recorder: Recorder) -> int | None:
+        """Get ready for a step, and return the number of ranks; None if it is too early."""
 
     def loop_ended(self, failed: bool) -> None: ...
 
@@ -41,6 +41,7 @@ class LoopState:
         self.iteration: Iteration | None = None
         """The innermost open iteration. None between the batches of a validation loop."""
         self.next_step = first_step
+        self.dormant = False
         self._session = session
         self._paused = PausedForward(recorder)
         self._logs = Logs(recorder)
@@ -131,8 +132,15 @@ class LoopState:
 
     def _prepare(self) -> None:
         # Several times, as a model may reach its GPU only after the first batch is loaded.
-        self._searches += 1
-        self._world_size = self._session.prepare_iterations(self.recorder)
+        if (world_size := self._session.prepare_iterations(self.recorder)) is not None:
+            self._searches, self._world_size = self._searches + 1, world_size
+
+    def _wake(self) -> None:
+        """The process has shown that it trains, or that its user wants spans."""
+        if self.dormant:
+            self.dormant = False
+            if self.iteration is not None:
+                self._prepare()
 
     # Deciding what an undecided iteration is
 

@@ -40,7 +40,9 @@ class Run:
     """Gives the input with all its spans."""
 
 
-def read_run(paths: Path | Sequence[Path], run_id: str | None = None) -> Run:
+def read_run(
+    paths: Path | Sequence[Path], run_id: str | None = None, *, progress: bool = True
+) -> Run:
     """Return that run or else the newest, or raise Unreadable. Progress goes to stderr."""
     paths = [paths] if isinstance(paths, Path) else paths
     notes: list[str] = []
@@ -49,7 +51,9 @@ def read_run(paths: Path | Sequence[Path], run_id: str | None = None) -> Run:
         source = stored.Input(paths, notes, run_id)
         growth = Growth(source.journals, source.lines) if source.rereadable else None
         again = partial(source.read, []) if source.rereadable else tuple
-        return run_of(source.read(notes, heads=True), again, notes, source.name, run_id, growth)
+        return run_of(
+            source.read(notes, heads=True), again, notes, source.name, run_id, growth, progress
+        )
     except Unreadable as error:
         if run_id is not None or any(map(Path.is_file, paths)) or (source and source.journals):
             raise
@@ -66,9 +70,10 @@ def run_of(
     source: str,
     run_id: str | None = None,
     growth: Growth | None = None,
+    progress: bool = True,
 ) -> Run:
     with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES) as spool:
-        collected = _collect(requests, spool)
+        collected = _collect(requests, spool, progress)
         run_id = _choose(collected, run_id, source, notes)
         by_launch: dict[str, list[RankInput]] = {}
         for (its_run, launch_id, _), each in collected.ranks.items():
@@ -97,12 +102,12 @@ def _end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
     return max(e.rows.latest.end_ns / 1e9 - offsets_s[e.host] for e in inputs if e.rows)
 
 
-def _collect(requests: Requests, spool: IO[bytes]) -> Collected:
+def _collect(requests: Requests, spool: IO[bytes], progress: bool) -> Collected:
     collected, shown = Collected(spool), 0
     in_place = sys.stderr.isatty()
     for request in requests:
         collected.add(request)
-        if collected.spans - shown >= PROGRESS_EVERY:
+        if progress and collected.spans - shown >= PROGRESS_EVERY:
             shown = collected.spans
             end = "\r" if in_place else "\n"
             print(f"Read {shown:,} spans", end=end, file=sys.stderr, flush=True)

@@ -12,6 +12,9 @@ from otel_train import settings
 from otel_train.runtime import guard
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from otel_train.cluster.identity import Identity
     from otel_train.record.machine import LoopMachine
     from otel_train.runtime.session import Session
 
@@ -24,6 +27,8 @@ overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
 watcher: "Callable[[LoopMachine | None], None] | None" = None
 """Told of each new run's machine, and of None just before a run ends."""
+on_run: "Callable[[Identity, Path], None] | None" = None
+"""Told of each run's folder, in any thread, once it is sure that there will be one."""
 
 
 class _Threads(threading.local):

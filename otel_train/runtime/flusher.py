@@ -57,7 +57,7 @@ class Flusher:
 
     def before_group_ends(self, machine: LoopMachine) -> None:
         """Rank 0's store ends with its process group, so the last window must get there first."""
-        if (address := store.find()) is None or address.outlives_group:
+        if self._session.dormant or (address := store.find()) is None or address.outlives_group:
             return
         self._session.membership.begin()
         machine.end_validation()

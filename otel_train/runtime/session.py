@@ -1,5 +1,6 @@
 """One run in one process: makes the parts, and connects them."""
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Callable
 
 from opentelemetry.trace import SpanContext
 
-from otel_train import schema
+from otel_train import origin, schema
 from otel_train.cluster import store
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.membership import Membership
@@ -21,8 +22,10 @@ from otel_train.otlp.steps import Life
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import Loop, Record, now_ns
+from otel_train.runtime import current
 from otel_train.runtime.background import Deadline
 from otel_train.runtime.flusher import Flusher
+from otel_train.runtime.guard import logger
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
 from otel_train.sensors import cuda
@@ -65,7 +68,15 @@ class Session:
 
     @property
     def used(self) -> bool:
-        return bool(self.tape.records or self.membership.proposed)
+        return bool(self.membership.proposed or (self.tape.records and not self.dormant))
+
+    @property
+    def dormant(self) -> bool:
+        """Only `otel-train run` has started it, and nothing shows that this process trains. It
+        writes nothing. A job's ranks cannot wait that long, as one may get stuck before."""
+        if self.membership.proposed or not all(each.dormant for each in self.machines):
+            return False
+        return (group := store.process_group()) is None or group.get_world_size() == 1
 
     @property
     def looping(self) -> LoopMachine | None:
@@ -112,7 +123,9 @@ class Session:
     def new_loop(self) -> Loop:
         return Loop(next(self._loops), counted=self.looping is None)
 
-    def prepare_iterations(self, recorder: Recorder) -> int:
+    def prepare_iterations(self, recorder: Recorder) -> int | None:
+        if self.dormant:
+            return None
         world_size = self.membership.begin().world_size
         if self.membership.rank == 0 and self.settings.wandb and self.metrics.wandb is None:
             self.between_iterations = self.metrics.start_wandb(self.flusher.before_wandb_ends).pump
@@ -146,6 +159,9 @@ class Session:
             return Life(progress.FAILED if self.failed else progress.FINISHED, time_ns)
         if self.watchdog.hung or any(machine.recorder.stack for machine in self.machines):
             return Life(progress.RUNNING, time_ns, beats=True)
+        if origin.in_ray_worker():
+            # It will be killed without a warning, which is then no failure.
+            return Life(progress.FAILED if self.failed else progress.FINISHED, time_ns)
         # A notebook's kernel may now sit there for weeks.
         return Life(progress.FAILED if self.failed else progress.IDLE, time_ns, beats=peers)
 
@@ -161,7 +177,11 @@ class Session:
 
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)
-        self.metrics.files.folder = run_folder(self.settings.dir, identity.run_id)
+        self.metrics.files.folder = folder = run_folder(self.settings.dir, identity.run_id)
+        if current.on_run is not None:
+            current.on_run(identity, folder)
+        if origin.in_ray_worker() and identity.rank == 0:
+            logger.warning("otel_train: the run is in %s on %s", folder, identity.host)
         self.destinations.open(identity)
         offset_ns = self.resource.wall_offset_ns
         self.worker.encoder = Encoder(identity, self.settings, offset_ns, self.metrics.events)
@@ -170,7 +190,12 @@ class Session:
         for machine in self.machines:
             machine.end_checkpoint(patient=True)
         waiting = len(self.tape.records)
-        if waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
+        if self.dormant:
+            # The training thread may clear the tape.
+            with contextlib.suppress(IndexError):
+                for _ in range(waiting - _UNSETTLED_RECORDS):
+                    self.tape.records.popleft()
+        elif waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
             self.membership.begin()
         idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)
         if idle and self._has_peers() and self.settings.wandb:

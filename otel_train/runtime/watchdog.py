@@ -67,7 +67,9 @@ class Watchdog:
         group_s = stores.group_timeout_s()
         usual_s = self._timeout_s or min(LEAST_S, group_s / 2)
         timeout_s = self._timeout_s or min(max(usual_s, PAUSES * self._longest_s), group_s / 2)
-        if stepless_s < usual_s / 4:
+        if stepless_s < usual_s / 4 or (
+            self._session.dormant and _phase(machine, stack) != JOINING
+        ):
             return
         slow_s = min(SLOW_ALLOWANCE * timeout_s, 0.8 * group_s)
         (called, peer_is_busy), phase = self.alarms.listen(), _phase(machine, stack)

@@ -1,4 +1,4 @@
-"""Carries tracing into the ranks that a script starts itself, and into none of its helpers."""
+"""Carries tracing into the ranks that multiprocessing starts, and into none of its helpers."""
 
 import functools
 import sys
@@ -8,11 +8,11 @@ from typing import Any
 
 import wrapt
 
+from otel_train.runtime import imports
 from otel_train.runtime.guard import contained
 
 _SPAWN = "torch.multiprocessing.spawn"
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "wandb"}) - {"__main__"}
-_FABRICS = ("lightning.fabric", "lightning_fabric")
 
 
 def install(on_launch: Callable[..., None]) -> None:
@@ -39,10 +39,7 @@ def install(on_launch: Callable[..., None]) -> None:
         wrapt.wrap_function_wrapper(module, "ProcessContext.join", join)
 
     wrapt.wrap_function_wrapper(BaseProcess, "start", start)
-    wrapt.register_post_import_hook(patch_spawn, _SPAWN)
-    for package in _FABRICS:
-        launcher = f"{package}.strategies.launchers.subprocess_script"
-        wrapt.register_post_import_hook(_patch_lightning, launcher)
+    imports.after_import(_SPAWN, patch_spawn)
 
 
 def _may_train(process: Any) -> bool:
@@ -59,22 +56,3 @@ def _run(process: Any) -> None:
 
     with tracing(advise=getattr(process._target, "__module__", None) == _SPAWN):
         type(process).run(process)
-
-
-@contained("tracing a child")
-def _patch_lightning(launcher: Any) -> None:
-    """Lightning starts the other ranks by running the script again."""
-
-    def basic(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> list[str]:
-        return _through_us(original(*args, **kwargs))
-
-    def hydra(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-        command, folder = original(*args, **kwargs)
-        return _through_us(command), folder
-
-    wrapt.wrap_function_wrapper(launcher, "_basic_subprocess_cmd", basic)
-    wrapt.wrap_function_wrapper(launcher, "_hydra_subprocess_cmd", hydra)
-
-
-def _through_us(command: list[str]) -> list[str]:
-    return [command[0], "-m", "otel_train", "run", *command[1:]]

@@ -10,52 +10,25 @@ from collections.abc import Callable
 from types import ModuleType
 
 from otel_train import settings
-from otel_train.cli.run.tracer import tracing
 from otel_train.runtime import current
-
-_USAGE = """\
-usage: otel-train run SCRIPT [ARGS]
-       otel-train run -m MODULE [ARGS]
-
-Run a training script with tracing. Settings come from the OTEL_TRAIN_* variables.
-With torchrun: torchrun --nproc-per-node 8 -m otel_train run SCRIPT [ARGS]"""
 
 _replaced: list[ModuleType] = []
 """Our own `__main__`, which is still running."""
 
 
-def run(arguments: list[str]) -> int:
-    """The script's exceptions pass through, so that Python ends as it would have without us."""
-    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(_USAGE)
-        return 0
-    as_module = arguments[:1] == ["-m"]
-    target, *rest = (arguments[1:] if as_module else arguments) or ["-"]
-    if target.startswith("-"):
-        print(_USAGE, file=sys.stderr)
-        return 2
-    try:
-        settings.load({})
-        start = _prepare_module(target) if as_module else _prepare_path(target)
-    except (settings.SettingError, OSError) as error:
-        print(f"otel-train: {error}", file=sys.stderr)
-        return 2
-    sys.argv[1:] = rest
-    with tracing(advise=True):
-        start()
-    return 0
-
-
-def _prepare_module(name: str) -> Callable[[], object]:
+def prepare_module(name: str) -> Callable[[], object]:
     _enter("-m", os.getcwd())
-    if not os.environ.get(f"{settings.PREFIX}RUN_NAME", "").strip():
-        # Its package may import torch, which starts the run, before Python has found the file.
-        current.defaults["run_name"] = name.removesuffix(".__main__").rpartition(".")[2]
+    # Its package may import torch, which starts the run, before Python has found the file.
+    name_after_module(name)
     return lambda: runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
-def _prepare_path(path: str) -> Callable[[], object]:
+def name_after_module(name: str) -> None:
+    if not os.environ.get(f"{settings.PREFIX}RUN_NAME", "").strip():
+        current.defaults["run_name"] = name.removesuffix(".__main__").rpartition(".")[2]
+
+
+def prepare_path(path: str) -> Callable[[], object]:
     absolute = os.path.join(os.getcwd(), path)
     if os.path.exists(path) and pkgutil.get_importer(absolute) is not None:
         # A folder or a zip file.

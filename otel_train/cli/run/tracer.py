@@ -1,22 +1,31 @@
 """Keeps the hooks on a whole process's main thread, from the moment that it imports torch."""
 
+import atexit
 import os
+import re
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from otel_train.cli.run import children
+from otel_train.cli.run import children, launch, ray, script
+from otel_train.cluster import store
 from otel_train.integrations import huggingface, lightning
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
-from otel_train.runtime import current
+from otel_train.runtime import current, imports
 from otel_train.runtime.guard import contained, warn_once
 
 if TYPE_CHECKING:
     from otel_train.hooks.install import Lease
+
+_NOT_FOLLOWED = re.compile(
+    r"-c from multiprocessing\.|\S*/(torch/_inductor|ray/_private)/|(-m |\S*/)otel[-_]train\b(?!/)"
+)
+"""Command lines of helpers, of ranks that are traced in another way, and our own."""
 
 _tracer: "_Tracer | None" = None
 
@@ -24,17 +33,7 @@ _tracer: "_Tracer | None" = None
 @contextmanager
 def tracing(*, advise: bool) -> Iterator[None]:
     """Trace the block. With `advise`, warn if neither it nor a child of it has trained."""
-    global _tracer
-    first, _tracer = _tracer is None, _Tracer()
-    tracer = _tracer
-    with contained("starting to trace"):
-        current.watcher = tracer.follow
-        if first:
-            _install()
-        if current.session is not None:
-            tracer.follow(current.attach())
-        # Not before the script does: it may set variables that torch reads as it is imported.
-        wrapt.register_post_import_hook(tracer.on_torch, "torch")
+    tracer = _begin(threading.get_ident())
     try:
         yield
     except BaseException as error:
@@ -43,13 +42,70 @@ def tracing(*, advise: bool) -> Iterator[None]:
     tracer.finish(None, advise=advise)
 
 
+@contained("starting to trace")
+def follow_process() -> None:
+    """Trace the rest of a subprocess of `otel-train run`, which is about to import torch."""
+    # Not `sys.argv`, which the program may have changed.
+    words = sys.orig_argv[1:]
+    end = next((at for at, word in enumerate(words) if not word.startswith("-")), len(words))
+    if _tracer is not None or _NOT_FOLLOWED.search(" ".join(words[: end + 1])):
+        return
+    launch.join()
+    if sys.argv[:1] == words[end - 1 : end] == ["-m"]:
+        # Its package imports torch, before Python has found the file.
+        script.name_after_module(words[end])
+    tracer = _begin(threading.main_thread().ident or 0)
+    ending = _Ending(tracer)
+    wrapt.wrap_function_wrapper(sys, "exit", ending.exit)
+    # After the run has begun, so that it is called before that ends.
+    wrapt.register_post_import_hook(lambda _: atexit.register(ending.finish), "torch")
+
+
+def _begin(thread: int) -> "_Tracer":
+    global _tracer
+    first, _tracer = _tracer is None, _Tracer(thread)
+    with contained("starting to trace"):
+        current.watcher, current.on_run = _tracer.follow, launch.note_run
+        if first:
+            _install()
+        if current.session is not None:
+            _tracer.follow(current.attach())
+        # Not before the script does: it may set variables that torch reads as it is imported.
+        wrapt.register_post_import_hook(_tracer.on_torch, "torch")
+    return _tracer
+
+
+class _Ending:
+    """Python tells its exit handlers of an uncaught exception, but not of the exit status."""
+
+    def __init__(self, tracer: "_Tracer") -> None:
+        self._tracer = tracer
+        self._exit: tuple[SystemExit, int | None] | None = None
+
+    def exit(self, original: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._exit = SystemExit(*args), self._tracer.step
+        original(*args, **kwargs)
+
+    def finish(self) -> None:
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        # If training went on after `sys.exit`, that was caught.
+        if error is None and self._exit is not None and self._exit[1] == self._tracer.step:
+            error = _cause(self._exit[0])
+        self._tracer.finish(error, advise=False)
+
+
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, thread: int) -> None:
         self.launched = False
         """The process has started others that may train."""
-        self._home = (os.getpid(), threading.get_ident())
+        self._home = (os.getpid(), thread)
         self._lease: Lease | None = None
         self._following = self._trained = False
+
+    @property
+    def step(self) -> int | None:
+        return None if self._lease is None else self._lease.machine.next_step
 
     @contained("starting to trace")
     def on_torch(self, torch: Any) -> None:
@@ -72,27 +128,33 @@ class _Tracer:
     @contained("following the run")
     def forget_if_idle(self) -> None:
         """Leave no run behind that holds nothing but the set-up of another."""
-        if self._lease is not None and self._at_home() and not _has_peers():
+        if self._lease is not None and self._at_home() and not store.process_group():
             self._lease.machine.forget_if_idle()
 
     @contained("the end of the script")
     def finish(self, error: BaseException | None, *, advise: bool) -> None:
         if not self._at_home():
             return
-        if self.launched or not advise:
+        if isinstance(error, KeyboardInterrupt) or (error is not None and _is_one_of_several()):
+            launch.hurry()
+        if self.launched or not advise or launch.has_runs():
             self.forget_if_idle()
         if self._lease is not None:
             self._lease.machine.end_program(error)
         self._release()
         current.watcher = None
-        if advise and error is None and not (self._trained or self.launched or current.off):
+        traced = self._trained or self.launched or (launch.has_runs() and not _has_a_run())
+        if advise and error is None and not (traced or current.off):
             self._advise()
 
     def _advise(self) -> None:
         if self._following:
             warn_of_no_iterations()
         else:
-            warn_once("no torch", "nothing was traced: the script's main thread imported no torch")
+            warn_once(
+                "no torch",
+                "nothing was traced: no process trained with torch",
+            )
 
     def _release(self) -> None:
         lease, self._lease = self._lease, None
@@ -107,11 +169,12 @@ class _Tracer:
 def _install() -> None:
     """A forked child inherits all this."""
     attachments = {"transformers.trainer": huggingface.attach_to_every_trainer}
+    attachments[ray.MODULE] = ray.attach_to_every_trainer
     for package in lightning.PACKAGES:
         connector = f"{package}.trainer.connectors.callback_connector"
         attachments[connector] = lightning.attach_to_every_trainer
     for module, attach in attachments.items():
-        wrapt.register_post_import_hook(contained(f"the hooks for {module}")(attach), module)
+        imports.after_import(module, contained(f"the hooks for {module}")(attach))
     children.install(_on_launch)
 
 
@@ -131,7 +194,10 @@ def _cause(error: BaseException) -> BaseException | None:
     return error.__context__ if isinstance(error.__context__, Exception) else error
 
 
-def _has_peers() -> bool:
-    import torch.distributed as dist
+def _has_a_run() -> bool:
+    return current.session is not None and current.session.membership.proposed is not None
 
-    return dist.is_available() and dist.is_initialized()
+
+def _is_one_of_several() -> bool:
+    identity = current.session.membership.proposed if current.session else None
+    return identity is not None and identity.world_size > 1

@@ -1,0 +1,93 @@
+"""One call of `otel-train run`, with all the processes that it leads to."""
+
+import atexit
+import json
+import os
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+
+from otel_train import settings
+from otel_train.cluster.identity import Identity
+from otel_train.runtime import current
+from otel_train.runtime.guard import contained
+
+_DIR, _RUNS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_RUNS"
+_SITE = str(Path(__file__).with_name("site"))
+MOST_RUNS = 5
+MOST_BYTES = 200 << 20
+"""A larger run takes too long to read while the job's machines are still held."""
+
+_hurried = False
+
+
+def begin() -> None:
+    """Follow the Python processes that this one starts. The outermost call has the last word."""
+    if _RUNS in os.environ:
+        join()
+        return
+    os.environ[_DIR] = str(settings.load({}).dir)
+    if os.environ.get(variable := f"{settings.PREFIX}DIR", "").strip():
+        os.environ[variable] = os.environ[_DIR]
+    runs = Path(tempfile.gettempdir(), f"otel-train-{secrets.token_hex(8)}")
+    os.environ[_RUNS] = str(runs)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    # Before any run begins, so that it is called after they have ended.
+    atexit.register(_conclude, runs, os.getpid())
+
+
+def join() -> None:
+    """Put this process's runs where the command was typed, wherever it has moved to."""
+    if _DIR in os.environ and not os.environ.get(f"{settings.PREFIX}DIR", "").strip():
+        current.defaults["dir"] = os.environ[_DIR]
+
+
+def variables() -> dict[str, str]:
+    """What a process needs that does not inherit our environment."""
+    return {k: v for k, v in os.environ.items() if k.lstrip("_").startswith(settings.PREFIX)}
+
+
+@contained("noting the run")
+def note_run(identity: Identity, folder: Path) -> None:
+    # On another host, the temporary folder may be missing.
+    if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
+        with open(os.environ[_RUNS], "a", encoding="utf-8") as file:
+            file.write(json.dumps([identity.rank, str(folder)]) + "\n")
+
+
+def has_runs() -> bool:
+    return os.path.exists(os.environ.get(_RUNS, ""))
+
+
+def hurry() -> None:
+    """End without a verdict: the user has interrupted, or other ranks wait for this one to go."""
+    global _hurried
+    _hurried = True
+
+
+@contained("the verdict")
+def _conclude(runs: Path, pid: int) -> None:
+    if os.getpid() != pid or not runs.exists():
+        return
+    noted = [json.loads(line) for line in runs.read_text(encoding="utf-8").splitlines()]
+    runs.unlink()
+    folders = list(dict.fromkeys(Path(folder) for rank, folder in noted if rank == 0))
+    for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
+        shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
+        print(f"otel-train: {_verdict(folder)}The run is in {shown}", file=sys.stderr)
+
+
+def _verdict(folder: Path) -> str:
+    from otel_train.journal.segments import Unreadable
+    from otel_train.report.run import read_run
+    from otel_train.report.summary import RunReport
+    from otel_train.report.verdict import statements
+
+    if _hurried or sum(file.stat().st_size for file in folder.rglob("*")) > MOST_BYTES:
+        return "For the verdict, use `otel-train report`. "
+    try:
+        first, *more = statements(RunReport(read_run(folder, progress=False)))
+    except Unreadable:
+        return ""
+    return f"{first.headline} " + (f"The report has {len(more)} more. " if more else "")

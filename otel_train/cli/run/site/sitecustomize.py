@@ -1,0 +1,43 @@
+"""`otel-train run` puts this folder on PYTHONPATH, so every Python that it leads to runs this.
+
+It may be any Python, with or without otel_train. Nothing happens until it looks for torch.
+"""
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+class _AtTorch:
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "ModuleSpec | None":
+        if name != "torch" or self not in sys.meta_path:
+            return None
+        sys.meta_path.remove(self)
+        if (found := importlib.util.find_spec("torch")) is None:
+            return None
+        try:
+            from otel_train.cli.run.tracer import follow_process
+        except Exception as error:
+            sys.stderr.write(f"otel_train: {sys.executable} is not traced: {error!r}\n")
+            return found
+        follow_process()
+        # Again, as there is now a finder that says when the import is done.
+        return importlib.util.find_spec("torch")
+
+
+def _run_the_hidden_one() -> None:
+    """Python has only one `sitecustomize`, and this must not take the place of another."""
+    spec = PathFinder.find_spec("sitecustomize")
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _HERE]
+sys.meta_path.insert(0, _AtTorch())
+_run_the_hidden_one()

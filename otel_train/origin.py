@@ -1,0 +1,43 @@
+"""Which script this process belongs to, and where it was started: the defaults of a run."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+_PACKAGES = ("site-packages", "dist-packages", "otel_train")
+
+_sent_file: str | None = None
+
+
+def in_ray_worker() -> bool:
+    """Such a process has Ray's script and a temporary folder, and ends by being killed."""
+    return "ray" in sys.modules and sys.argv[:1] != [] and sys.argv[0].endswith("default_worker.py")
+
+
+def note_function(function: object) -> None:
+    """It is about to be traced. In a worker, it may be all that there is of the user's script."""
+    global _sent_file
+    _sent_file = getattr(getattr(function, "__code__", None), "co_filename", None)
+
+
+def script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    if in_ray_worker():
+        script = Path(_sent_file or _innermost_file() or script)
+    name = script.parent.name if script.stem == "__main__" else script.stem
+    return name if name and not name.startswith("-") else "python"
+
+
+def working_folder() -> Path:
+    if not in_ray_worker():
+        return Path.cwd()
+    import psutil
+
+    # The raylet is still where `ray.init` or `ray start` was called.
+    return Path(psutil.Process(os.getppid()).cwd())
+
+
+def _innermost_file() -> str | None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return next((file for file in files if not set(_PACKAGES) & set(Path(file).parts)), None)
