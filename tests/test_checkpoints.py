@@ -14,6 +14,8 @@ from torch.distributed.checkpoint import save as save_sharded
 import otel_train as ot
 from otel_train.testing import capture
 from tests import jobs
+from tests.models import setup, update
+from tests.receiver import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -111,3 +113,56 @@ def test_a_library_that_is_imported_inside_the_loop():
     """)
     assert done.returncode == 0, done.stderr
     assert jobs.recorded().tree() == [("training_loop", ["checkpoint_save"])]
+
+
+def saves_in(function):
+    with capture() as captured:
+        ot.instrument(function)()
+    keys = ("train.checkpoint.path", "train.checkpoint.bytes")
+    return [tuple(map(span["attributes"].get, keys)) for span in captured.named("checkpoint_save")]
+
+
+@pytest.mark.parametrize(
+    "first", [save, lambda state, path: save_sharded(state, checkpoint_id=path)]
+)
+def test_files_that_follow_each_other_are_one_checkpoint(first):
+    model, optimizer = setup()
+
+    def train():
+        for folder in ("a", "b"):
+            update(model, optimizer, torch.ones(1, 4))
+            Path(folder, "more").mkdir(parents=True)
+            first(model.state_dict(), f"{folder}/model")
+            save_file(model.state_dict(), f"{folder}/more/average.safetensors")
+            save(optimizer.state_dict(), f"{folder}/optimizer.pt")
+
+    assert saves_in(train) == [("a", size("a")), ("b", size("b"))]
+
+
+def test_the_same_file_again_or_another_folder_is_another_checkpoint():
+    def train():
+        for path in ("a/x", "a/x", "b/x"):
+            Path(path).parent.mkdir(exist_ok=True)
+            save(torch.ones(1), path)
+
+    assert [path for path, _ in saves_in(train)] == ["a/x", "a/x", "b/x"]
+
+
+def test_the_last_checkpoint_is_written_down_while_the_script_does_other_things():
+    @ot.instrument
+    def train():
+        update(*setup(), torch.ones(1, 4))
+        save(torch.ones(1), "last.pt")
+        eventually(lambda: Path("otel_runs").exists() and jobs.recorded().named("checkpoint_save"))
+
+    train()
+
+
+def test_hugging_faces_save_model_is_one_checkpoint_without_the_earlier_ones():
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+    trainer = Trainer(model, TrainingArguments("out", use_cpu=True, report_to="none"))
+    Path("out/checkpoint-1").mkdir()
+    Path("out/checkpoint-1/old").write_text("12345")
+    assert saves_in(trainer.save_model) == [("out", size("out") - 5)]

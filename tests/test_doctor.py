@@ -32,7 +32,11 @@ def test_under_torchrun_it_prints_one_table_and_fails_for_a_bad_folder():
     # Speed is not judged in a test.
     assert found.pop("overhead") and found.pop("times against torch.profiler")
     assert found.pop("GPU sensors") != "FAILED" and found.pop("idle GPU", "ok") == "ok"
-    assert found == dict.fromkeys(PLANTED, "ok") | {"folder": "FAILED", "collector": "remark"}
+    assert found == dict.fromkeys(PLANTED, "ok") | {
+        "hooks": "ok",
+        "folder": "FAILED",
+        "collector": "remark",
+    }
     assert done.stdout.count("| check ") == 1 and "2 ranks on 1 host" in done.stdout
     assert "taken/runs: Not a directory" in done.stdout
     assert done.returncode == 1

@@ -66,7 +66,11 @@ def stalled(timings: Timings) -> Floats:
         return timings[USEFUL]
     useful = timings[USEFUL] + rollouts.shift(timings)
     extra = useful - robust.local_medians(np.fmin.reduce(useful, axis=0))
-    return np.where(extra >= least_stall_s(robust.local_medians(length(timings))), extra, 0)
+    usual = robust.local_medians(seconds := length(timings))
+    if rollouts.are_sparse(timings):
+        # A rank with a short rollout waits for its peers' usual ones.
+        extra = np.minimum(extra, np.where(rollouts.columns_with(timings), seconds - usual, np.inf))
+    return np.where(extra >= least_stall_s(usual), extra, 0)
 
 
 def _typical_losses(timings: Timings, whole: Floats, work: Floats) -> dict[str, Floats]:

@@ -48,7 +48,7 @@ def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
         if (machine := threads.machine) is None or machine.inside() is not None:
             return original(source, *args, **kwargs)
         caller = sys._getframe(1)
-        line = caller.f_code, caller.f_lasti
+        line = caller.f_code, caller.f_lineno
         record = safely(_begin_get, machine, line)
         try:
             batch = original(source, *args, **kwargs)

@@ -24,10 +24,10 @@ _FUNCTIONS = (FunctionType, MethodType, partial)
 
 
 def install(patches: Patches) -> None:
-    patches.time(torch.optim.Optimizer, "__init__", _optimizer_init)
-    patches.time(torch.amp.GradScaler, "step", _scaler_step)
     patches.callback(register_optimizer_step_pre_hook(_before_step).remove)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
+    patches.time(torch.optim.Optimizer, "__init__", _optimizer_init)
+    patches.time(torch.amp.GradScaler, "step", _scaler_step)
 
 
 def _optimizer_init(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:

@@ -21,11 +21,11 @@ def may_go_on(checkpoint: Record) -> bool:
 
 
 def belongs(checkpoint: Record, name: str, attributes: Mapping[str, Any]) -> bool:
-    """Whether it is a new file, in a folder that holds the others or lies inside theirs."""
+    """Whether it is a new file, in the last one's folder, or in one above or below that."""
     path = local_path(attributes)
     if path is None or name is not checkpoint.name or path in checkpoint.paths:
         return False
-    folders = [_folder(path), _folder(checkpoint.paths[-1])]
+    folders = [os.path.dirname(path), os.path.dirname(checkpoint.paths[-1])]
     return os.path.commonpath(folders) in folders and may_go_on(checkpoint)
 
 
@@ -63,7 +63,3 @@ def _shared_folder(checkpoint: Record) -> str:
     so_far = (checkpoint.attributes or {})[schema.CHECKPOINT_PATH]
     folder = os.path.commonpath([os.path.abspath(so_far), checkpoint.paths[-1]])
     return folder if os.path.isabs(so_far) else os.path.relpath(folder)
-
-
-def _folder(path: str) -> str:
-    return path if os.path.isdir(path) else os.path.dirname(path)

@@ -159,6 +159,14 @@ def communication_bound(rank):
     train(rank, ranks=2, after=exchange)
 
 
+def rollout_bound(rank):
+    def collect(step):
+        with ot.rollout():
+            time.sleep(0.12)
+
+    train(rank, after=collect)
+
+
 def recompiles(rank):
     def slow_backend(graph, inputs):
         time.sleep(0.1)

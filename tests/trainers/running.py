@@ -58,7 +58,9 @@ class Trained:
         return [span["attributes"]["train.step"] for span in self.updates(rank)]
 
     def total(self, name, ranks=(0, 1)):
-        return sum(s["attributes"].get(f"train.{name}", 0) for rank in ranks for s in self.updates(rank))
+        return sum(
+            s["attributes"].get(f"train.{name}", 0) for rank in ranks for s in self.updates(rank)
+        )
 
     def seconds(self, *names, rank=0):
         return sum(span["duration_s"] for name in names for span in self.spans(name, rank))

@@ -1,0 +1,203 @@
+"""Loops with no optimizer, no loader or no word of their resume, and no line by hand."""
+
+import copy
+import pickle
+import queue
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import otel_train as ot
+from otel_train.report.document import document
+from otel_train.report.run import read_run
+from otel_train.report.summary import RunReport
+from otel_train.testing import capture
+from tests.frameworks.reading import MICRO, UNFED, inside, updates
+from tests.models import BATCH, STEP, evaluate, loader, setup, update
+
+X = torch.ones(2, 4)
+
+
+def traced(function, **settings):
+    with capture(**settings) as captured:
+        ot.instrument(function)()
+    return captured
+
+
+def in_place(weight):
+    with torch.no_grad():
+        weight -= 0.1 * weight.grad
+    weight.grad.zero_()
+
+
+def through_data(weight):
+    weight.data -= 0.1 * weight.grad
+    weight.grad.data.zero_()
+
+
+@pytest.mark.parametrize("change", [in_place, through_data])
+@pytest.mark.parametrize("fed", [True, False])
+def test_updates_without_an_optimizer(change, fed, warned):
+    model, _ = setup()
+
+    def train():
+        for _ in range(2):
+            for number, batch in enumerate(loader(6) if fed else [X] * 6):
+                model(batch).square().mean().backward()
+                for weight in model.parameters() if number % 2 else ():
+                    change(weight)
+            evaluate(model, loader(2))
+
+    step = ("iteration", MICRO[not fed :] * 2)
+    assert inside(traced(train)) == [step, step, step, ("validation_loop", [BATCH] * 2)] * 2
+    assert warned() == []
+
+
+def get_batch():
+    time.sleep(0.01)
+    return X
+
+
+class Shards:
+    def next_batch(self):
+        return get_batch()
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_batches_from_a_function(method):
+    (model, optimizer), shards, before = setup(), Shards(), (get_batch, Shards.next_batch)
+
+    def train():
+        for _ in range(3):
+            update(model, optimizer, shards.next_batch() if method else get_batch())
+
+    captured = traced(train)
+    assert inside(captured) == [UNFED, STEP, STEP]
+    assert min(span["duration_s"] for span in captured.named("dataloading")) >= 0.01
+    assert (get_batch, Shards.next_batch) == before and type(get_batch) is type(train)
+
+
+def test_a_function_that_fetches_ahead_and_for_evaluation_as_in_nanogpt():
+    model, optimizer = setup()
+
+    def train():
+        batch = get_batch()
+        for step in range(4):
+            if step % 2 == 0:
+                evaluate(model, (get_batch() for _ in range(2)))
+            loss = model(batch).sum()
+            batch = get_batch()
+            loss.backward()
+            optimizer.step()
+        assert pickle.loads(pickle.dumps(get_batch)).__code__ is get_batch.__code__
+
+    validation = ("validation_loop", [("iteration", ["forward"])] * 2)
+    ahead = ("iteration", ["forward", "dataloading", "backward", "optimizer_step"])
+    assert inside(traced(train)) == [validation, UNFED, ahead, validation, ahead, ahead]
+
+
+def test_a_function_of_that_name_is_left_alone_where_there_is_a_loader():
+    model, optimizer = setup()
+
+    def train():
+        for batch in loader(3):
+            update(model, optimizer, batch)
+            get_batch()
+
+    assert inside(traced(train)) == [STEP] * 3
+
+
+def test_batches_from_a_prefetching_thread_beside_other_queues():
+    (model, optimizer), batches, results = setup(), queue.Queue(1), queue.Queue()
+
+    def prefetch():
+        for batch in [*loader(3), None] * 2:
+            batches.put(batch)
+
+    def train():
+        threading.Thread(target=prefetch).start()
+        for _ in range(2):
+            while (batch := batches.get()) is not None:
+                results.put(model(batch).sum())
+                results.get().backward()
+                optimizer.step()
+                results.put("done")
+                results.get()
+
+    captured = traced(train)
+    assert inside(captured) == [UNFED, *[STEP] * 5]
+    assert updates(captured, "epoch") == [0, 0, 0, 1, 1, 1]
+    assert updates(captured, "samples")[1:] == [8] * 5
+
+
+def launch(steps, kind=torch.optim.Adam, *, inside=True, saves=True, dies=False, **settings):
+    model, _ = setup()
+    optimizer = kind(model.parameters(), lr=0.01)
+
+    def resume():
+        if Path("saved.pt").exists():
+            optimizer.load_state_dict(torch.load("saved.pt"))
+
+    def train():
+        inside and resume()
+        for batch in loader(steps):
+            update(model, optimizer, batch)
+        saves and torch.save(optimizer.state_dict(), "saved.pt")
+        if dies:
+            raise MemoryError
+
+    inside or resume()
+    try:
+        ot.instrument(run_id="one", **settings)(train)()
+    except MemoryError:
+        assert dies
+    ot.shutdown()
+    run = read_run(Path("otel_runs"))
+    return run.launches[-1].table.first_steps[0], document(RunReport(run), None)
+
+
+def repeated(report):
+    return "repeated_steps" in report["goodput"]["lost_seconds"]
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_resume_takes_its_step_from_the_optimizer(inside):
+    launch(6, inside=inside)
+    first_step, report = launch(6, inside=inside, saves=False)
+    assert (first_step, repeated(report), report["notes"]) == (6, False, [])
+    first_step, report = launch(6, inside=inside)
+    assert (first_step, repeated(report)) == (6, True)
+
+
+def test_where_the_step_is_unknown_none_is_called_repeated():
+    launch(6, torch.optim.SGD)
+    first_step, report = launch(6, torch.optim.SGD)
+    assert (first_step, repeated(report)) == (0, False)
+    assert ["ot.set_step" in note for note in report["notes"]] == [True]
+
+
+def test_a_job_that_died_before_any_save_repeats_its_steps():
+    launch(6, saves=False, dies=True)
+    assert repeated(launch(6)[1])
+
+
+def test_the_users_word_wins():
+    launch(6)
+    assert launch(2, first_step=100)[0] == 100
+
+
+def test_neither_a_warm_up_nor_a_rollback_is_a_resume():
+    model, _ = setup()
+    optimizer = torch.optim.Adam(model.parameters())
+    update(model, optimizer, X)
+    state = copy.deepcopy(optimizer.state_dict())
+
+    def train():
+        for batch in loader(3):
+            update(model, optimizer, batch)
+            optimizer.load_state_dict(state)
+
+    assert updates(traced(train)) == [0, 1, 2]
