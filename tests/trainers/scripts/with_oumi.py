@@ -1,3 +1,5 @@
+import os
+
 import parts
 import torch
 from oumi.core.configs import TrainingParams
@@ -16,6 +18,7 @@ parameters = TrainingParams(
     save_final_model=False,
     enable_tensorboard=False,
 )
+os.makedirs("out/telemetry")
 trainer = Trainer(model, None, parameters, texts, callbacks=[TelemetryCallback()])
 trainer.train()
 timers = trainer.telemetry.state.measurements
