@@ -201,3 +201,26 @@ def test_neither_a_warm_up_nor_a_rollback_is_a_resume():
             optimizer.load_state_dict(state)
 
     assert updates(traced(train)) == [0, 1, 2]
+
+
+def test_gradients_that_are_set_aside_are_no_update_where_there_is_an_optimizer():
+    def train():
+        model, optimizer = setup()
+        for _ in range(2):
+            model(X).sum().backward()
+            model.zero_grad()
+            update(model, optimizer, X)
+
+    assert updates(traced(train)) == [0, 1]
+
+
+def test_one_row_of_packed_tokens_is_not_so_many_samples():
+    model, optimizer = setup()
+    packed = {"input": torch.ones(512), "positions": torch.arange(512)}, torch.ones(512)
+
+    def train():
+        for _ in ot.iterations([packed] * 2):
+            update(model, optimizer, X)
+
+    captured = traced(train)
+    assert (updates(captured, "tokens"), updates(captured, "samples")) == ([512] * 2, [None] * 2)

@@ -9,10 +9,14 @@ from torch import nn
 from otel_train.record.machine import LoopMachine
 
 _MOST_WEIGHTS, _MOST_NUMBERS = 4, 64
+_SHARDED = ("_get_fsdp_state", "_fsdp_wrapped_module")
+"""FSDP itself swaps the weights and takes their gradients, also in the middle of an update."""
 
 
 def watch(machine: LoopMachine, module: nn.Module) -> None:
     """Call this as a backward pass through `module` ends."""
+    if any(hasattr(each, name) for each in module.modules() for name in _SHARDED):
+        return
     weights = [each for each in module.parameters() if each.grad is not None][-_MOST_WEIGHTS:]
     before = [(weakref.ref(each), _state(each)) for each in weights]
 

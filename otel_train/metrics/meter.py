@@ -120,6 +120,9 @@ class Meter:
         counted = any(batch.samples is not None for batch in batches)
         if iteration.fetched_samples is not None and iteration.validation is None and not counted:
             batches.append(logged.Batch(samples=iteration.fetched_samples))
+        unlogged = iteration.fetched_tokens and all(batch.tokens is None for batch in batches)
+        if unlogged and iteration.validation is None:
+            batches.append(logged.Batch(tokens=iteration.fetched_tokens))
         if batches:
             iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
         if iteration.validation is not None:

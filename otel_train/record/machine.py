@@ -66,7 +66,7 @@ class LoopMachine(LoopRules):
 
     def seeks_updates(self) -> bool:
         """Whether nothing else tells where this iteration ends."""
-        return not self._saw_step and self.iteration is not None and self.iteration.found
+        return not self._has_optimizer and self.iteration is not None and self.iteration.found
 
     def may_be_resumed(self, optimizer: int | None = None) -> bool:
         """Whether a state that is loaded now, or that of this optimizer, would tell the step."""
@@ -94,7 +94,7 @@ class LoopMachine(LoopRules):
         self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self.next_step
         self._updated = self._saw_forward = self._looped = False
         self._counts_epochs, self._sampling = True, rollouts.Sampling()
-        self._saw_step = False
+        self._has_optimizer = False
         self.dormant = opens_loop and not (self._searches or self.recorder.tape.records)
 
     def hooks_off(self) -> None:
@@ -119,8 +119,12 @@ class LoopMachine(LoopRules):
 
     def fetched(self, batch: Any) -> None:
         """The open fetch has returned this."""
-        if self.iteration is not None and (count := values.count_samples(batch)) is not None:
-            self.iteration.fetched_samples = (self.iteration.fetched_samples or 0) + count
+        if (iteration := self.iteration) is None:
+            return
+        if (count := values.count_packed_tokens(batch)) is not None:
+            iteration.fetched_tokens += count
+        elif (count := values.count_samples(batch)) is not None:
+            iteration.fetched_samples = (iteration.fetched_samples or 0) + count
 
     def loader_made(self) -> None:
         """If that follows a rollout, it hands out what was collected."""
@@ -347,6 +351,7 @@ class LoopMachine(LoopRules):
         if self.recorder.innermost(name) or (name is schema.OPTIMIZER_INIT and self.inside()):
             return None
         if name is schema.OPTIMIZER_INIT:
+            self._has_optimizer = True
             self._wake()
         self._ensure_loop()
         return self._open_phase(name, auto=True)

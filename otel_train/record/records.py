@@ -144,6 +144,8 @@ class Iteration(Record):
     """The worker has read the logs, so later ones need a record of their own."""
     fetched_samples: int | None = None
     """The length of its batches."""
+    fetched_tokens: int = 0
+    """The same, where each is one row of packed tokens."""
     roots: tuple[Any, ...] = ()
     """The values of the tensors that its backward passes began at, or marks of them."""
     scaled: bool = False

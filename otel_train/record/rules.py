@@ -36,7 +36,7 @@ class LoopRules(LoopState):
     _counts_epochs = True
     """False while a trainer says which epoch it is in."""
     _updated = _saw_forward = False
-    _saw_step = False
+    _has_optimizer = False
     _sampling: Sampling
     _weights_moved: Callable[[], bool] | None = None
     """Whether they have changed since the last backward pass, while no optimizer is known."""
@@ -123,7 +123,7 @@ class LoopRules(LoopState):
             warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
 
     def _before_step(self, optimizer: int | None) -> None:
-        self._updated = self._saw_step = True
+        self._updated = self._has_optimizer = True
         self._weights_moved = None
         self._wake()
         self._paused.end()

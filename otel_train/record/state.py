@@ -158,6 +158,7 @@ class LoopState:
                 traces.place_in_window(self.recorder, iteration, self.window)
         if outer is not None:
             outer.worked |= iteration.worked
+            outer.fetched_tokens += iteration.fetched_tokens
             if iteration.fetched_samples is not None:
                 outer.fetched_samples = (outer.fetched_samples or 0) + iteration.fetched_samples
             self._discard(iteration)

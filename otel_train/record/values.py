@@ -62,6 +62,14 @@ def count_samples(batch: Any, depth: int = 3) -> int | None:
     return next((count for count in counts if count is not None), None)
 
 
+def count_packed_tokens(batch: Any) -> int | None:
+    """The length of a batch that is one row of tokens with their positions, and has no samples."""
+    fields = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if type(fields) is not dict or len(shape := getattr(fields.get("positions"), "shape", ())) != 1:
+        return None
+    return int(shape[0])
+
+
 def shortened(text: str, limit: int = MAX_TEXT) -> str:
     """Return `text`, visibly cut in the middle if it is over the limit."""
     if not text.isascii():

@@ -18,7 +18,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"<(?!ipython|stdin|python-input)|.*[/\\]torchinductor_")
 _PLUMBING = re.compile(
-    r"(_wrapped)?_call_impl|decorate_context|_use_grad|\w*wrap(ped|per)(_f\w*)?|inner|_fn"
+    r"(_wrapped)?_call_impl|decorate_context|_use_grad|\w*wrap(ped|per)(_f\w*)?|inner(_func)?|_fn"
 )
 _TRAINER_ENTRIES = frozenset({"train", "fit", "learn"})
 _LONGEST_NAME = 200
