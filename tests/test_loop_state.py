@@ -464,7 +464,8 @@ def test_only_the_machine_writes_the_state():
     machine = Script().machine
     state = {*vars(machine), *vars(LoopMachine), *vars(LoopRules), *vars(LoopState)}
     fields = {*vars(Record), *vars(Iteration), *vars(Validation), *LoaderPass.__slots__}
-    private = {name for name in state if name.startswith("_") and not name.endswith("__")}
+    state, fields = ({n for n in names if not n.endswith("__")} for names in (state, fields))
+    private = {name for name in state if name.startswith("_")}
     moves = {"open", "pause", "resume", "replace", "publish", "hold", "release", "describe"}
     root, offences = Path(otel_train.__file__).parent, []
     for package in ("api", "cli", "hooks", "integrations", "runtime"):

@@ -219,7 +219,7 @@ def test_one_row_of_packed_tokens_is_not_so_many_samples():
     packed = {"input": torch.ones(512), "positions": torch.arange(512)}, torch.ones(512)
 
     def train():
-        for _ in ot.iterations([packed] * 2):
+        for _ in ot.iterations([(packed, {})] * 2):
             update(model, optimizer, X)
 
     captured = traced(train)

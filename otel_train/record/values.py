@@ -64,10 +64,10 @@ def count_samples(batch: Any, depth: int = 3) -> int | None:
 
 def count_packed_tokens(batch: Any) -> int | None:
     """The length of a batch that is one row of tokens with their positions, and has no samples."""
-    fields = batch[0] if isinstance(batch, list | tuple) and batch else batch
-    if type(fields) is not dict or len(shape := getattr(fields.get("positions"), "shape", ())) != 1:
-        return None
-    return int(shape[0])
+    for _ in range(3):
+        batch = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    shape: Any = getattr(batch.get("positions"), "shape", ()) if type(batch) is dict else ()
+    return int(shape[0]) if len(shape) == 1 else None
 
 
 def shortened(text: str, limit: int = MAX_TEXT) -> str:

@@ -17,7 +17,7 @@ def after_import(name: str, listener: Callable[[Any], object]) -> None:
     if not _is_running(module):
         wrapt.register_post_import_hook(listener, name)
         return
-    plain = type(module.__spec__)
+    plain: Any = type(module.__spec__)
 
     def set_and_tell(spec: Any, attribute: str, value: Any) -> None:
         plain.__setattr__(spec, attribute, value)

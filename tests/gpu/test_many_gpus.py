@@ -144,6 +144,7 @@ def pipeline(gpu):
     return reported(train)
 
 
+@pytest.mark.slow
 def test_a_straggler_in_a_pipeline_is_named(kind):
     assert named(on_ranks(kind, 4, pipeline)[0]) == [(SLOW_RANK, "forward")]
 

@@ -63,7 +63,8 @@ def test_a_long_save_is_no_hang_and_each_stall_is_reported_while_it_lasts(receiv
     assert counts[0] < counts[1]
     assert "rank 1 has made no progress" in job.output(1)
     assert "in dataloading at step 4" in job.output(1)
-    assert "in stalling" in job.output(1)
+    # The rank that notices first logs the verdict, with the culprit's stack.
+    assert "in stalling" in job.output(0) + job.output(1)
 
 
 @ot.instrument
