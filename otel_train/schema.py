@@ -124,6 +124,12 @@ GPU_INDEX = "gpu.index"
 GPU_UUID = "gpu.uuid"
 GPU_NAME = "gpu.name"
 GPU_MEMORY_TOTAL = "gpu.memory.total"
+CPU_MODEL = "host.cpu.model.name"
+PYTHON_VERSION = "process.runtime.version"
+GIT_COMMIT = "vcs.ref.head.revision"
+VERSION_PREFIX = "train.version."
+VERSIONED = ("torch", "accelerate", "deepspeed", "keras", "lightning", "ray", "transformers", "trl")
+"""The packages whose versions are recorded, if the job has imported them."""
 WANDB_RUN_ID = "wandb.run.id"
 WANDB_RUN_URL = "wandb.run.url"
 

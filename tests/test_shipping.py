@@ -38,7 +38,10 @@ def tables_in(requests):
     """The spans that carry the table of steps. They count as spans, and are in no trace of ours."""
     scopes = (s for r in requests for group in r.resource_spans for s in group.scope_spans)
     # A request that timed out comes again.
-    return len({s.span_id for c in scopes if c.scope.name == "otel_train.steps" for s in c.spans})
+    spans = (
+        span for each in scopes if each.scope.name == "otel_train.steps" for span in each.spans
+    )
+    return len({span.SerializeToString() for span in spans})
 
 
 def ids(spans):

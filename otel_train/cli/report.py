@@ -2,15 +2,17 @@
 
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from otel_train.journal.segments import Unreadable
-from otel_train.report import page, terminal
-from otel_train.report.baseline import compare
+from otel_train.report import gate, page, terminal
+from otel_train.report.baseline import TOLERANCE
 from otel_train.report.document import document
-from otel_train.report.phases import PhaseTable
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.report.request import read_report
+
+FAILED = 3
+"""The exit status when `--fail-on` finds something."""
 
 
 def report(
@@ -19,17 +21,16 @@ def report(
     html: Path | None = None,
     baseline: Path | None = None,
     run_id: str | None = None,
-) -> None:
+    fail_on: Collection[str] = (),
+    tolerance: float = TOLERANCE,
+) -> int:
     """Print the diagnosis of the run at `paths`; with `html`, also write it there as a page.
 
     `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
     Raises Unreadable if they or the baseline hold no run, or if the page cannot be written.
     """
-    summary, comparison = RunReport(read_run(paths, run_id)), None
-    if baseline is not None:
-        base = read_run(baseline)
-        comparison = compare(summary.table, PhaseTable([x.table for x in base.launches]), base.id)
-        summary.run.notes.extend(f"In the baseline: {note}" for note in base.notes)
+    gate.check(fail_on, has_baseline=baseline is not None)
+    summary, comparison = read_report(paths, run_id, baseline, tolerance)
 
     # The page comes first, so that it is written even if the output is piped into `head`.
     if html is not None:
@@ -40,6 +41,9 @@ def report(
         terminal.show(summary, comparison)
     if html is not None:
         print(f"Wrote {html}", file=sys.stderr)
+    if found := gate.failures(fail_on, summary, comparison):
+        print(f"otel-train: --fail-on found: {', '.join(found)}", file=sys.stderr)
+    return FAILED if found else 0
 
 
 def _write(path: Path, text: str) -> None:

@@ -16,6 +16,8 @@ HEALTHY = "healthy"
 STALL = "stall"
 STATUSES = (HANG, FAILURE, STRAGGLER, FINDING, INCONCLUSIVE, HEALTHY, STALL)
 
+REGRESSION = "regression"
+"""The kind of finding that only a baseline shows, and the status of its statement."""
 NONFINITE_LOSS = "nonfinite_loss"
 """The kind of finding that comes first, whatever the others cost."""
 

@@ -38,6 +38,8 @@ class Run:
     notes: list[str]
     read_again: Reader
     """Gives the input with all its spans."""
+    others: frozenset[str] = frozenset()
+    """The ids of further runs that the input was seen to hold."""
 
 
 def read_run(
@@ -95,7 +97,10 @@ def run_of(
     notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
     name = by_launch[launches[-1].id][0].resource.get(schema.SERVICE_NAME)
     name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
-    return Run(id=run_id, name=name, launches=launches, notes=notes, read_again=again)
+    others = frozenset(its_run for its_run, _, _ in collected.ranks) - {run_id}
+    return Run(
+        id=run_id, name=name, launches=launches, notes=notes, read_again=again, others=others
+    )
 
 
 def _end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:

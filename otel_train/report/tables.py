@@ -155,3 +155,13 @@ def changes(comparison: Comparison) -> Grid:
     marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
     caption = "Work is taken on the rank where it is longest, a wait where it is shortest."
     return Grid(["phase", "baseline", "this run", "change", "on rank"], rows, 1, marked, caption)
+
+
+def changed_code(comparison: Comparison) -> Grid | None:
+    rows = [[str(each), f"+{wording.duration(each.seconds_per_step)}"] for each in comparison.code]
+    return Grid(["where in the code", "per step"], rows) if rows else None
+
+
+def differences(comparison: Comparison) -> Grid | None:
+    rows = [[label, *pair] for label, pair in comparison.differences.items()]
+    return Grid(["what differs", "before", "now"], rows, labels=3) if rows else None

@@ -13,9 +13,11 @@ from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
-_FOLDED = ("host", "where in the code", "your span")
+_FOLDED = ("host", "where in the code", "your span", "before", "now")
 _SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
-_STYLES = dict.fromkeys((findings.HANG, findings.FAILURE, findings.STRAGGLER), "bold red")
+_STYLES = dict.fromkeys(
+    (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), "bold red"
+)
 _STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
 
 
@@ -31,7 +33,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         else:
             console.print(Text(" " * indent + printable(text)), soft_wrap=True)
 
-    for statement in verdict.statements(summary):
+    for statement in verdict.statements(summary, comparison):
         say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
         for line in filter(None, (statement.evidence, statement.code, statement.advice)):
             say(line, indent=2)
@@ -57,6 +59,9 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
         _print_grid(console, tables.changes(comparison))
+        for grid in filter(None, (tables.changed_code(comparison), tables.differences(comparison))):
+            console.print()
+            _print_grid(console, grid)
     if summary.run.notes:
         console.print()
     for note in verdict.shortened_notes(summary.run.notes):

@@ -1,9 +1,13 @@
 """The verdict in plain words: the same statements open the terminal, HTML and JSON reports."""
 
+from dataclasses import replace
+
 from otel_train.diagnose import progress, stacks, wording
 from otel_train.diagnose.blame import Hang
+from otel_train.diagnose.code import sentence
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
-from otel_train.diagnose.findings import HANG, HEALTHY, Statement
+from otel_train.diagnose.findings import FINDING, HANG, HEALTHY, REGRESSION, STATUSES, Statement
+from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
 MOST_NOTES = 12
@@ -25,12 +29,23 @@ def title(summary: RunReport) -> str:
     return f"{name} {summary.run.id}: {', '.join(parts)}"
 
 
-def statements(summary: RunReport) -> list[Statement]:
+def statements(summary: RunReport, comparison: Comparison | None = None) -> list[Statement]:
     """Return at least one statement, the gravest first."""
     deaths = [each for ending in summary.endings for each in ending.statements()][:MOST_OF_A_KIND]
     hangs, open_hangs = _hangs(summary.hangs), sum(not hang.ended for hang in summary.hangs)
     graver = [*_recovery(summary), *hangs[:open_hangs], *deaths, *hangs[open_hangs:]]
-    return summary.diagnosis.statements([row.host for row in summary.table.rows], graver)
+    diagnosis = summary.diagnosis
+    if comparison and comparison.regression:
+        code = sentence(comparison.code, "a step more than before")
+        graver.append(replace(comparison.regression.statement(), status=REGRESSION, code=code))
+    elif comparison and comparison.doubt:
+        diagnosis = replace(diagnosis, doubts=[*diagnosis.doubts, comparison.doubt])
+    return diagnosis.statements([row.host for row in summary.table.rows], graver)
+
+
+def status(said: list[Statement]) -> str:
+    statuses = (FINDING if each.status == REGRESSION else each.status for each in said)
+    return min(statuses, key=STATUSES.index)
 
 
 def shortened_notes(notes: list[str]) -> list[str]:

@@ -1,0 +1,33 @@
+"""Finds what a user means by a path or a run's id."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from otel_train import settings
+
+
+def default_folder() -> Path:
+    """Where training puts its runs, unless the script says otherwise."""
+    return Path(os.environ.get(f"{settings.PREFIX}DIR", "").strip() or "otel_runs").expanduser()
+
+
+def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
+    """Return the path if that exists, and otherwise the folder of the run with that id: in the
+    default folder, or in or next to the paths `beside`. A name that is neither stays as it is."""
+    if name is None:
+        return default_folder()
+    # An id such as `resnet` is often also the name of a folder that holds no run.
+    folders = [default_folder(), *(each for path in beside for each in (path, path.parent))]
+    runs = [settings.run_folder(folder, str(name)) for folder in folders]
+    # For `../runs/team/job`, whose folder has the `/` of its id spelled out.
+    runs += [settings.run_folder(above, str(name.relative_to(above))) for above in name.parents]
+    if os.path.exists(name) and not (os.path.isdir(runs[0]) and _holds_nothing(name)):
+        return name
+    return next(filter(os.path.isdir, runs), name)
+
+
+def _holds_nothing(path: Path) -> bool:
+    return (
+        path.is_dir() and not any(path.glob("*/*.journal")) and not any(path.glob("*/*/*.journal"))
+    )
