@@ -17,17 +17,16 @@ def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
     default folder, or in or next to the paths `beside`. A name that is neither stays as it is."""
     if name is None:
         return default_folder()
-    # An id such as `resnet` is often also the name of a folder that holds no run.
     folders = [default_folder(), *(each for path in beside for each in (path, path.parent))]
     runs = [settings.run_folder(folder, str(name)) for folder in folders]
     # For `../runs/team/job`, whose folder has the `/` of its id spelled out.
     runs += [settings.run_folder(above, str(name.relative_to(above))) for above in name.parents]
-    if os.path.exists(name) and not (os.path.isdir(runs[0]) and _holds_nothing(name)):
-        return name
-    return next(filter(os.path.isdir, runs), name)
+    found = next((each for each in runs if each != name and os.path.isdir(each)), None)
+    return found if found and (not os.path.exists(name) or _holds_nothing(name)) else name
 
 
 def _holds_nothing(path: Path) -> bool:
+    """An id such as `resnet` is often also the name of a folder of code."""
     return (
         path.is_dir() and not any(path.glob("*/*.journal")) and not any(path.glob("*/*/*.journal"))
     )

@@ -20,14 +20,19 @@ def loads(line: str) -> ExportTraceServiceRequest:
     """Parse one request, or raise ValueError."""
     try:
         # Python writes a bare NaN, where protobuf wants the word in quotes.
-        document = json.loads(line, parse_constant=str)
+        return from_document(json.loads(line, parse_constant=str))
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError("it is not a whole JSON object") from None
+
+
+def from_document(document: Any) -> ExportTraceServiceRequest:
+    """The same, for JSON that is parsed already."""
+    try:
         if "resourceSpans" not in document:
             raise ValueError("it has no resourceSpans")
         _respell_ids(document, lambda text: base64.b64encode(bytes.fromhex(text)).decode())
         request = ExportTraceServiceRequest()
         json_format.ParseDict(document, request, ignore_unknown_fields=True)
-    except json.JSONDecodeError:
-        raise ValueError("it is not a whole JSON object") from None
     except (json_format.ParseError, AttributeError, TypeError, RecursionError, SystemError):
         raise ValueError("it does not have the shape of OTLP spans") from None
     return request

@@ -14,7 +14,7 @@ from otel_train.diagnose.notes import Notes
 from otel_train.diagnose.progress import HEARTBEAT_S, RUNNING
 from otel_train.diagnose.rows import PackedRows, Row, RowPacker, row_bytes
 from otel_train.otlp import attributes
-from otel_train.sensors import processes
+from otel_train.sensors import processes, software
 
 BATCH_ROWS = 250
 SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
@@ -39,6 +39,7 @@ class JournalRows:
     def __init__(self, accounting: Accounting, start_ns: int) -> None:
         self.new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
         self._accounting = accounting
+        self._software: dict[str, str] = {}
         self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
 
@@ -66,6 +67,10 @@ class JournalRows:
         if not (batch or moved or changed or beat):
             return None, True
         self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)
+        if batch and resource.get(schema.LOCAL_RANK) == 0:
+            # Not in every frame, of which they would be a good part.
+            self._software = self._software or software.describe()
+            resource = {**self._software, **resource}
         request = encode(accounting.pack(self._batch) if batch else rows, resource)
         # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
         sign: dict[str, Any] = {}

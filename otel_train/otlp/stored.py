@@ -1,6 +1,5 @@
-"""Finds and reads the spans that a path holds: journals, or OTLP JSON lines."""
+"""Finds and reads the spans that a path holds: journals, or OTLP JSON."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -10,15 +9,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otel_train.journal import reader
 from otel_train.journal.segments import Unreadable
-from otel_train.otlp import otlp_json
+from otel_train.otlp import files
 
-_MAX_LINE_CHARACTERS = 256 << 20
-_REQUEST_START = '{"resourceSpans"'
+_MOST_NAMES = 5
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 class Input:
-    """Some paths, each a run's folder, a folder above it, a file of OTLP JSON lines or a folder of
+    """Some paths, each a run's folder, a folder above it, a file of OTLP JSON or a folder of
     such files. Of the journals it takes those of one run: that of `run_id`, or else the newest."""
 
     def __init__(self, paths: Sequence[Path], notes: list[str], run_id: str | None = None) -> None:
@@ -28,6 +26,8 @@ class Input:
         chosen = run_id if run_id in runs else next(iter(runs), "")
         self.journals = runs.get(chosen or "", [])
         self.lines = [f for path in paths if not folders[path] for f in _json_files(path, notes)]
+        for path in (path for path in paths if folders[path] and path.is_dir()):
+            _note_beside_journals(path, sorted({*self.journals} & {*folders[path]}), notes)
         for path in paths if paths[1:] else ():
             if folders[path] and set(self.journals).isdisjoint(folders[path]):
                 notes.append(f"{path} holds nothing of the run {chosen}.")
@@ -42,7 +42,8 @@ class Input:
         there are none. With `heads`, a journal gives only what the report needs."""
         empty = True
         for request in chain(
-            _from_journals(self.journals, notes, heads), _from_json(self.lines, notes)
+            _from_journals(self.journals, notes, heads),
+            *(files.read(each, notes) for each in self.lines),
         ):
             empty = False
             yield request
@@ -68,44 +69,30 @@ def _from_journals(
 def _json_files(path: Path, notes: list[str]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = sorted(file for file in path.iterdir() if file.suffix.lower() in _JSON_SUFFIXES)
-    if not files:
-        notes.append(f"{path} has neither journals nor files of OTLP JSON lines.")
-    return files
+    entries = sorted(path.iterdir())
+    found = [
+        each for each in entries if each.is_file() and (_is_json(each) or files.has_spans(each))
+    ]
+    if not found:
+        notes.append(f"{path} has neither journals nor files of OTLP JSON.")
+    _note_left_out(sorted({*entries} - {*found}), "as not OTLP JSON", notes)
+    return found
 
 
-def _from_json(files: list[Path], notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
-    for file in files:
-        try:
-            yield from _from_lines(file, notes)
-        except OSError as error:
-            notes.append(f"{file.name} could not be read: {error.strerror}.")
+def _is_json(path: Path) -> bool:
+    return any(suffix.lower() in _JSON_SUFFIXES for suffix in path.suffixes)
 
 
-def _salvage(line: str) -> Iterator[ExportTraceServiceRequest]:
-    """A Collector that was killed in mid-line goes on writing in the same line."""
-    pieces = line.split(_REQUEST_START)[1:]
-    for piece in pieces if line.rfind(_REQUEST_START) > 0 else ():
-        with contextlib.suppress(ValueError):
-            yield otlp_json.loads(_REQUEST_START + piece)
+def _note_beside_journals(path: Path, journals: list[Path], notes: list[str]) -> None:
+    """A run's folder has files of its own, so only those with spans are missed."""
+    others = [each for each in path.glob("*") if each.is_file() and files.has_spans(each)]
+    _note_left_out(others, f"as {path} holds journals; name a file to read it", notes)
+    packed = [each for folder in journals for each in folder.glob("*.journal?*")]
+    _note_left_out(packed, "as a journal is read only unpacked, under its own name", notes)
 
 
-def _from_lines(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
-    bad, first_problem, number = 0, "", 0
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        while line := file.readline(_MAX_LINE_CHARACTERS):
-            number += 1
-            try:
-                if not line.isspace():
-                    yield otlp_json.loads(line)
-            except ValueError as error:
-                bad += 1
-                first_problem = first_problem or f"line {number}: {error}"
-                yield from _salvage(line)
-    if bad:
-        notes.append(
-            f"{path.name}: left out {bad:,} of {number:,} lines as not OTLP JSON in UTF-8, one "
-            f"request to a line ({first_problem})."
-        )
-    elif not number:
-        notes.append(f"{path.name} is empty.")
+def _note_left_out(paths: list[Path], why: str, notes: list[str]) -> None:
+    if paths:
+        more = f" and {len(paths) - _MOST_NAMES:,} more" if paths[_MOST_NAMES:] else ""
+        names = ", ".join(each.name for each in paths[:_MOST_NAMES])
+        notes.append(f"Left out {names}{more}, {why}.")

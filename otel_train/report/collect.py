@@ -74,11 +74,14 @@ class RankInput:
         value = whole_number(self.resource.get(key))
         return default if value is None else value
 
-    def add_rows(self, packed: PackedRows, spool: IO[bytes]) -> None:
+    def add_notes(self, packed: PackedRows) -> None:
         if self.notes is None:
             ranks = max(1, self.setting(schema.WORLD_SIZE, 1))
             self.notes = KeptNotes(min(NOTES_BYTES // ranks, NOTES_BYTES_A_RANK))
         self.notes.add(packed.first_row, packed.notes)
+
+    def add_rows(self, packed: PackedRows, spool: IO[bytes]) -> None:
+        self.add_notes(packed)
         if self.rows is None:
             self.rows = SpooledRows(spool, packed)
         else:
@@ -123,7 +126,10 @@ class Collected(Sorter):
         for address, resource, scope in self.ours(request):
             if (target := self.ranks.get(address)) is None:
                 target = self.ranks[address] = RankInput(address[2])
-            target.resource, has_rows = resource, scope.scope.name == schema.STEPS_SCOPE
+            target.resource, has_rows = (
+                target.resource | resource,
+                scope.scope.name == schema.STEPS_SCOPE,
+            )
             for span in scope.spans:
                 if not has_rows:
                     _note_event(target, span)
@@ -131,11 +137,14 @@ class Collected(Sorter):
                     self.unreadable += 1
                 else:
                     target.spans = None
-                    target.add_rows(packed, self._spool)
+                    self.keep_rows(target, packed)
                     target.add_sign(*steps.sign_of_life(span))
             target.end_ns = max(target.end_ns, span.end_time_unix_nano)
             if target.spans is not None and not has_rows:
                 target.spans.add(scope.spans)
+
+    def keep_rows(self, target: RankInput, packed: PackedRows) -> None:
+        target.add_rows(packed, self._spool)
 
 
 def _address(resource: dict[str, Any]) -> Address | None:

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -38,6 +38,8 @@ class Run:
     notes: list[str]
     read_again: Reader
     """Gives the input with all its spans."""
+    offsets_s: dict[str, float] = field(default_factory=dict)
+    """By how much each host's clock is ahead."""
     others: frozenset[str] = frozenset()
     """The ids of further runs that the input was seen to hold."""
 
@@ -99,7 +101,13 @@ def run_of(
     name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
     others = frozenset(its_run for its_run, _, _ in collected.ranks) - {run_id}
     return Run(
-        id=run_id, name=name, launches=launches, notes=notes, read_again=again, others=others
+        id=run_id,
+        name=name,
+        launches=launches,
+        notes=notes,
+        read_again=again,
+        offsets_s=offsets_s,
+        others=others,
     )
 
 

@@ -13,7 +13,7 @@ from otel_train.report.baseline import Comparison
 from otel_train.report.summary import RunReport
 
 MOST_ROWS = 16
-_FOLDED = ("host", "where in the code", "your span", "before", "now")
+_FOLDED = ("host", "where in the code", "your span", "before", "now", "run")
 _SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
 _STYLES = dict.fromkeys(
     (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), "bold red"
@@ -22,10 +22,7 @@ _STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
 
 
 def show(summary: RunReport, comparison: Comparison | None) -> None:
-    console = Console(highlight=False)
-    # In a file or a pipe, a sentence stays on one line, where grep finds it.
-    if not console.is_terminal:
-        console.width = 200
+    console = _console()
 
     def say(text: str, style: str = "", indent: int = 0) -> None:
         if console.is_terminal:
@@ -68,9 +65,21 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         say(f"Note: {note}", "dim")
 
 
+def show_grid(grid: tables.Grid) -> None:
+    _print_grid(_console(), grid)
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a span cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    # In a file or a pipe, a sentence stays on one line, where grep finds it.
+    if not console.is_terminal:
+        console.width = 200
+    return console
 
 
 def _print_grid(console: Console, grid: tables.Grid) -> None:

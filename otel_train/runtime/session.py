@@ -178,6 +178,7 @@ class Session:
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)
         self.metrics.files.folder = folder = run_folder(self.settings.dir, identity.run_id)
+        current.last_folder = folder
         if current.on_run is not None:
             current.on_run(identity, folder)
         if origin.in_ray_worker() and identity.rank == 0:

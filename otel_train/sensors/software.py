@@ -3,17 +3,14 @@
 import contextlib
 import platform
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 from otel_train import schema
 
-_GIT_S = 2.0
-
 
 def describe() -> dict[str, str]:
-    """It starts git, so it is for a background thread."""
+    """It reads files, so it is for a background thread."""
     versions = {
         name: vars(sys.modules[name]).get("__version__")
         for name in schema.VERSIONED
@@ -36,16 +33,26 @@ def _processor() -> str | None:
 def _commit() -> str | None:
     """That of the script's repository, or of the working folder's if the script is installed."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "x").absolute()
-    folder = None if "site-packages" in script.parts else script.parent
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "rev-parse", "--verify", "HEAD"]
-        answer = subprocess.run(
-            command,
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            timeout=_GIT_S,
-            stdin=subprocess.DEVNULL,
-        )
-        return answer.stdout.strip() if answer.returncode == 0 else None
+    folder = Path.cwd() if "site-packages" in script.parts else script.parent
+    # Not by starting git: the user's program would hear of our child process.
+    with contextlib.suppress(OSError, StopIteration, ValueError):
+        git = next(found for each in (folder, *folder.parents) if (found := each / ".git").exists())
+        if git.is_file():
+            git = git.parent / _text(git).removeprefix("gitdir: ")
+        head = _text(git / "HEAD")
+        if head.startswith("ref: "):
+            shared = git / _text(git / "commondir") if (git / "commondir").exists() else git
+            head = _target(shared, head.removeprefix("ref: "))
+        return head if re.fullmatch("[0-9a-f]{40,64}", head) else None
     return None
+
+
+def _target(git: Path, branch: str) -> str:
+    if (git / branch).exists():
+        return _text(git / branch)
+    packed = (line.partition(" ") for line in _text(git / "packed-refs").splitlines())
+    return next(commit for commit, _, name in packed if name == branch)
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8").strip()
