@@ -117,7 +117,7 @@ DEVICE = "train.device"
 TRACE_EVERY = "train.trace_every"
 SKIP_FIRST_STEPS = "train.skip_first_steps"
 FIRST_STEP = "train.first_step"
-FIRST_STEP_KNOWN = "train.first_step_known"
+FIRST_STEP_SOURCE = "train.first_step_source"
 FLOPS_PER_TOKEN = "train.flops_per_token"
 PEAK_TFLOPS = "train.peak_tflops"
 GPU_INDEX = "gpu.index"
@@ -204,6 +204,9 @@ HOST_READINGS = {
 THROTTLE_FAULTS = ("power_brake", "thermal", "hardware")
 THROTTLE_REASONS = ("power", *THROTTLE_FAULTS)
 """The first is the software power cap, at which a busy GPU is meant to run."""
+
+# Values of FIRST_STEP_SOURCE
+GIVEN, FROM_OPTIMIZER, FROM_ZERO = "given", "optimizer", "none"
 
 # Values of MODE
 TRAIN = "train"

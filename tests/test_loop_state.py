@@ -139,6 +139,10 @@ class Script:
     def do_generate(self):
         return self._ending(self.machine.begin_generation(hash("model")))
 
+    def do_guess(self):
+        record = self.machine.begin_guessed_fetch()
+        return lambda error: record and self.machine.end_guessed_fetch(record, error)
+
     def do_env(self):
         return self._ending(self.machine.begin_environment_step())
 
@@ -320,12 +324,12 @@ def run(events, ending="return", *, hooked=True):
 CALLS = [
     *(f"fetch {loader}" for loader in SOURCES),
     *(f"call {module}" for module in ("model", "eval", "teacher", "loss", "actor")),
-    *("generate", "env", "file a", "file b"),
+    *("generate", "env", "guess", "file a", "file b"),
     *("compiled", "backward", "step", "scaler", "wait", "save", "compile", "capture"),
     *(f"replay {holds}" for holds in ("update", "backward", "step", "forward")),
 ]
 HOOKS = [*CALLS, *CALLS, *(f"({call}" for call in CALLS), "exhaust train", "exhaust val"]
-HOOKS += ["tell loader_made", "backward, move", ", ".join(["call actor"] * 4)]
+HOOKS += ["tell loader_made", "backward, move", ", ".join(["call actor"] * 16)]
 BY_HAND = [
     *(f"{verb} {phase}" for verb in ("enter", "start", "exit", "fail") for phase in PHASES),
     *(f"{verb} {phase}" for verb in ("with", "(with") for phase in PHASES),

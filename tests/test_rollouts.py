@@ -15,7 +15,7 @@ from otel_train.report.run import read_run
 from otel_train.report.summary import RunReport
 from otel_train.testing import capture
 from tests.frameworks.reading import UNFED, column, inside, updates, values
-from tests.models import BATCH, STEP, evaluate, loader, setup, update
+from tests.models import BATCH, STEP, Slow, evaluate, loader, setup, update
 
 X = torch.ones(2, 4)
 COLLECTS = ("iteration", ["rollout", "forward", "backward", "optimizer_step"])
@@ -216,3 +216,34 @@ def test_the_span_of_a_forward_says_how_much_was_between_its_calls():
 
     [seconds] = values(traced(train).named("forward"), "between_calls")
     assert seconds >= 0.02
+
+
+def test_a_sample_before_training_adds_no_step_and_makes_no_later_one_a_rollout():
+    write, learn = language_model()
+    ids = torch.ones(2, 2, dtype=torch.long)
+
+    def train():
+        write(ids)
+        for _ in range(3):
+            for batch in prompts(10):
+                learn(batch)
+            write(ids)
+            for batch in prompts(2):
+                write(batch)
+
+    captured = traced(train)
+    assert updates(captured) == list(range(30))
+    assert values(captured.named("rollout"), "step") == [0]
+    assert len(captured.named("validation_loop")) == 3
+
+
+def test_an_evaluation_that_lacks_eval_mode_is_no_rollout():
+    (model, optimizer), slow = setup(), Slow(0.005)
+    model.append(slow)
+
+    def train():
+        for _ in range(2):
+            act(model, 20)
+            update(model, optimizer, X)
+
+    assert inside(traced(train)) == [UNFED] * 2

@@ -5,6 +5,7 @@ import pickle
 import queue
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -73,11 +74,12 @@ def test_batches_from_a_function(method):
     def train():
         for _ in range(3):
             update(model, optimizer, shards.next_batch() if method else get_batch())
+        assert pickle.loads(pickle.dumps(shards.next_batch)).__name__ == "next_batch"
 
     captured = traced(train)
     assert inside(captured) == [UNFED, STEP, STEP]
     assert min(span["duration_s"] for span in captured.named("dataloading")) >= 0.01
-    assert (get_batch, Shards.next_batch) == before and type(get_batch) is type(train)
+    assert (get_batch, Shards.next_batch) == before
 
 
 def test_a_function_that_fetches_ahead_and_for_evaluation_as_in_nanogpt():
@@ -92,7 +94,7 @@ def test_a_function_that_fetches_ahead_and_for_evaluation_as_in_nanogpt():
             batch = get_batch()
             loss.backward()
             optimizer.step()
-        assert pickle.loads(pickle.dumps(get_batch)).__code__ is get_batch.__code__
+        assert pickle.loads(pickle.dumps(get_batch)) is copy.deepcopy(get_batch) is get_batch
 
     validation = ("validation_loop", [("iteration", ["forward"])] * 2)
     ahead = ("iteration", ["forward", "dataloading", "backward", "optimizer_step"])
@@ -224,3 +226,71 @@ def test_one_row_of_packed_tokens_is_not_so_many_samples():
 
     captured = traced(train)
     assert (updates(captured, "tokens"), updates(captured, "samples")) == ([512] * 2, [None] * 2)
+
+
+@pytest.mark.parametrize("updates_a_batch", [1, 3])
+def test_a_timed_function_changes_neither_the_steps_nor_what_stays_alive(updates_a_batch):
+    (model, optimizer), teacher = setup(), setup()[0].eval()
+
+    def train():
+        first = None
+        for _ in range(4):
+            with torch.no_grad():
+                teacher(X)
+            batch = get_batch()
+            for _ in range(updates_a_batch):
+                output = model(batch)
+                output.sum().backward()
+                optimizer.step()
+                first = first or weakref.ref(output)
+        assert first() is None
+
+    captured = traced(train)
+    assert updates(captured) == list(range(4 * updates_a_batch))
+    assert len(captured.named("dataloading")) == 3 and not captured.named("validation_loop")
+
+
+def test_no_queue_is_a_source_of_batches_beside_a_loader():
+    (model, optimizer), features = setup(), queue.Queue()
+    batches = loader(5, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+    def train():
+        for _ in range(2):
+            for _, batch in zip(range(2), batches, strict=False):
+                update(model, optimizer, batch)
+                features.put(batch)
+                features.get_nowait()
+
+    captured = traced(train)
+    assert inside(captured) == [STEP] * 4
+    assert (updates(captured, "samples"), updates(captured, "epoch")) == ([8] * 4, [0, 0, 1, 1])
+
+
+def test_neither_new_gradients_nor_a_forward_that_changes_weights_is_an_update():
+    model = torch.nn.Embedding(4, 4, max_norm=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+
+    def train():
+        for _ in range(3):
+            for row in range(3):
+                model.zero_grad()
+                model(torch.tensor([row])).sum().backward()
+            optimizer.step()
+
+    assert updates(traced(train)) == [0, 1, 2]
+
+
+def test_an_optimizers_count_that_fits_no_save_is_not_believed():
+    @ot.instrument(run_id="one")
+    def unfreezes():
+        model, _ = setup()
+        for steps in (8, 2):
+            optimizer = torch.optim.Adam(model.parameters())
+            for batch in loader(steps):
+                update(model, optimizer, batch)
+        torch.save(optimizer.state_dict(), "saved.pt")
+
+    unfreezes()
+    ot.shutdown()
+    first_step, report = launch(6)
+    assert (first_step, repeated(report), len(report["notes"])) == (2, False, 1)

@@ -1,18 +1,16 @@
 """Hooks for batches that come from no loader: through a queue, or from the script's function."""
 
+import dis
 import functools
 import multiprocessing.queues
-import operator
 import queue
 import re
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import wrapt
 from torch import is_grad_enabled
 
 from otel_train.hooks.patching import Patches, is_users, safely, threads, timed, uncompiled
@@ -25,38 +23,35 @@ _NAMES = re.compile(
 )
 _MOST_QUEUES = 100
 
-_queues: dict[tuple[CodeType, int], bool] = {}
+Line = tuple[CodeType, int]
+
+_queues: dict[Line, bool] = {}
 """The lines that get batches from a queue, and whether the next one begins a pass."""
-_functions = ExitStack()
+_functions = Patches()
 
 
 def install(patches: Patches) -> None:
     for owner in (queue.Queue, multiprocessing.queues.Queue):
         patches.wrap(owner, "get", _queue_get)
-    patches.callback(_forget)
-
-
-def _forget() -> None:
-    _queues.clear()
-    _functions.close()
+    patches.callback(_queues.clear)
+    patches.callback(_functions.close)
 
 
 def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def get(source: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (machine := threads.machine) is None or machine.inside() is not None:
+        machine = threads.machine
+        line = machine and machine.inside() is None and safely(_users_line, sys._getframe(1))
+        if machine is None or not line:
             return original(source, *args, **kwargs)
-        caller = sys._getframe(1)
-        line = caller.f_code, caller.f_lineno
-        record = safely(_begin_get, machine, line)
+        record = safely(machine.begin_guessed_fetch) if line in _queues else None
         try:
             batch = original(source, *args, **kwargs)
         except BaseException as error:
             if record is not None:
-                safely(
-                    machine.end, record, StopIteration() if type(error) is queue.Empty else error
-                )
+                cause = StopIteration() if type(error) is queue.Empty else error
+                safely(machine.end_guessed_fetch, record, cause)
             raise
         safely(_end_get, machine, line, record, batch)
         return batch
@@ -64,66 +59,67 @@ def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
     return get
 
 
-def _begin_get(machine: LoopMachine, line: tuple[CodeType, int]) -> Record | None:
-    if line not in _queues:
-        return None
-    first, _queues[line] = _queues[line], False
-    return machine.begin_fetch(id(line[0]), first=first, grad=is_grad_enabled())
+def _users_line(caller: FrameType) -> Line | None:
+    if caller.f_code.co_name == "get_nowait" and caller.f_back is not None:
+        caller = caller.f_back
+    return (caller.f_code, caller.f_lineno) if _is_users(caller) else None
 
 
-def _end_get(
-    machine: LoopMachine, line: tuple[CodeType, int], record: Record | None, batch: Any
-) -> None:
+def _end_get(machine: LoopMachine, line: Line, record: Record | None, batch: Any) -> None:
     is_batch = count_samples(batch) is not None
-    if record is not None and is_batch:
-        machine.fetched(batch)
-        machine.end(record)
-    elif record is not None:
-        # A prefetching thread says so that it has no more.
-        _queues[line] = True
-        machine.end(record, StopIteration())
+    if record is not None:
+        if is_batch:
+            machine.fetched(batch, first=_queues[line])
+        # With anything else, a prefetching thread says that it has no more.
+        _queues[line] = not is_batch
+        machine.end_guessed_fetch(record, None if is_batch else StopIteration())
     elif is_batch and machine.awaits_batch() and len(_queues) < _MOST_QUEUES:
         # Queues carry many things, so a line counts only once it has brought a batch.
         _queues[line] = True
 
 
-def find_functions(machine: LoopMachine, frame: FrameType) -> None:
+def find_functions(frame: FrameType) -> None:
     """In the first update of a loop without a loader: time its functions like `get_batch`."""
     for caller, _ in traceback.walk_stack(frame):
-        names = [name for name in caller.f_code.co_names if _NAMES.fullmatch(name)]
-        if names and is_users(caller.f_globals.get("__name__") or ""):
-            values = {**caller.f_globals, **caller.f_locals}
-            classes = {type(values[name]) for name in values.keys() & _used_names(caller.f_code)}
-            for name in names:
-                for owner in (sys.modules.get(caller.f_globals["__name__"]), *classes):
-                    if type(getattr(owner, "__dict__", {}).get(name)) is FunctionType:
-                        _time_function(owner, name)
+        if not (_is_users(caller) and any(map(_NAMES.fullmatch, caller.f_code.co_names))):
+            continue
+        # Not its locals: to read those keeps them alive, with the step's tensors.
+        values = list(caller.f_globals.values())
+        classes = {each if issubclass(type(each), type) else type(each) for each in values}
+        for step in dis.get_instructions(caller.f_code):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                _time_function(sys.modules.get(caller.f_globals["__name__"]), step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _NAMES.fullmatch(step.argval):
+                for owner in classes:
+                    _time_function(owner, step.argval)
 
 
-def _used_names(code: CodeType) -> set[str]:
-    return {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
+def _is_users(frame: FrameType) -> bool:
+    return is_users(frame.f_globals.get("__name__") or "sys")
 
 
 def _time_function(owner: Any, name: str) -> None:
-    original = vars(owner)[name]
+    function = getattr(owner, "__dict__", {}).get(name) if _NAMES.fullmatch(name) else None
+    if type(function) is FunctionType and function.__globals__ is not globals():
+        _functions.wrap(owner, name, _fetching)
 
-    def begin(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-        # An evaluation often uses the same function, and is told by its calls of the model.
-        return (
-            machine.begin_fetch(id(original), first=False, grad=True) if is_grad_enabled() else None
-        )
 
-    def restore() -> None:
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, original)
+def _fetching(original: Callable[..., Any]) -> Callable[..., Any]:
+    # It names nothing but `_fetch`, as cloudpickle sends a script's function with all it names.
+    @functools.wraps(original)
+    @uncompiled
+    def fetch(*args: Any, **kwargs: Any) -> Any:
+        return _fetch(original, args, kwargs)
 
-    class Timed(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            # It is the user's function, which they may send to another process.
-            restore()
-            return operator.getitem, ((original,), 0)
+    return fetch
 
-    call = timed(lambda function, _, args, kwargs: function(*args, **kwargs), begin)
-    wrapper = Timed(original, call)
-    setattr(owner, name, wrapper)
-    _functions.callback(restore)
+
+def _begin_call(machine: LoopMachine, /, *_: Any) -> Record | None:
+    # An evaluation often uses the same function, and is told by its calls of the model.
+    return machine.begin_guessed_fetch() if is_grad_enabled() else None
+
+
+@functools.partial(timed, begin=_begin_call, end=LoopMachine.end_guessed_fetch)
+@uncompiled
+def _fetch(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)

@@ -85,7 +85,7 @@ def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Recor
 def _end_backward(machine: LoopMachine, record: Record, error: BaseException | None) -> None:
     machine.end(record, error)
     if error is None and machine.lacks_loader() and not compiled.is_running():
-        batches.find_functions(machine, sys._getframe())
+        batches.find_functions(sys._getframe())
     if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
         updates.watch(machine, module)
 

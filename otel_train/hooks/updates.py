@@ -10,7 +10,7 @@ from otel_train.record.machine import LoopMachine
 
 _MOST_WEIGHTS, _MOST_NUMBERS = 4, 64
 _SHARDED = ("_get_fsdp_state", "_fsdp_wrapped_module")
-"""FSDP itself swaps the weights and takes their gradients, also in the middle of an update."""
+"""FSDP itself swaps the weights, also in the middle of an update."""
 
 
 def watch(machine: LoopMachine, module: nn.Module) -> None:
@@ -31,4 +31,4 @@ def _state(weight: Any) -> tuple[Any, ...]:
     readable = type(weight) is nn.Parameter and weight.is_cpu and weight.layout is torch.strided
     numbers = weight.detach().reshape(-1)[:_MOST_NUMBERS].tolist() if readable else None
     # As text, so that NaN equals itself.
-    return weight._version, weight.grad is None, repr(numbers)
+    return weight._version, repr(numbers)

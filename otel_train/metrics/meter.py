@@ -140,7 +140,7 @@ class Meter:
         if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
             return
         if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
-            self._resource.attributes.setdefault(schema.FIRST_STEP_KNOWN, iteration.step_known)
+            self._resource.attributes.setdefault(schema.FIRST_STEP_SOURCE, iteration.step_source)
             self._jump_to(iteration.step)
         self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
         timed = iteration.timed and not self._warm_up

@@ -8,15 +8,15 @@ from otel_train import schema
 from otel_train.record.records import Record, now_ns
 from otel_train.sensors.checkpoints import size_of
 
-GAP_NS = 1_000_000_000
-"""Between two files, beyond the time taken so far: gathering the next one's state takes time."""
+GAP_NS = 500_000_000
+"""Between two files, beyond the time that the last took, for gathering the next one's state."""
 _MAX_FILES = 2000
 
 
 def may_go_on(checkpoint: Record) -> bool:
     """Whether a further file would still be part of it."""
     waited_ns = now_ns() - checkpoint.end_ns
-    in_time = waited_ns < GAP_NS + checkpoint.end_ns - checkpoint.start_ns
+    in_time = waited_ns < GAP_NS + checkpoint.end_ns - (checkpoint.file_ns or checkpoint.start_ns)
     return in_time and 0 < len(checkpoint.paths) < _MAX_FILES and checkpoint.failure is None
 
 

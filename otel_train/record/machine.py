@@ -83,10 +83,11 @@ class LoopMachine(LoopRules):
         return iteration.found and iteration.backwards == 1 and not iteration.fetched
 
     def awaits_batch(self) -> bool:
-        """Whether no work has begun on the next update."""
+        """Whether no loader feeds the training, and no work has begun on the next update."""
         self._notice_update()
         iteration = self.iteration
-        return iteration is None or iteration.updated or not (iteration.worked or iteration.fetched)
+        idle = iteration is None or iteration.updated or not (iteration.worked or iteration.fetched)
+        return idle and not self._has_loader
 
     # Events from the hooks. Loaders, modules and optimizers are known by their ids.
 
@@ -94,7 +95,6 @@ class LoopMachine(LoopRules):
         self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self.next_step
         self._updated = self._saw_forward = self._looped = False
         self._counts_epochs, self._sampling = True, rollouts.Sampling()
-        self._has_optimizer = False
         self.dormant = opens_loop and not (self._searches or self.recorder.tape.records)
 
     def hooks_off(self) -> None:
@@ -117,10 +117,27 @@ class LoopMachine(LoopRules):
             iteration.new_pass |= first and iteration.source == source
         return self._open_phase(schema.DATALOADING, auto=True) if inside is None else None
 
-    def fetched(self, batch: Any) -> None:
-        """The open fetch has returned this."""
+    def begin_guessed_fetch(self) -> Record | None:
+        """A function or a queue seems to bring a batch. That starts the next iteration sooner
+        than its forward would, but has no say in what is an iteration, or validation."""
+        if self.inside() is not None:
+            return None
+        self._notice_update()
+        self._paused.end_rollout()
+        self._paused.end()
+        if (iteration := self.iteration or self._start()).found and iteration.updated:
+            self._next(iteration)
+        return self._open_phase(schema.DATALOADING, auto=True)
+
+    def end_guessed_fetch(self, record: Record, error: BaseException | None) -> None:
+        record.void |= isinstance(error, StopIteration) and not record.shared
+        self._end(record, error)
+
+    def fetched(self, batch: Any, *, first: bool = False) -> None:
+        """The open fetch has returned this. A guessed one knows only now if it was the `first`."""
         if (iteration := self.iteration) is None:
             return
+        iteration.new_pass |= first
         if (count := values.count_packed_tokens(batch)) is not None:
             iteration.fetched_tokens += count
         elif (count := values.count_samples(batch)) is not None:
@@ -128,8 +145,11 @@ class LoopMachine(LoopRules):
 
     def loader_made(self) -> None:
         """If that follows a rollout, it hands out what was collected."""
-        if (iteration := self.iteration) is not None and self.inside() is None:
-            iteration.will_learn = iteration.rolled_out
+        if (iteration := self.iteration) is None or self.inside() is not None:
+            return
+        last = iteration.validation and iteration.validation.last
+        if not (last and last.source == iteration.source and not iteration.new_pass):
+            iteration.will_learn |= iteration.rolled_out
 
     def begin_forward(
         self,
@@ -162,7 +182,7 @@ class LoopMachine(LoopRules):
         calls = self._paused.count(module, builds_graph=builds_graph or learns, acts=acts)
         if learns:
             iteration.rolled_out = iteration.will_learn = False
-        enough = calls >= (rollouts.CALLS_ON_A_BATCH if iteration.fetched else rollouts.CALLS)
+        enough = rollouts.is_many(calls, self._paused.record, on_a_batch=iteration.fetched)
         if enough and (trained or not self._updates) and self._samples_to_learn():
             return self._open_rollout(iteration)
         return self._open_forward(iteration)
@@ -177,7 +197,7 @@ class LoopMachine(LoopRules):
         self._before_forward(module, evaluates=True, trained=True)
         if (iteration := self.iteration) is None or iteration.forward_by_hand:
             return None
-        if self._samples_to_learn():
+        if self._samples_to_learn(maybe_shown=not iteration.fetched):
             return self._open_rollout(iteration)
         return self._open_forward(iteration)
 
@@ -565,8 +585,11 @@ class LoopMachine(LoopRules):
 
     def end_checkpoint(self, *, patient: bool = False) -> None:
         """If `patient`, only when no further file can come. Any thread may call this."""
-        if not (patient and any(map(files.may_go_on, self.recorder.lingering.copy()))):
-            self.recorder.end_lingering()
+        recorder = self.recorder
+        if not patient or not (
+            recorder.holds or any(map(files.may_go_on, recorder.lingering.copy()))
+        ):
+            recorder.end_lingering()
 
     def end_program(self, error: BaseException | None = None) -> None:
         """Without an error, the user's open blocks are left for `interrupt`."""

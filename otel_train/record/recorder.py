@@ -116,7 +116,7 @@ class Recorder:
 
     def end_lingering(self) -> None:
         if (record := self.take_lingering()) is not None:
-            self.tape.put(record)
+            self.publish(record)
 
     @property
     def holds(self) -> bool:

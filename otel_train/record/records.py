@@ -77,6 +77,8 @@ class Record:
     """In a forward, the stretches between two calls of modules."""
     paths: tuple[str, ...] = ()
     """In a checkpoint that the hooks found, its local files or folders."""
+    file_ns: int = 0
+    """When the last of several began."""
 
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
@@ -154,8 +156,8 @@ class Iteration(Record):
     """Each function that was compiled again, with the guard that failed."""
     allocated_bytes: int | None = None
     """On the GPU, at its end."""
-    step_known: bool = False
-    """Its number does not only come from counting from 0 in this process."""
+    step_source: str = schema.FROM_ZERO
+    """In the first one, where its number comes from."""
 
     # What has happened in it so far, from which the machine tells where it ends.
     found: bool = False

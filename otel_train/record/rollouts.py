@@ -10,20 +10,34 @@ MOST_UPDATES = 8
 """Between two rollouts, in a loop that did not begin with one."""
 
 
+def is_many(calls: int, forward: Record | None, *, on_a_batch: bool) -> bool:
+    """Whether that many calls without gradients, which `forward` has joined, look like one."""
+    if calls < (CALLS_ON_A_BATCH if on_a_batch else CALLS) or forward is None:
+        return False
+    if on_a_batch or forward.name is schema.ROLLOUT:
+        return True
+    # An environment answers between the calls. An evaluation that lacks `eval()` only calls.
+    between_ns = sum(gap.end_ns - gap.start_ns for gap in forward.gaps)
+    return len(forward.gaps) >= CALLS - 1 and 2 * between_ns > forward.end_ns - forward.start_ns
+
+
 class Sampling:
     def __init__(self) -> None:
         self.by_hand = False
         """The user places the rollouts, so we look for none."""
         self._first: Record | None = None
-        self._updates, self._is_rollout = 0, True
+        self._updates, self._recent = 0, True
 
-    def is_rollout(self, updates: int) -> bool:
-        """The model samples, after that many updates. It may still turn out to validate."""
+    def is_rollout(self, updates: int, *, maybe_shown: bool) -> bool:
+        """The model samples, after that many updates. It may still turn out to validate.
+
+        Many scripts show a text every n steps, from step 0. So if it is `maybe_shown`, to have
+        begun with one proves nothing.
+        """
         if updates != self._updates:
-            began_so = self._first is not None and self._first.name is schema.ROLLOUT
-            self._is_rollout = began_so or updates - self._updates <= MOST_UPDATES
-            self._updates = updates
-        return self._is_rollout and not self.by_hand
+            self._updates, self._recent = updates, updates - self._updates <= MOST_UPDATES
+        began_so = self._first is not None and self._first.name is schema.ROLLOUT
+        return (self._recent or (began_so and not maybe_shown)) and not self.by_hand
 
     def note(self, rollout: Record, updates: int) -> None:
         if not updates:

@@ -36,7 +36,7 @@ class LoopRules(LoopState):
     _counts_epochs = True
     """False while a trainer says which epoch it is in."""
     _updated = _saw_forward = False
-    _has_optimizer = False
+    _has_optimizer = _has_loader = False
     _sampling: Sampling
     _weights_moved: Callable[[], bool] | None = None
     """Whether they have changed since the last backward pass, while no optimizer is known."""
@@ -93,6 +93,8 @@ class LoopRules(LoopState):
     ) -> None:
         self._saw_forward = True
         self._notice_update()
+        # A forward may change weights too, as an embedding with `max_norm` does.
+        self._weights_moved = None
         iteration = self.iteration or self._start()
         if iteration.stepped and not iteration.stepped.end_ns:
             pass  # The optimizer calls its closure.
@@ -118,6 +120,7 @@ class LoopRules(LoopState):
         self._trains()
         iteration = self.iteration or iteration
         iteration.worked, iteration.forward_by_hand = True, False
+        self._has_loader |= iteration.fetched
         iteration.rolled_out = iteration.will_learn = False
         if iteration.found and iteration.backwards >= MAX_BACKWARDS:
             warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
@@ -259,8 +262,9 @@ class LoopRules(LoopState):
 
     # What is a rollout
 
-    def _samples_to_learn(self) -> bool:
-        return not self._validates_by_hand() and self._sampling.is_rollout(self._updates)
+    def _samples_to_learn(self, *, maybe_shown: bool = False) -> bool:
+        is_rollout = self._sampling.is_rollout(self._updates, maybe_shown=maybe_shown)
+        return is_rollout and not self._validates_by_hand()
 
     def _before_rollout(self) -> None:
         """One begins that is surely no validation, unless the user says so."""
@@ -282,13 +286,13 @@ class LoopRules(LoopState):
         return record
 
     def _fetch_experience(self, iteration: Iteration, source: int | None) -> None:
-        """After a rollout, a loader brings what was collected, more prompts, or validation."""
-        iteration.rolled_out = iteration.will_learn = False
-        self._trains()
-        if (outer := self.iteration) is not None and outer.decided and source is not None:
-            if source != outer.source:
-                outer.fetched_samples = None
-            self._start()
+        """After a rollout, a loader brings what was collected, more prompts, or validation. What
+        is done with this batch decides for both."""
+        iteration.rolled_out = iteration.will_learn = iteration.worked = False
+        if source not in (None, iteration.source):
+            iteration.source = iteration.fetched_samples = None
+        if len(self.recorder.held) > MAX_HELD:
+            self._trains()
 
     # What is training, what is validation, and what is an epoch
 

@@ -9,7 +9,15 @@ from otel_train.record import files, traces
 from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
-from otel_train.record.records import Failure, Iteration, Loop, Record, TraceWindow, Validation
+from otel_train.record.records import (
+    Failure,
+    Iteration,
+    Loop,
+    Record,
+    TraceWindow,
+    Validation,
+    now_ns,
+)
 from otel_train.settings import Settings
 
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
@@ -118,9 +126,10 @@ class LoopState:
         if (last := self.recorder.take_lingering()) is None:
             return None
         if not files.belongs(last, name, attributes):
-            self.recorder.tape.put(last)
+            self.recorder.publish(last)
             return None
         last.paths += (files.local_path(attributes) or "",)
+        last.file_ns = now_ns()
         self.recorder.resume(last)
         return last
 
@@ -214,7 +223,7 @@ class LoopState:
             self.recorder.pause(record)
             if record.name in CHECKPOINTS:
                 files.note_size(record)
-            if record.paths and not (record.void or self.recorder.holds) and failure is None:
+            if record.paths and not record.void and failure is None:
                 self.recorder.lingering.append(record)
             elif not record.void:
                 self.recorder.publish(record)
@@ -287,7 +296,8 @@ class LoopState:
         if not self._updates:
             # An optimizer does not count the steps that a scaler has skipped.
             agreed = len({*self._loaded_steps.values()} - {None}) == 1 and not iteration.scaled
-            iteration.step_known = self._step_given or agreed
+            counted = schema.FROM_OPTIMIZER if agreed else schema.FROM_ZERO
+            iteration.step_source = schema.GIVEN if self._step_given else counted
         self._updates += 1
         if self._step_was_set:
             self._step_was_set = False

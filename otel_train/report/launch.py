@@ -9,19 +9,17 @@ from otel_train import schema
 from otel_train.diagnose import goodput, rows
 from otel_train.diagnose.alarms import Alarm
 from otel_train.diagnose.deaths import RankFailure
-from otel_train.diagnose.progress import FINISHED, IDLE, Progress
+from otel_train.diagnose.progress import Progress
 from otel_train.diagnose.table import StepTable
 from otel_train.diagnose.timings import Ranks
-from otel_train.report import spool
+from otel_train.report import resumes, spool
 from otel_train.report.collect import MOST_RANKS, RankInput
 from otel_train.report.spool import SpooledRows
 
 CELLS, LEAST_COLUMNS = 1 << 18, 128
 """The size of a run's tables together."""
-_UNPLACED = (
-    "A later launch does not know at which step it resumed, so none of the steps before it count "
-    "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
-)
+BLOCKS = 4
+"""A table takes its steps in blocks, of which this many fill its columns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,25 +47,12 @@ def assemble(
     for number, launch_id in reversed(list(enumerate(by_launch))):
         inputs = sorted(in_order[number], key=lambda each: each.rank)
         launches.append(_launch(launch_id, inputs, cells, resumed_at, offsets_s))
-        if not number or _knows_its_step(inputs, in_order[:number]):
+        if not number or resumes.knows_its_step(inputs, in_order[:number]):
             resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
         else:
             unplaced = True
-    notes += [_UNPLACED] if unplaced else []
+    notes += [resumes.UNPLACED] if unplaced else []
     return launches[::-1]
-
-
-def _knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> bool:
-    """One that only counts from 0 has begun anew, if the job died and nothing was kept of it."""
-    if not any(each.resource.get(schema.FIRST_STEP_KNOWN) is False for each in inputs):
-        return True
-    died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
-    saved = any(_has(launch, schema.CHECKPOINT_SAVE) for launch in earlier)
-    return died and not saved and not _has(inputs, schema.CHECKPOINT_LOAD)
-
-
-def _has(inputs: list[RankInput], column: str) -> bool:
-    return any(column in rows.known_columns(*each.rows.columns) for each in inputs if each.rows)
 
 
 def _launch(
@@ -77,22 +62,42 @@ def _launch(
     resumed_at: float,
     offsets_s: dict[str, float],
 ) -> Launch:
-    spooled = [each.rows for each in inputs if each.rows]
-    names = rows.known_columns(rows.STARTUP, *set().union(*(each.columns for each in spooled)))
-    recorded_from = min(_first_step(each, names) for each in spooled)
-    first_step = min(recorded_from, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs))
+    columns, names = table_columns(cells, len(inputs)), _names(inputs)
+    table = empty_table(inputs, columns, resumed_at)
+    for places, block in spool.blocks(_spooled(inputs), names, columns // BLOCKS):
+        table.add(places, block, names)
+    return completed(launch_id, inputs, table, offsets_s)
+
+
+def table_columns(cells: int, ranks: int) -> int:
+    return max(cells // ranks, LEAST_COLUMNS)
+
+
+def empty_table(inputs: list[RankInput], columns: int, resumed_at: float = np.inf) -> StepTable:
+    """Take a launch's ranks in ascending order."""
+    first_step, recorded_from = _first_steps(inputs)
     warm_up_steps = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
+    return StepTable(
+        _ranks(inputs), columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at
+    )
+
+
+def _ranks(inputs: list[RankInput]) -> Ranks:
     stages = np.array([each.setting(schema.PIPELINE_STAGE, 0) for each in inputs])
     hosts = [each.host for each in inputs]
     told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
-    ranks = Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
-    columns = max(cells // len(inputs), LEAST_COLUMNS)
-    table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at)
-    table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
-    for places, block in spool.blocks(spooled, names, columns // 4):
-        table.add(places, block, names)
+    return Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
 
-    rest = np.hstack([each.rest(names) for each in spooled])
+
+def completed(
+    launch_id: str, inputs: list[RankInput], table: StepTable, offsets_s: dict[str, float]
+) -> Launch:
+    """Take a table that has all steps of these ranks, and add to it what has followed them."""
+    spooled, names = _spooled(inputs), _names(inputs)
+    # A rank may learn its place in the layout after its first steps.
+    table.ranks = _ranks(inputs)
+    table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
+    rest = spool.rests(spooled, names)
     for place, (each, kept) in enumerate(zip(inputs, spooled, strict=True)):
         born_ns = each.setting(schema.PROCESS_START, 0)
         born_ns = born_ns if 0 < born_ns < kept.start_ns else kept.start_ns
@@ -107,7 +112,7 @@ def _launch(
     progress = {each.rank: _progress(each, last, offsets_s[each.host]) for each, last in last_steps}
     alarms = [alarm for each in inputs for alarm in each.alarms.values()]
     failures = [each.failure for each in inputs if each.failure]
-    time = goodput.launch_time(table, first_step)
+    time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
     return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
 
@@ -127,5 +132,16 @@ def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
     )
 
 
-def _first_step(spooled: SpooledRows, names: list[str]) -> int:
-    return next((int(piece[1, 0]) for piece in spooled.read(names) if piece.size), 2**53)
+def _spooled(inputs: list[RankInput]) -> list[SpooledRows]:
+    return [each.rows for each in inputs if each.rows]
+
+
+def _names(inputs: list[RankInput]) -> list[str]:
+    columns = set().union(*(each.columns for each in _spooled(inputs)))
+    return rows.known_columns(rows.STARTUP, *columns)
+
+
+def _first_steps(inputs: list[RankInput]) -> tuple[int, int]:
+    """Return the launch's first step, and the first that the input still has."""
+    recorded = min(each.first_step for each in _spooled(inputs))
+    return min(recorded, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs)), recorded

@@ -11,7 +11,7 @@ import pytest
 from tests import jobs
 from tests.frameworks.reading import updates
 from tests.frameworks.test_runner import LOOP, RUN, forked, run, runs
-from tests.receiver import eventually, free_port
+from tests.receiver import free_port
 
 BIN = Path(sys.executable).parent
 SAYS = "import sys; print(sys.argv[1:]); sys.exit(3)"
@@ -65,12 +65,31 @@ def test_a_launchers_local_rank_is_passed_on(words):
     assert command("otel-train", *words, "job.py", "x").stdout == f"['{flag}', 'x']\n"
 
 
-def test_a_signal_reaches_the_command():
-    program("job.sh", "/bin/sh", "trap 'exit 7' TERM; touch ready; while :; do sleep 0.1; done")
-    with subprocess.Popen(["otel-train", "run", "./job.sh"]) as process:
-        eventually(Path("ready").exists)
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 7
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_command_once(send):
+    Path("job.py").write_text(
+        "import pathlib, signal, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print('got', flush=True))\n"
+        "print('ready', flush=True)\n"
+        "time.sleep(100)"
+    )
+    words = ["otel-train", "run", "python", "-u", "job.py"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+        assert job.stdout.readline() == "ready\n"
+        send(job.pid, signal.SIGUSR1)
+        assert job.stdout.readline() == "got\n"
+        # This is passed on only after the first has been.
+        job.terminate()
+        assert (job.stdout.read(), job.wait(30)) == ("", -signal.SIGTERM)
+
+
+def test_a_command_of_another_python_runs_in_that_and_a_bare_script_in_the_shell(tmp_path):
+    program("bin/python9", "/bin/sh", "echo another Python")
+    program("tool", tmp_path / "bin/python9", "print('ours')")
+    Path("bare").write_text("echo a shell")
+    Path("bare").chmod(0o755)
+    assert command("otel-train", "run", "./tool").stdout == "another Python\n"
+    assert command("otel-train", "run", "./bare").stdout == "a shell\n"
 
 
 def test_a_subprocess_keeps_its_own_sitecustomize_and_path(monkeypatch, tmp_path):
@@ -108,11 +127,12 @@ def test_validation_before_the_first_update_is_kept():
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "sys.exit(2)", "1 / 0"])
 def test_a_subprocess_in_another_folder_is_traced_and_judged_at_the_end(ending):
-    Path("sub").mkdir()
-    Path("sub/worker.py").write_text(f"{LOOP}train()\n{ending}")
+    Path("otel-train-demo").mkdir()
+    Path("otel-train-demo/worker.py").write_text(f"{LOOP}train()\n{ending}")
+    words = [str(Path("otel-train-demo/worker.py").absolute())] if ending else ["-m", "worker"]
     done = jobs.script(
         "import subprocess, sys, torch\n"
-        "subprocess.run([sys.executable, '-m', 'worker'], cwd='sub')",
+        f"subprocess.run([sys.executable, *{words}], cwd='otel-train-demo')",
         launcher=RUN,
     )
     [folder] = runs()

@@ -83,7 +83,7 @@ def _script(target: str) -> str | None:
     if os.path.isfile(target):
         interpreter = _interpreter(target)
         is_program = interpreter or os.access(target, os.X_OK) or target.endswith(".sh")
-        is_python = "python" in interpreter or target.endswith((".py", ".pyz", ".zip"))
+        is_python = target.endswith((".py", ".pyz", ".zip")) or _is_this_python(interpreter)
         return target if is_python or not is_program else None
     if on_path is None:
         raise FileNotFoundError(f"{target!r} is neither a file nor a command on PATH")
@@ -98,7 +98,7 @@ def _interpreter(path: str) -> str:
 
 def _is_this_python(command: str) -> bool:
     # The Pythons of all virtual environments are links to one file, so the folder counts too.
-    path = shutil.which(command) if command else None
+    path = shutil.which(command.removeprefix("/usr/bin/env ")) if command else None
     if path is None or os.path.dirname(os.path.abspath(path)) != os.path.dirname(sys.executable):
         return False
     return os.path.samefile(path, sys.executable)

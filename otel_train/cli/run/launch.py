@@ -20,10 +20,13 @@ MOST_BYTES = 200 << 20
 """A larger run takes too long to read while the job's machines are still held."""
 
 _hurried = False
+_owner: tuple[int, Path] | None = None
+"""The process that has the last word, and the file in which the others note their runs."""
 
 
 def begin() -> None:
     """Follow the Python processes that this one starts. The outermost call has the last word."""
+    global _owner
     if _RUNS in os.environ:
         join()
         return
@@ -34,7 +37,8 @@ def begin() -> None:
     os.environ[_RUNS] = str(runs)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     # Before any run begins, so that it is called after they have ended.
-    atexit.register(_conclude, runs, os.getpid())
+    _owner = os.getpid(), runs
+    atexit.register(conclude)
 
 
 def join() -> None:
@@ -67,8 +71,9 @@ def hurry() -> None:
 
 
 @contained("the verdict")
-def _conclude(runs: Path, pid: int) -> None:
-    if os.getpid() != pid or not runs.exists():
+def conclude() -> None:
+    """Print the verdict and the folder of each run."""
+    if _owner is None or os.getpid() != _owner[0] or not (runs := _owner[1]).exists():
         return
     noted = [json.loads(line) for line in runs.read_text(encoding="utf-8").splitlines()]
     runs.unlink()

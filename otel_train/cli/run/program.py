@@ -1,40 +1,82 @@
 """Runs a command that is no script for this Python, as a child that gets our signals."""
 
+import contextlib
+import errno
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
+from collections import deque
 
 from otel_train.cli.run import launch
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_POLL_S = 0.05
 
 
 def run_program(command: list[str]) -> int:
-    """Return its exit status, as a shell would."""
-    child = subprocess.Popen(command, close_fds=False)
-
-    def pass_on(number: int, frame: object) -> None:
-        if number in (signal.SIGINT, signal.SIGTERM):
-            launch.hurry()
-        # A terminal sends these to the child too, and many programs take a second one as "kill".
-        if signal.Signals(number).name not in _FROM_THE_KEYBOARD or not _has_the_keyboard():
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    status = child.wait()
-    for number, handler in before.items():
-        signal.signal(number, handler)
+    """Return its exit status, or die of the signal that it has died of."""
+    numbers = [getattr(signal, name) for name in _PASSED_ON]
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    witness, received = _Witness(numbers), deque[int]()
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        child = _start(command)
+        while (status := child.poll()) is None:
+            time.sleep(_POLL_S)
+            # Many programs take a second signal as "stop at once".
+            if received and not witness.also_got(number := received.popleft()):
+                child.send_signal(number)
+    finally:
+        witness.close()
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if status == 0 and not launch.has_runs():
         print("otel-train: nothing was traced: no process trained with torch", file=sys.stderr)
+    if -status in (signal.SIGINT, signal.SIGTERM):
+        launch.hurry()
+        launch.conclude()
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
     return status if status >= 0 else 128 - status
 
 
-def _has_the_keyboard() -> bool:
+def _start(command: list[str]) -> "subprocess.Popen[bytes]":
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        # As a shell does with a script that has no `#!` line.
+        return subprocess.Popen(["/bin/sh", *command], close_fds=False)
+
+
+class _Witness:
+    """An idle child. If a signal has reached it too, that went to the command as well: from a
+    terminal, or from a scheduler that signals all of a job's processes."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        self._line, theirs = multiprocessing.Pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        self._pid = os.fork()
+        if not self._pid:
+            self._line.close()
+            with contextlib.suppress(EOFError, OSError):
+                while number := theirs.recv():
+                    time.sleep(_POLL_S)
+                    theirs.send(number in signal.sigpending() and signal.sigwait([number]))
+            os._exit(0)
+        theirs.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def also_got(self, number: int) -> bool:
+        with contextlib.suppress(EOFError, OSError):
+            self._line.send(number)
+            return bool(self._line.recv())
         return False
+
+    def close(self) -> None:
+        self._line.close()
+        os.waitpid(self._pid, 0)

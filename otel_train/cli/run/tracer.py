@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from otel_train.hooks.install import Lease
 
 _NOT_FOLLOWED = re.compile(
-    r"-c from multiprocessing\.|\S*/(torch/_inductor|ray/_private)/|(-m |\S*/)otel[-_]train\b(?!/)"
+    r"-c from multiprocessing\.|\S*/(torch/_inductor|ray/_private)/|(-m |\S*/)otel[-_]train$"
 )
 """Command lines of helpers, of ranks that are traced in another way, and our own."""
 
