@@ -15,6 +15,8 @@ from otel_train.report import setups
 from otel_train.report.summary import RunReport
 
 STANDARD_ERRORS = 4.0
+LIKELY_ERRORS, LARGE_SHARE = 1.5, 1 / 3
+"""Once a regression is sure, a phase that has much of it needs less proof. One stall has 1."""
 TOLERANCE = 5.0
 """Percent more time for the same work."""
 
@@ -70,10 +72,14 @@ def compare(run: RunReport, base: RunReport, tolerance: float = TOLERANCE) -> Co
     enough = min(table.timed_steps, earlier.timed_steps) >= episodes.MIN_STEPS
     speed = _speed(run, base) if enough and table.step_s > 0 < earlier.step_s else None
     work = _work(run, base, speed) if speed else 1.0
+    noise = 100 * STANDARD_ERRORS * math.hypot(_error(run), _error(base)) if speed else 0.0
+    regressed = speed is not None and speed.slower_percent > max(tolerance, noise)
+    large_s = LARGE_SHARE * (table.step_s - earlier.step_s * work) if regressed else math.inf
     smallest_s, phases = episodes.smallest_excess(earlier.step_s * work), {}
     for phase in (p for p in schema.STEP_PHASES if p in table.means or p in earlier.means):
         (before, base_error, _), (after, error, rank) = earlier.level(phase), table.level(phase)
-        least = max(smallest_s, STANDARD_ERRORS * math.hypot(base_error * work, error))
+        errors = LIKELY_ERRORS if after - before * work >= large_s else STANDARD_ERRORS
+        least = max(smallest_s, errors * math.hypot(base_error * work, error))
         phases[phase] = Change(before, after, rank, enough and abs(after - before * work) >= least)
     added_s = {p: each.after - each.before * work for p, each in phases.items() if each.significant}
     slower = sorted((p for p in added_s if added_s[p] > 0), key=lambda p: -added_s[p])
@@ -84,8 +90,7 @@ def compare(run: RunReport, base: RunReport, tolerance: float = TOLERANCE) -> Co
         doubt = f"Too few steps to compare with run {base.run.id}."
     else:
         verdict = _verdict(run, base, speed, work, added_s)
-        noise = 100 * STANDARD_ERRORS * math.hypot(_error(run), _error(base))
-        if speed.slower_percent > max(tolerance, noise):
+        if regressed:
             regression = _regression(run, base, speed, verdict, slower, code)
         elif speed.slower_percent > tolerance:
             doubt = f"{_headline(base, speed)} But the steps vary too much to be sure; run more."

@@ -237,3 +237,13 @@ def test_the_documented_recipe_passes_ten_equal_runs_and_fails_a_tenth_more(comm
         command("report slow --baseline main --json")[1]["baseline"]["code"][0]["function"]
         == "augment"
     )
+
+
+def test_an_uneven_phase_that_has_most_of_a_regression_is_named(command):
+    for run_id, seconds in (("main", 0.1), ("new", 0.14)):
+        job = Job.healthy(1, 100)
+        # As with two loader workers that deliver together: a wait, and then a step without.
+        job.work["dataloading"][:, ::2] += seconds
+        job.work["backward"][:, 1::2] += 0.1
+        write_journals(Path("otel_runs", run_id), ranks_of(job, **{"train.run.id": run_id}))
+    assert command("report new --baseline main --json")[1]["findings"][0]["phase"] == "dataloading"
