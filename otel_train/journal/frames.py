@@ -4,9 +4,9 @@ import contextlib
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import zstandard
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -86,37 +86,50 @@ def unpack(
 
     `on_damage` gets the size of each stretch that was passed over, and whether it ends the file.
     """
-    decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARIES[version])
+    return Unpacker(version).opened(packed_frames(file, on_damage, version), on_damage, heads=heads)
 
-    def opened(body: bytes, *fields: Any) -> Frame:
-        frame = Frame(b"", *fields)
-        with contextlib.suppress(zstandard.ZstdError):
-            if zstandard.frame_content_size(body) <= MAX_BYTES:
-                end = frame.head if heads and frame.head else None
-                return Frame(decompressor.decompress(body)[:end], *fields)
-        on_damage(len(body), False)
-        return frame._replace(count=0)
 
-    held: list[Frame] = []
-    for frame in _packed_frames(file, on_damage, _FIELDS[version]):
-        # After a gap, the frame that repeats the held ones may be among the lost.
-        if held and frame.first != held[-1].first + held[-1].count:
-            yield from (opened(*each) for each in held)
+class Unpacker:
+    """Opens the frames of one format. For one thread at a time."""
+
+    def __init__(self, version: int = VERSION) -> None:
+        self._decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARIES[version])
+
+    def opened(
+        self, packed: Iterable[Frame], on_damage: Callable[[int, bool], None], *, heads: bool
+    ) -> Iterator[Frame]:
+        """Take frames from `packed_frames`, and yield them as `unpack` does."""
+        held: list[Frame] = []
+        for frame in packed:
+            # After a gap, the frame that repeats the held ones may be among the lost.
+            if held and frame.first != held[-1].end:
+                yield from (self._open(each, on_damage, heads) for each in held)
+                held.clear()
+            if heads and frame.interim:
+                held.append(frame)
+                continue
+            yield from (Frame(b"", each.first, each.count, each.dropped) for each in held)
             held.clear()
-        if heads and frame.interim:
-            held.append(frame)
-            continue
-        yield from (Frame(b"", each.first, each.count, each.dropped) for each in held)
-        held.clear()
-        yield opened(*frame)
-    yield from (opened(*frame) for frame in held)
+            yield self._open(frame, on_damage, heads)
+        yield from (self._open(each, on_damage, heads) for each in held)
+
+    def _open(self, frame: Frame, on_damage: Callable[[int, bool], None], heads: bool) -> Frame:
+        with contextlib.suppress(zstandard.ZstdError):
+            if zstandard.frame_content_size(frame.payload) <= MAX_BYTES:
+                end = frame.head if heads and frame.head else None
+                return Frame(self._decompressor.decompress(frame.payload)[:end], *frame[1:])
+        on_damage(len(frame.payload), False)
+        return frame._replace(payload=b"", count=0)
 
 
-def _packed_frames(
-    file: BinaryIO, on_damage: Callable[[int, bool], None], fields: struct.Struct
+def packed_frames(
+    file: BinaryIO, on_damage: Callable[[int, bool], None], version: int, start: int = 0
 ) -> Iterator[Frame]:
+    """Yield the sound frames from byte `start` on, still compressed. At each, `file` stands at
+    that frame's end."""
+    fields = _FIELDS[version]
     size, header_bytes = file.seek(0, os.SEEK_END), _CHECKSUM.size + fields.size
-    offset = sound_until = file.seek(0)
+    offset = sound_until = file.seek(start)
     while offset + header_bytes <= size and len(header := file.read(header_bytes)) == header_bytes:
         magic, checksum = _CHECKSUM.unpack_from(header)
         first, count, dropped, length, *more = fields.unpack_from(header, _CHECKSUM.size)

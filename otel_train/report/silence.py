@@ -19,7 +19,7 @@ _POLL_S = 0.25
 
 def mark_ended(inputs: list[RankInput]) -> None:
     """Take the ranks of a launch that another has followed."""
-    for each in _open(inputs):
+    for each in expected(inputs):
         each.silent = True
 
 
@@ -27,34 +27,49 @@ def mark_silent(launch_id: str, inputs: list[RankInput], growth: Growth | None) 
     """Take the ranks of the last launch. Where no clock can be trusted, watch the input."""
     a_peer_failed = any(each.state == FAILED for each in inputs)
     watch_s, doubted = 0.0, []
-    for each in _open(inputs):
+    for each in expected(inputs):
         each.exists = processes.exists(each.setting(schema.PROCESS_PID, -1), each.mark or "")
         # Each of the two clocks may be wrong: the rank's, and the disk's.
         ages_s = [(growth.began_s if growth else time.time()) - each.written_ns / 1e9]
         ages_s += [growth.age_s((launch_id, each.rank))] if growth else []
-        fresh = min(ages_s) >= -AHEAD_S and max(ages_s) <= SILENT_S
-        if fresh and (each.exists or (each.exists is None and not a_peer_failed)):
-            continue
-        doubted.append(each)
-        if each.exists is False:
-            # A Collector may not have written the rank's last words yet.
-            late = not (growth and growth.only_journals)
-            watch_s = max(watch_s, late * min(SILENT_S - ages_s[0], SILENT_S))
-        elif min(ages_s) <= (SILENT_S if each.exists else LONG_AGO_S):
-            watch_s = SILENT_S
-        elif not each.exists and min(ages_s) <= WORST_CLOCK_S:
-            watch_s = max(watch_s, GLANCE_S)  # Our own clock may be the wrong one.
+        late = not (growth and growth.only_journals)
+        if (its_s := doubt_s(each, ages_s, a_peer_failed=a_peer_failed, late=late)) is not None:
+            doubted.append(each)
+            watch_s = max(watch_s, its_s)
     writing = _watch(launch_id, {each.rank for each in doubted}, growth, watch_s)
     for each in doubted:
         each.silent = each.rank not in writing
+    read_stacks(inputs)
+
+
+def doubt_s(
+    each: RankInput, ages_s: list[float], *, a_peer_failed: bool, late: bool = False
+) -> float | None:
+    """Return how long to wait for a rank to write, or None if it surely lives. `ages_s` are those
+    of its last words, first by its own clock. `late` input comes through a Collector."""
+    fresh = min(ages_s) >= -AHEAD_S and max(ages_s) <= SILENT_S
+    if fresh and (each.exists or (each.exists is None and not a_peer_failed)):
+        return None
+    if each.exists is False:
+        # A Collector may not have written the rank's last words yet.
+        return late * min(SILENT_S - ages_s[0], SILENT_S)
+    if min(ages_s) <= (SILENT_S if each.exists else LONG_AGO_S):
+        return SILENT_S
+    if not each.exists and min(ages_s) <= WORST_CLOCK_S:
+        return GLANCE_S  # Our own clock may be the wrong one.
+    return 0.0
+
+
+def read_stacks(inputs: list[RankInput]) -> None:
+    """Look from outside at a few ranks of this machine that should have spoken, and have not."""
     if not any(each.alarms for each in inputs):
         inputs = [each for each in inputs if each.silent]
     for each in [each for each in inputs if each.exists and not each.alarms][:MOST_STACKS]:
         each.stack = processes.stack_of(each.setting(schema.PROCESS_PID, -1))
 
 
-def _open(inputs: list[RankInput]) -> list[RankInput]:
-    """A single process gives no signs of life between its loops."""
+def expected(inputs: list[RankInput]) -> list[RankInput]:
+    """Return the ranks that must go on writing. A single process does not between its loops."""
     with_peers = inputs[0].setting(schema.WORLD_SIZE, 1) > 1
     return [each for each in inputs if each.state == RUNNING or (each.state == IDLE and with_peers)]
 

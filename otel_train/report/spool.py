@@ -1,6 +1,7 @@
 """Keeps the ranks' rows in a temporary file: they come by rank, and are needed by step."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO
 
@@ -59,12 +60,10 @@ class SpooledRows:
             next_row = max(next_row, first_row + piece.shape[1])
             yield piece[:, seen:][:, piece[1, seen:] >= 0]
 
-    def rest(self, names: list[str]) -> Floats:
-        """Return the row of the time since the last step."""
-        last = self.latest.data[-rows.row_bytes(self.latest.columns) :]
-        unpacked = rows.unpack(self.latest.columns, last, names)
-        unpacked[1] = rows.NO_STEP
-        return unpacked
+    @property
+    def first_step(self) -> int:
+        """Of the first row that came; without one, more than any step."""
+        return next((int(piece[1, 0]) for piece in self.read([]) if piece.size), 2**53)
 
     def _write(self) -> None:
         if self._buffer:
@@ -72,6 +71,19 @@ class SpooledRows:
             self._pieces.append((self._first_row, self._columns, place, len(self._buffer)))
             self._file.write(self._buffer)
             self._buffer = bytearray()
+
+
+def rests(ranks: list[SpooledRows], names: list[str]) -> Floats:
+    """Return each rank's row of the time since its last step."""
+    places: dict[str, list[int]] = defaultdict(list)
+    for place, each in enumerate(ranks):
+        places[each.latest.columns].append(place)
+    unpacked = np.empty((2 + len(names), len(ranks)))
+    for columns, alike in places.items():
+        data = b"".join(ranks[place].latest.data[-rows.row_bytes(columns) :] for place in alike)
+        unpacked[:, alike] = rows.unpack(columns, data, names)
+    unpacked[1] = rows.NO_STEP
+    return unpacked
 
 
 def blocks(ranks: list[SpooledRows], names: list[str], steps: int) -> Iterator[tuple[Ints, Floats]]:

@@ -1,6 +1,7 @@
 """Everything that the report says about a run, whatever form it is then shown in."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from otel_train.diagnose import goodput, wording
@@ -9,6 +10,7 @@ from otel_train.diagnose.deaths import Ending
 from otel_train.diagnose.diagnosis import Diagnosis, diagnose
 from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.hangs import find_hangs
+from otel_train.diagnose.table import StepTable
 from otel_train.report.launch import Launch
 from otel_train.report.overview import Overview
 from otel_train.report.phases import PhaseTable
@@ -18,7 +20,8 @@ from otel_train.report.run import Run
 class RunReport:
     """Each launch is diagnosed by itself, as a rank may be another machine in the next one."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, diagnose: Callable[[StepTable], Diagnosis] = diagnose) -> None:
+        """Whoever reports again and again can give a `diagnose` that remembers its answers."""
         self.run, launches = run, run.launches
         self.world_size = launches[-1].world_size
         self.iterations = sum(launch.table.steps for launch in launches)

@@ -1,0 +1,109 @@
+"""Refreshes the view until it is interrupted, or prints it once."""
+
+import contextlib
+import io
+import math
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from otel_train.cli.watch import view
+from otel_train.cli.watch.status import Status, status_of
+from otel_train.diagnose.progress import SILENT_S
+from otel_train.journal.segments import Unreadable
+from otel_train.report.follow.run import Follower
+from otel_train.report.terminal import printable
+
+REFRESH_S = 2.0
+PLAIN_EVERY_S = 60.0
+"""Without a terminal, a view is printed this often, and whenever the state or verdict changes."""
+_ONCE_POLL_S, _ONCE_PATIENCE_S = 0.25, 2 * SILENT_S
+
+
+def watch(path: Path, once: bool) -> int:
+    """Follow the newest run at `path`, which need not exist yet, until Ctrl-C.
+
+    Raises Unreadable if `path` is a file other than a journal, or if `once` finds no run.
+    """
+    if path.is_file() and path.suffix != ".journal":
+        raise Unreadable(f"{path} is a file, and watch follows journals. Try otel-train report.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A login shell's locale may be ASCII, and a host's name or a message need not be.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console = Console(highlight=False)
+    in_terminal = sys.stdout.isatty() and not console.is_dumb_terminal
+    if once:
+        _print(console, _settled(path), in_terminal)
+    elif in_terminal:
+        _show_live(console, path)
+    else:
+        _print_changes(console, path)
+    return 0
+
+
+def _settled(path: Path) -> Status:
+    follower = Follower(path)
+    follower.refresh(thorough=True)
+    if not follower.ranks:
+        raise Unreadable(" ".join([f"{path} holds no run.", *list(follower.notes)[:3]]))
+    for look in range(round(_ONCE_PATIENCE_S / _ONCE_POLL_S)):
+        if not follower.waiting:
+            break
+        if look == 1:  # The first look more settles most doubts, and is not worth a message.
+            print(follower.waiting, file=sys.stderr)
+        time.sleep(_ONCE_POLL_S)
+        follower.refresh(thorough=True)
+    return status_of(follower, path)
+
+
+def _statuses(path: Path) -> Iterator[Status]:
+    follower = Follower(path)
+    while True:
+        due_s = time.monotonic() + REFRESH_S
+        follower.refresh()
+        yield status_of(follower, path)
+        time.sleep(max(0.0, due_s - time.monotonic()))
+
+
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[None]:
+    """SIGTERM ends it as Ctrl-C does, so that the terminal gets its cursor and screen back."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _show_live(console: Console, path: Path) -> None:
+    status, first = None, Text(printable(f"Reading {path} ..."))
+    with _until_stopped(), Live(first, console=console, screen=True, auto_refresh=False) as live:
+        live.refresh()
+        for status in _statuses(path):
+            live.update(view.screen(status, console), refresh=True)
+    if status is not None:
+        _print(console, status, in_terminal=True)
+
+
+def _print_changes(console: Console, path: Path) -> None:
+    printed, due_s = None, -math.inf
+    with _until_stopped():
+        for status in _statuses(path):
+            if status.gist != printed or time.monotonic() >= due_s:
+                print(time.strftime("--- %Y-%m-%d %H:%M:%S"))
+                _print(console, status, in_terminal=False)
+                printed, due_s = status.gist, time.monotonic() + PLAIN_EVERY_S
+
+
+def _print(console: Console, status: Status, in_terminal: bool) -> None:
+    if in_terminal:
+        console.print(view.page(status, console))
+    else:
+        print(view.plain(status), flush=True)

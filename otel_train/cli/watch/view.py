@@ -1,0 +1,150 @@
+"""Lays a status out: to fit a screen, at full length, or as plain text."""
+
+from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from otel_train.cli.watch.status import HUNG, Status
+from otel_train.diagnose import findings, progress
+from otel_train.report import verdict
+from otel_train.report.terminal import printable
+
+FEWEST_RANKS, MOST_NOTES, LONGEST_HOST = 3, 3, 24
+_RED, _YELLOW, _GREEN = "bold red", "bold yellow", "bold green"
+_STATES = dict.fromkeys((HUNG, progress.FAILED, progress.SILENT), _RED)
+_STATES |= dict.fromkeys((progress.RUNNING, progress.FINISHED), _GREEN)
+_STATUSES = dict.fromkeys((findings.HANG, findings.FAILURE, findings.STRAGGLER), _RED)
+_STATUSES |= {findings.HEALTHY: _GREEN, findings.STALL: ""}
+_MORE = "(otel-train report has the rest.)"
+
+Lines = list[Text]
+
+
+class _Said(NamedTuple):
+    headline: Lines
+    details: Lines
+    minor: bool
+
+
+def plain(status: Status) -> str:
+    """A sentence stays on one line, where grep finds it."""
+    return "\n".join(line.plain.rstrip() for line in _whole(status, None))
+
+
+def page(status: Status, console: Console) -> Text:
+    return _joined(_whole(status, console), console)
+
+
+def screen(status: Status, console: Console) -> Text:
+    """What does not fit goes in this order: notes, most ranks, the verdict's details, figures."""
+    header, figures, ranks = _header(status), _figures(status, console), _ranks(status)
+    beside = sum(len(part) + 1 for part in (figures, ranks[: 1 + FEWEST_RANKS]) if part)
+    lines = _fitted(_verdict(status, console), console.height - len(header) - 1 - beside)
+    whole = _spaced(header, lines, figures, ranks, _notes(status, console))
+    return _joined(whole[: console.height], console)
+
+
+def _whole(status: Status, console: Console | None) -> Lines:
+    said = _flat(_verdict(status, console))
+    figures, notes = _figures(status, console), _notes(status, console)
+    return _spaced(_header(status), said, figures, _ranks(status), notes)
+
+
+def _spaced(*parts: Lines) -> Lines:
+    return [line for part in parts if part for line in (Text(), *part)][1:]
+
+
+def _joined(lines: Lines, console: Console) -> Text:
+    for line in lines:
+        # Rich's own ellipsis is not ASCII.
+        if line.cell_len > console.width:
+            line.truncate(max(0, console.width - 3), overflow="crop")
+            line.append("...")
+    return Text("\n", no_wrap=True, overflow="crop").join(lines)
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Every text passes here, so that none of the user's can drive the terminal."""
+    return Text().append(printable(text), style)
+
+
+def _wrapped(text: str, style: str, console: Console | None, label: str = "") -> Lines:
+    """The lines after the first are indented as far as `label` is long."""
+    whole = _text(text, style)
+    lines = whole.wrap(console, max(console.width - len(label), 10)) if console else [whole]
+    starts = [label, *[" " * len(label)] * len(lines)]
+    for line in lines:
+        line.rstrip()
+    return [_text(start, "bold") + line for start, line in zip(starts, lines, strict=False)]
+
+
+def _header(status: Status) -> Lines:
+    line = _text(status.state.upper(), _STATES.get(status.state, _YELLOW))
+    if status.step:
+        line += _text("  ") + _text(status.step, _YELLOW if status.overdue else "bold")
+        line += _text(" (overdue)" if status.overdue else "", _YELLOW)
+    line += _text(f"  verdict {status.judged}" if status.judged else "", "dim")
+    return [line, _text(status.title)]
+
+
+def _verdict(status: Status, console: Console | None) -> list[_Said]:
+    said = []
+    for each in status.statements:
+        texts = [(text, "") for text in (each.evidence, each.code, each.advice) if text]
+        texts += [(line, "dim") for line in verdict.innermost_frames(each).splitlines()]
+        details = [line for text in texts for line in _wrapped(*text, console, "  ")]
+        headline = _wrapped(each.headline, _STATUSES.get(each.status, _YELLOW), console)
+        said.append(_Said(headline, details, each.status == findings.STALL))
+    return said
+
+
+def _flat(said: list[_Said]) -> Lines:
+    return [line for each in said for line in each.headline + each.details]
+
+
+def _fitted(said: list[_Said], room: int) -> Lines:
+    """Single stalls go first, then details from the last upwards. The first headline stays."""
+    if not said or len(_flat(said)) <= room:
+        return _flat(said)
+    while said[1:] and said[-1].minor and len(_flat(said)) >= room:
+        said = said[:-1]
+    spare, lines = max(0, room - 1 - sum(len(each.headline) for each in said)), []
+    for each in said:
+        lines += each.headline + each.details[:spare]
+        spare = max(0, spare - len(each.details))
+    return [*lines[: max(room - 1, len(said[0].headline))], _text(_MORE, "dim")]
+
+
+def _figures(status: Status, console: Console | None) -> Lines:
+    width = max(map(len, status.figures), default=0) + 2
+    return [
+        line
+        for label, text in status.figures.items()
+        for line in _wrapped(text, "", console, label.ljust(width))
+    ]
+
+
+def _ranks(status: Status) -> Lines:
+    if not status.ranks:
+        return []
+    some = f", slowest of {status.world_size:,}" if len(status.ranks) < status.world_size else ""
+    rows = [("rank", "host", "own work", f"doing{some}", "bold")]
+    for each in status.ranks:
+        host = printable(each.host)
+        # Hosts' names differ at their ends.
+        host = host if len(host) <= LONGEST_HOST else f"...{host[3 - LONGEST_HOST :]}"
+        rows.append((str(each.rank), host, each.work, each.doing, _RED if each.blamed else ""))
+    ranks, hosts, works = (max(cell_len(row[at]) for row in rows) for at in range(3))
+    return [
+        _text(f"{rank:>{ranks}}  {set_cell_size(host, hosts)}  {work:>{works}}  {doing}", style)
+        for rank, host, work, doing, style in rows
+    ]
+
+
+def _notes(status: Status, console: Console | None) -> Lines:
+    notes = [f"Note: {note}" for note in status.notes[-MOST_NOTES:]]
+    if more := len(status.notes) - len(notes):
+        notes.append(f"({more:,} more notes.)")
+    return [line for note in notes for line in _wrapped(note, "dim", console)]

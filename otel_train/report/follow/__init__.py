@@ -1,0 +1,1 @@
+"""Keeps the report's input up to date while the journals grow, in bounded time and memory."""
