@@ -1,18 +1,22 @@
 """The numbers behind the page's charts, cut down to a size that does not depend on the run's."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from pybase64 import b64encode_as_string
 
 from otel_train import schema
 from otel_train.diagnose import robust
 from otel_train.diagnose.evidence import typical_step_s
 from otel_train.diagnose.table import StepTable
-from otel_train.diagnose.timings import Floats, Ints, Timings
+from otel_train.diagnose.timings import Flags, Floats, Ints, Timings
+from otel_train.report import curves, waterfalls
+from otel_train.report.curves import Stretch
+from otel_train.report.launch import Launch
+from otel_train.report.page_spans import read_spans
 from otel_train.report.run import Run
-from otel_train.report.waterfalls import Bar, read_bars
+from otel_train.report.waterfalls import OpenableStep
 
 MOST_COLUMNS = 400
 MOST_ROWS = 128
@@ -22,66 +26,139 @@ MOST_BARS = 520_000
 MOST_BARS_IN_A_STEP = 24_000
 LEAST_BARS = 12
 """For each rank in a waterfall. To keep them, a large run gets fewer columns."""
-MOST_NAMES, LONGEST_NAME = 256, 100
-"""A name is kept as one byte. Later ones are all called "span"."""
-TICKS = 65_535
-"""A waterfall's times are 16-bit fractions of its length."""
+LONGEST_NAME = 100
 
 
-def chart_data(run: Run, blamed_phases: set[str]) -> dict[str, Any] | None:
-    """Return what `page.js` draws; None if there are no steps.
+def chart_data(
+    run: Run, blamed_phases: set[str], named: dict[str, set[int]], base: Run | None
+) -> dict[str, Any] | None:
+    """Return what the page draws over the steps; None if there are none.
 
-    A column stands for several neighbouring steps when there are too many, and its waterfall is
-    that of the one among them that was most out of line.
+    A column stands for several neighbouring steps when there are too many, and opens the one among
+    them that was most out of line. The `named` steps, by launch id, can be opened too.
     """
     launches = [launch for launch in run.launches if launch.table.steps]
     if not launches:
         return None
+    numbers = {launch.id: number for number, launch in enumerate(run.launches, 1)}
     ranks = np.unique(np.concatenate([x.table.ranks.numbers[x.table.recorded] for x in launches]))
-    room = max(1, min(MOST_COLUMNS, MOST_BARS // (LEAST_BARS * len(ranks))))
-    timings = {launch.id: _shown(launch.table) for launch in launches[-room:]}
-    width = math.ceil(sum(each.columns for each in timings.values()) / (room - len(timings) + 1))
+    affordable = MOST_BARS // (LEAST_BARS * len(ranks))
+    spare = max(affordable // 2, affordable - sum(map(len, named.values())))
+    room = max(1, min(MOST_COLUMNS, spare))
+    shown = {launch.id: _shown(launch.table) for launch in launches[-room:]}
+    width = math.ceil(sum(each.columns for each in shown.values()) / (room - len(shown) + 1))
     ranks_per_row = math.ceil(len(ranks) / MOST_ROWS)
 
-    columns, opened, wanted = [], [], {}
-    for number, (launch_id, shown) in enumerate(timings.items(), 1):
-        excess, chosen = _excess(shown, blamed_phases), []
-        rows = np.searchsorted(ranks, shown.ranks.numbers)
-        for start in range(0, shown.columns, width):
-            part = shown.select(where := slice(start, start + width))
-            worst = start + int(np.nan_to_num(robust.column_maxima(excess[:, where])).argmax())
+    columns: list[dict[str, Any]] = []
+    stretches, openable, wanted = [], [], {}
+    for launch in run.launches:
+        own, whole = [], shown.get(launch.id)
+        for part, excess, worst in _columns(launch, whole, width, blamed_phases, len(columns)):
             heat = np.full(len(ranks), np.nan)
-            heat[rows] = robust.row_means(excess[:, where])
-            chosen.append(shown.first_steps[worst])
-            opened.append((launch_id, shown.select(slice(worst, worst + 1)), excess[:, worst]))
+            heat[np.searchsorted(ranks, part.ranks.numbers)] = excess
+            own.append(worst)
+            stretches.append(Stretch(launch, part))
             columns.append(
                 {
-                    "launch": number if len(timings) > 1 else None,
+                    "launch": numbers[launch.id],
                     "first": int(part.first_steps[0]),
                     "last": int(part.last_steps[-1]),
                     "phases": [_ms(robust.mean(part[phase])) for phase in schema.STEP_PHASES],
+                    "nonfinite": curves.is_nonfinite(part),
+                    "opens": worst.step,
                     **_heat_cells(heat, ranks, ranks_per_row),
                 }
             )
+        spanned = {each.column: columns[each.column] for each in own if each.column is not None}
+        for step in named[launch.id] - {each.step for each in own}:
+            own.append(_named_step(launch, step, blamed_phases, spanned))
+        openable += sorted(own, key=_position)
         # The spans of a step that ran twice would be mixed up.
-        back = np.flatnonzero(shown.first_steps[1:] <= shown.last_steps[:-1])
-        again, before = shown.first_steps[back + 1], shown.last_steps[back]
-        wanted[launch_id] = {int(n) for n in chosen if not ((again <= n) & (n <= before)).any()}
+        steps = np.array([each.step for each in own], dtype=int)
+        wanted[launch.id] = set((steps[~_ran_twice(whole, steps)] if whole else steps).tolist())
 
-    bars, names = read_bars(run, wanted), {"span": 0}
-    per_rank = max(1, min(MOST_BARS_IN_A_STEP, MOST_BARS // len(columns)) // len(ranks) - 1)
-    for column, (launch_id, step, excess) in zip(columns, opened, strict=True):
-        spans = [bars[launch_id, rank, step.first_steps[0]] for rank in step.ranks.numbers]
-        column["waterfall"] = _waterfall(step, spans, excess, per_rank, names)
+    spans, names = read_spans(run, wanted, named), {"span": 0}
+    per_rank = max(1, min(MOST_BARS_IN_A_STEP, MOST_BARS // len(openable)) // len(ranks) - 1)
+    packed = [
+        {"launch": numbers[each.launch.id], **waterfalls.pack(each, spans, per_rank, names)}
+        for each in openable
+    ]
     return {
         "phases": schema.STEP_PHASES,
         "spanNames": [name[:LONGEST_NAME] for name in names],
-        "stepMs": _ms(typical_step_s(shown)),
+        "stepMs": _ms(typical_step_s(shown[launches[-1].id])),
         "ranks": ranks.tolist(),
         "ranksPerRow": ranks_per_row,
-        "launchRanks": [each.ranks.numbers.tolist() for each in timings.values()],
+        "launchRanks": {
+            numbers[launch.id]: launch.table.ranks.numbers.tolist()
+            for launch in run.launches
+            if launch.id in shown or named[launch.id]
+        },
         "columns": columns,
+        "waterfalls": packed,
+        "curves": curves.curve_data(stretches, spans, base),
     }
+
+
+def _columns(
+    launch: Launch, whole: Timings | None, width: int, blamed_phases: set[str], first_column: int
+) -> Iterator[tuple[Timings, Floats, OpenableStep]]:
+    """Yield each column's steps, each rank's mean excess in them, and the step that it opens."""
+    if whole is None:
+        return
+    # Where the table has only means, it has still kept its longest steps as they were.
+    single = launch.table.latest_and_longest() if whole.steps_per_column > 1 else whole
+    usual_s = robust.median(waterfalls.lengths_s(whole))
+    excess, single_excess = _excess(whole, blamed_phases), _excess(single, blamed_phases)
+    oddness, single_oddness = (
+        np.fmax(robust.column_maxima(its), waterfalls.lengths_s(timings) - usual_s)
+        for timings, its in ((whole, excess), (single, single_excess))
+    )
+    once = ~_ran_twice(whole, single.first_steps)
+    for column, start in enumerate(range(0, whole.columns, width), first_column):
+        part = whole.select(where := slice(start, start + width))
+        source, its, at = whole, excess, start + int(oddness[where].argmax())
+        steps = single.first_steps
+        among = np.flatnonzero(
+            once & (part.first_steps[0] <= steps) & (steps <= part.last_steps[-1])
+        )
+        if among.size and single_oddness[among].max() > oddness[at]:
+            source, its, at = single, single_excess, int(among[single_oddness[among].argmax()])
+        worst = OpenableStep(
+            launch=launch,
+            step=int(source.first_steps[at]),
+            timings=source.select(slice(at, at + 1)),
+            excess=its[:, at],
+            column=column,
+        )
+        yield part, robust.row_means(excess[:, where]), worst
+
+
+def _named_step(
+    launch: Launch, step: int, blamed_phases: set[str], columns: dict[int, dict[str, Any]]
+) -> OpenableStep:
+    timings = waterfalls.find_step(launch.table, step)
+    return OpenableStep(
+        launch=launch,
+        step=step,
+        timings=timings,
+        excess=None if timings is None else _excess(timings, blamed_phases)[:, 0],
+        column=next((at for at, c in columns.items() if c["first"] <= step <= c["last"]), None),
+    )
+
+
+def _position(opened: OpenableStep) -> tuple[float, int]:
+    """A step without a column is of the warm-up, or came after the last that was finished."""
+    if opened.column is not None:
+        return opened.column, opened.step
+    return (math.inf if opened.step > opened.launch.table.last_step else -1), opened.step
+
+
+def _ran_twice(timings: Timings, steps: Ints) -> Flags:
+    back = np.flatnonzero(timings.first_steps[1:] <= timings.last_steps[:-1])
+    again, before = timings.first_steps[back + 1], timings.last_steps[back]
+    twice: Flags = ((again <= steps[:, None]) & (steps[:, None] <= before)).sum(axis=1) > 0
+    return twice
 
 
 def _shown(table: StepTable) -> Timings:
@@ -105,41 +182,6 @@ def _heat_cells(heat: Floats, ranks: Ints, ranks_per_row: int) -> dict[str, Any]
     worst = np.nan_to_num(padded, nan=-np.inf).reshape(-1, ranks_per_row).argmax(axis=1)
     worst += np.arange(len(worst)) * ranks_per_row
     return {"heat": [_ms(value) for value in heat[worst].tolist()], "who": ranks[worst].tolist()}
-
-
-def _waterfall(
-    step: Timings, spans: list[list[Bar]], excess: Floats, per_rank: int, names: dict[str, int]
-) -> dict[str, Any]:
-    """Return every rank's spans in one step, each from the start of its own iteration."""
-    seconds = np.nan_to_num(np.hstack([step[phase] for phase in schema.STEP_PHASES]))
-    counts, codes, times, shortened = [], [], [], False
-    for bars, row in zip(spans, seconds, strict=True):
-        end_to_end = zip(schema.STEP_PHASES, np.cumsum(row) - row, row, strict=True)
-        bars = bars or [bar for bar in end_to_end if bar[2] > 0]
-        shortened |= len(bars) > per_rank
-        counts.append(min(len(bars), per_rank))
-        for name, start_s, length_s in sorted(bars, key=lambda bar: -bar[2])[:per_rank]:
-            full = len(names) >= MOST_NAMES
-            codes.append(names.get(name, 0) if full else names.setdefault(name, len(names)))
-            times.append((start_s, length_s))
-    starts, lengths = np.reshape(times, (-1, 2)).T
-    tick_s = float((starts + lengths).max(initial=1e-9)) / TICKS
-    return {
-        "step": int(step.first_steps[0]),
-        "tickMs": tick_s * 1e3,
-        "shortened": shortened,
-        "pooled": step.steps_per_column > 1,
-        "fromTable": any(count and not bars for count, bars in zip(counts, spans, strict=True)),
-        "order": _packed(np.argsort(-np.nan_to_num(excess), kind="stable"), "<u4"),
-        "counts": _packed(np.array(counts), "<u2"),
-        "codes": _packed(np.array(codes), "u1"),
-        "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
-        "lengths": _packed(np.minimum(np.rint(lengths / tick_s), TICKS), "<u2"),
-    }
-
-
-def _packed(values: np.ndarray, dtype: str) -> str:
-    return b64encode_as_string(values.astype(dtype).tobytes())
 
 
 def _ms(seconds: float) -> float | None:

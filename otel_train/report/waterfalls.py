@@ -1,57 +1,104 @@
-"""The bars of the steps that the page draws. Only for these does the report read the spans."""
+"""One step of all ranks, packed for the page."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+import numpy as np
+from pybase64 import b64encode_as_string
 
 from otel_train import schema
-from otel_train.record.records import Iteration
-from otel_train.report.collect import Sorter
-from otel_train.report.run import Run
-from otel_train.report.spans import RankSpans
+from otel_train.diagnose import losses
+from otel_train.diagnose.table import StepTable
+from otel_train.diagnose.timings import Floats, Timings
+from otel_train.report.launch import Launch
+from otel_train.report.page_spans import PageSpans
 
-Bar = tuple[str, float, float]
-"""A span's name, its start within its iteration, and its length, in seconds."""
-
-
-def read_bars(run: Run, wanted: dict[str, set[int]]) -> dict[tuple[str, int, int], list[Bar]]:
-    """Return the bars of the `wanted` steps of each launch, by launch id, rank and step."""
-    kept: dict[tuple[str, int], RankSpans] = defaultdict(RankSpans)
-    sorter, has_table = Sorter(), set()
-    for request in run.read_again():
-        for (run_id, launch_id, rank), _, scope in sorter.ours(request):
-            if run_id != run.id or launch_id not in wanted:
-                continue
-            if scope.scope.name == schema.STEPS_SCOPE:
-                has_table.add(launch_id)
-            elif launch_id not in has_table or _may_hold(scope.spans, wanted[launch_id]):
-                steps = {None, *wanted[launch_id]}
-                kept[launch_id, rank].add(span for span in scope.spans if _step(span) in steps)
-
-    bars = defaultdict(list)
-    for (launch_id, rank), spans in kept.items():
-        for record, _ in spans.records():
-            outer, hidden = record, record.name == schema.CHECKPOINT_WRITE
-            while type(outer) is not Iteration and outer.parent is not None:
-                outer = outer.parent
-                hidden |= outer.name in schema.PAUSES
-            if type(outer) is Iteration and not (hidden or outer.validation or outer.failure):
-                start_s = max(0, record.start_ns - outer.start_ns) / 1e9
-                length_s = (record.end_ns - record.start_ns) / 1e9
-                bars[launch_id, rank, outer.step].append((record.name, start_s, length_s))
-    return bars
+MOST_NAMES = 256
+"""A name is kept as one byte. Later ones are all called "span"."""
+TICKS = 65_535
+"""A waterfall's times are 16-bit fractions of its length."""
 
 
-def _may_hold(spans: Sequence[Span], steps: set[int]) -> bool:
-    """A rank writes its spans in order, so the first and the last tell which steps lie between."""
-    first, last = _step(spans[0]), _step(spans[-1])
-    return first is None or last is None or last < first or any(first <= s <= last for s in steps)
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OpenableStep:
+    launch: Launch
+    step: int
+    timings: Timings | None
+    """The column of the table that has it; None if no rank finished it."""
+    excess: Floats | None
+    """For each rank of `timings`."""
+    column: int | None
+    """Of the charts. The warm-up and unfinished steps have none."""
 
 
-def _step(span: Span) -> int | None:
-    for attribute in span.attributes:
-        if attribute.key == schema.STEP:
-            value = attribute.value
-            return value.int_value if value.HasField("int_value") else None
+def lengths_s(timings: Timings) -> Floats:
+    lengths: Floats = np.nan_to_num(losses.length(timings))
+    return lengths
+
+
+def find_step(table: StepTable, step: int) -> Timings | None:
+    """Return the step as it was, or else the mean of the steps around it."""
+    if not table.steps:
+        return None
+    for timings in (
+        table.latest_and_longest(),
+        table.warm_up.of_rows(table.recorded),
+        table.whole(),
+    ):
+        at = np.flatnonzero((timings.first_steps <= step) & (step <= timings.last_steps))
+        if at.size:
+            return timings.select(at[[lengths_s(timings)[at].argmax()]])
     return None
+
+
+def pack(
+    opened: OpenableStep, spans: PageSpans, per_rank: int, names: dict[str, int]
+) -> dict[str, Any]:
+    """Return every rank's spans, each from the start of its own iteration. Adds to `names`."""
+    ranks, timings = opened.launch.table.ranks.numbers, opened.timings
+    seconds, excess = np.zeros((len(ranks), len(schema.STEP_PHASES))), np.full(len(ranks), np.nan)
+    if timings is not None:
+        rows = np.searchsorted(ranks, timings.ranks.numbers)
+        seconds[rows] = np.nan_to_num(np.hstack([timings[name] for name in schema.STEP_PHASES]))
+        excess[rows] = opened.excess
+    pooled = timings is not None and timings.steps_per_column > 1
+
+    counts, codes, times, shortened, from_table = [], [], [], False, False
+    for rank, row in zip(ranks.tolist(), seconds, strict=True):
+        key = opened.launch.id, rank, opened.step
+        bars = spans.bars.get(key, [])
+        if not bars and row.any():
+            end_to_end = zip(schema.STEP_PHASES, np.cumsum(row) - row, row, strict=True)
+            bars, from_table = [bar for bar in end_to_end if bar[2] > 0], True
+        bars = bars or spans.unfinished.get(key, [])
+        shortened |= len(bars) > per_rank
+        counts.append(min(len(bars), per_rank))
+        for name, start_s, length_s in sorted(bars, key=lambda bar: -bar[2])[:per_rank]:
+            full = len(names) >= MOST_NAMES
+            codes.append(names.get(name, 0) if full else names.setdefault(name, len(names)))
+            times.append((start_s, start_s + length_s))
+    starts, ends = np.reshape(times, (-1, 2)).T
+    tick_s = float(ends.max(initial=1e-9)) / TICKS
+    # The means of several steps would not fit the spans of this one.
+    occurring = np.flatnonzero(seconds.any(axis=0) & (not pooled))
+    means_of = [] if timings is None else [int(timings.first_steps[0]), int(timings.last_steps[0])]
+    return {
+        "step": opened.step,
+        "column": opened.column,
+        "tickMs": tick_s * 1e3,
+        "shortened": shortened,
+        "meansOf": means_of if pooled and from_table else None,
+        "fromTable": from_table,
+        "unfinished": int(np.count_nonzero(~seconds.any(axis=1))),
+        "order": _packed(np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable"), "<u4"),
+        "counts": _packed(np.array(counts), "<u2"),
+        "codes": _packed(np.array(codes), "u1"),
+        "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
+        "ends": _packed(np.minimum(np.rint(ends / tick_s), TICKS), "<u2"),
+        "phases": [schema.STEP_PHASES[at] for at in occurring],
+        "seconds": _packed(np.minimum(seconds[:, occurring], np.finfo("f2").max), "<f2"),
+    }
+
+
+def _packed(values: np.ndarray, dtype: str) -> str:
+    return b64encode_as_string(values.astype(dtype).tobytes())

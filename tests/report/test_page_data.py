@@ -1,0 +1,68 @@
+"""What the page is made from, where no browser is needed to see it."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from otel_train.diagnose.findings import FINDING, Statement
+from otel_train.report import page
+from otel_train.report.links import Links
+from otel_train.report.summary import RunReport
+from tests.diagnose.synthetic import Job
+from tests.report.spans import Rank, ranks_of, run_from
+
+
+@pytest.fixture(scope="module")
+def run():
+    return run_from(ranks_of(Job.healthy(16, 6)))
+
+
+def steps_of(ranks):
+    text = page.render(RunReport(run_from(ranks)), None)
+    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', text)[1])["steps"]
+
+
+@pytest.mark.parametrize(
+    ("text", "links"),
+    [
+        ("It came at step 1,204.", {"step 1,204": "#step=1204"}),
+        ("Rank 3, 5 ms at step 2", {"Rank 3": "#step=2&rank=3", "step 2": "#step=2&rank=3"}),
+        ("On ranks 0-7, 12 and 9 more.", {"0": "#rank=0", "7": "#rank=7", "12": "#rank=12"}),
+        ("On ranks 0, 4, ..., 12.", {"0": "#rank=0", "4": "#rank=4", "12": "#rank=12"}),
+        ("Nothing of rank 16; in a step 120 ms or step 1.5 s, every 50 steps.", {}),
+    ],
+)
+def test_only_steps_and_ranks_become_links(run, text, links):
+    parts = Links(run).parts(Statement(FINDING, text), text)
+
+    assert "".join(part.text for part in parts) == text
+    assert {part.text: part.href for part in parts if part.href} == links
+
+
+def test_slow_ranks_that_the_verdict_has_no_room_for_are_listed():
+    job = Job.healthy(24, 20, noise=0.01)
+    job.work["forward"][:7] += np.linspace(0.06, 0.03, 7)[:, None]
+    job.work["forward"][:7, :8] = job.work["forward"][7:14, :8]
+
+    text = page.render(RunReport(run_from(ranks_of(job))), None)
+
+    listed = text[text.index('id="stragglers"') :].partition("</details>")[0]
+    assert re.findall(r"<tr><td[^>]*>(\d+)<", listed) == list("0123456")
+
+
+def test_a_step_that_ran_twice_is_there_twice_and_its_spans_are_not_mixed():
+    rank, now = Rank(0, 1), 1.0
+    for step, seconds in [(0, 0.1), (1, 0.1), (2, 0.1), (1, 0.2), (2, 0.2), (3, 0.2)]:
+        now = rank.iteration(step, now, {"forward": seconds})
+
+    drawn = [
+        (each["step"], round(each["tickMs"] * 65_535), each["fromTable"])
+        for each in steps_of([rank])["waterfalls"]
+    ]
+
+    assert drawn == [
+        *((0, 100, False), (1, 100, True), (2, 100, True)),
+        *((1, 200, True), (2, 200, True), (3, 200, False)),
+    ]
