@@ -1,11 +1,16 @@
 """Reads one journal while it grows, each frame once."""
 
+import io
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from otel_train.journal import frames
 from otel_train.journal.frames import Frame, Unpacker
 from otel_train.journal.segments import segments
+
+_AT_ONCE_BYTES = 32 << 10
 
 
 class Tail:
@@ -22,8 +27,8 @@ class Tail:
         """The number in that segment's name, and how far it has been read."""
         self._later: list[tuple[int, Path]] = []
 
-    def read(self) -> list[bytes]:
-        """Return what the report needs of the next frames, up to the end of a batch, as requests.
+    def read(self) -> list[Frame]:
+        """Return the next frames up to the end of a batch, with only what the report needs.
 
         Raises Unreadable for a newer format.
         """
@@ -38,7 +43,7 @@ class Tail:
             packed = self._packed()
         self.behind = bool(packed) and (not packed[-1].interim or bool(self._later))
         opened = self._unpacker.opened(packed, self._on_damage, heads=True)
-        return [frame.payload for frame in opened if frame.payload]
+        return [frame for frame in opened if frame.payload]
 
     def changed_s(self) -> float:
         """Return when it was last written to, by the disk's clock; 0 if that is unknown."""
@@ -59,19 +64,31 @@ class Tail:
         self._later = [(first, path) for first, path in current if first > self._first]
 
     def _packed(self) -> list[Frame]:
-        packed: list[Frame] = []
         if self._segment is None:
-            return packed
+            return []
         try:
-            with self._segment.open("rb") as file:
-                found = frames.packed_frames(file, self._on_damage, frames.VERSION, self._offset)
-                for frame in found:
-                    packed.append(frame)
-                    self._offset = file.tell()
-                    if not frame.interim:
-                        break
+            descriptor = os.open(self._segment, os.O_RDONLY)
+            try:
+                # What is new is seldom more, and one system call costs far less than a file object.
+                data = os.pread(descriptor, _AT_ONCE_BYTES, self._offset)
+                if len(data) < _AT_ONCE_BYTES:
+                    return self._take(io.BytesIO(data), 0)
+                with open(descriptor, "rb", closefd=False) as file:
+                    return self._take(file, self._offset)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             self._note(f"{self.folder.name} could not be read in full: {error.strerror}.")
+            return []
+
+    def _take(self, file: BinaryIO, start: int) -> list[Frame]:
+        packed, end = [], start
+        for frame in frames.packed_frames(file, self._on_damage, frames.VERSION, start):
+            packed.append(frame)
+            end = file.tell()
+            if not frame.interim:
+                break
+        self._offset += end - start
         return packed
 
     def _on_damage(self, size: int, at_end: bool) -> None:

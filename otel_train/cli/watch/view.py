@@ -1,5 +1,6 @@
 """Lays a status out: to fit a screen, at full length, or as plain text."""
 
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -24,7 +25,8 @@ Lines = list[Text]
 
 class _Said(NamedTuple):
     headline: Lines
-    details: Lines
+    details: list[Lines]
+    stack: Lines
     minor: bool
 
 
@@ -92,29 +94,36 @@ def _header(status: Status) -> Lines:
 def _verdict(status: Status, console: Console | None) -> list[_Said]:
     said = []
     for each in status.statements:
-        texts = [(text, "") for text in (each.evidence, each.code, each.advice) if text]
-        texts += [(line, "dim") for line in verdict.innermost_frames(each).splitlines()]
-        details = [line for text in texts for line in _wrapped(*text, console, "  ")]
+        texts = filter(None, (each.evidence, each.code, each.advice))
+        details = [_wrapped(text, "", console, "  ") for text in texts]
+        frames = verdict.innermost_frames(each).splitlines()
+        stack = [line for text in frames for line in _wrapped(text, "dim", console, "  ")]
         headline = _wrapped(each.headline, _STATUSES.get(each.status, _YELLOW), console)
-        said.append(_Said(headline, details, each.status == findings.STALL))
+        said.append(_Said(headline, details, stack, each.status == findings.STALL))
     return said
 
 
 def _flat(said: list[_Said]) -> Lines:
-    return [line for each in said for line in each.headline + each.details]
+    return [line for each in said for line in chain(each.headline, *each.details, each.stack)]
 
 
 def _fitted(said: list[_Said], room: int) -> Lines:
-    """Single stalls go first, then details from the last upwards. The first headline stays."""
+    """Single stalls go first, then stacks, then each statement's last details."""
     if not said or len(_flat(said)) <= room:
         return _flat(said)
     while said[1:] and said[-1].minor and len(_flat(said)) >= room:
         said = said[:-1]
-    spare, lines = max(0, room - 1 - sum(len(each.headline) for each in said)), []
-    for each in said:
-        lines += each.headline + each.details[:spare]
-        spare = max(0, spare - len(each.details))
-    return [*lines[: max(room - 1, len(said[0].headline))], _text(_MORE, "dim")]
+    kept = [each._replace(details=[], stack=[]) for each in said]
+    spare = room - 1 - len(_flat(kept))
+    for details in zip_longest(*(each.details for each in said), fillvalue=Lines()):
+        for each, detail in zip(kept, details, strict=True):
+            if len(detail) <= spare:
+                each.details.append(detail)
+                spare -= len(detail)
+    if spare > 1:
+        # A stack ends at the line that matters.
+        kept[0].stack.extend(said[0].stack[-spare:])
+    return [*_flat(kept)[: max(room - 1, len(said[0].headline))], _text(_MORE, "dim")]
 
 
 def _figures(status: Status, console: Console | None) -> Lines:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
 from otel_train.diagnose import rows
 from otel_train.diagnose.rows import PackedRows
-from otel_train.journal.frames import Unpacker
+from otel_train.journal.frames import Frame, Unpacker
 from otel_train.journal.tail import Tail
+from otel_train.otlp import steps
 from otel_train.report.collect import Collected, RankInput
 from otel_train.report.spool import SpooledRows
 
@@ -20,6 +22,8 @@ Key = tuple[float, float]
 """How often the steps have gone back, and the step."""
 NO_KEY: Key = (-1.0, -1.0)
 _KEY = struct.Struct("<dd")
+_MOST_PREFIX_BYTES = 6
+"""Before a request's first resource stand only a tag and a length."""
 
 
 class PassingRows(SpooledRows):
@@ -72,21 +76,48 @@ class FollowedRank(Collected):
         self.heard_s: float | None = None
         """When it was last seen to write. What was there at the first look does not count."""
         self._caught_up = False
+        self._resource = b""
+        """As it stood in the last head that was parsed in full."""
         self._note = note
 
     def read(self) -> bool:
         """Read up to the end of a batch, and say whether there was anything."""
         self.looked_s = time.monotonic()
-        payloads = self.tail.read()
-        for payload in payloads:
+        frames = self.tail.read()
+        for frame in frames:
             try:
-                self.add(ExportTraceServiceRequest.FromString(payload))
+                if not self._add_rows(frame, last=frame is frames[-1]):
+                    self._add_request(frame)
             except DecodeError:
                 self._note(f"{self.tail.folder.name} has a frame that is not OTLP.")
-        if payloads and self._caught_up:
+        if frames and self._caught_up:
             self.heard_s = self.looked_s
         self._caught_up |= self.launch_id is not None and not self.tail.behind
-        return bool(payloads)
+        return bool(frames)
+
+    def _add_request(self, frame: Frame) -> None:
+        self.add(request := ExportTraceServiceRequest.FromString(frame.payload))
+        if frame.head and self.launch_id is not None and len(request.resource_spans) == 1:
+            resource = request.resource_spans[0].resource
+            self._resource = ResourceSpans(resource=resource).SerializeToString()
+
+    def _add_rows(self, frame: Frame, *, last: bool) -> bool:
+        """Take a frame that holds only new rows, as most do; or else return False. Most of its
+        bytes repeat the resource, and parsing those would double the cost of following a job."""
+        if not (frame.interim and frame.head and self._resource):
+            return False
+        start = frame.payload.find(self._resource, 0, len(self._resource) + _MOST_PREFIX_BYTES)
+        if start < 0:
+            return False
+        scopes = ResourceSpans.FromString(frame.payload[start + len(self._resource) :]).scope_spans
+        spans = scopes[0].spans if len(scopes) == 1 else ()
+        if len(spans) != 1 or (packed := steps.decode(span := spans[0])) is None:
+            return False
+        self.rows.add(packed)
+        if last:
+            self.input.add_sign(*steps.sign_of_life(span))
+            self.input.end_ns = max(self.input.end_ns, packed.end_ns)
+        return True
 
     def keep_rows(self, target: RankInput, packed: PackedRows) -> None:
         if self.launch_id is None:

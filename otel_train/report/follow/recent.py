@@ -9,7 +9,7 @@ from otel_train import schema
 from otel_train.diagnose import robust, rows
 from otel_train.diagnose.progress import HEARTBEAT_S
 from otel_train.diagnose.table import StepTable
-from otel_train.diagnose.timings import NONFINITE, Floats
+from otel_train.diagnose.timings import HIDDEN_WAITS, NONFINITE, Floats
 from otel_train.report import spool
 from otel_train.report.follow.rank import FollowedRank
 from otel_train.report.follow.steps import Rows
@@ -20,6 +20,7 @@ _TIMES = [
     *(*schema.STEP_PHASES, *schema.PAUSES),
     *(rows.STARTUP, rows.IDLE, rows.OUTSIDE, rows.COMPILE_OUTSIDE),
 ]
+_SHOWN = {*schema.STEP_PHASES, *HIDDEN_WAITS.values(), schema.TOKENS, schema.SAMPLES, NONFINITE}
 
 
 def last_step(ranks: list[FollowedRank]) -> tuple[int, float] | None:
@@ -45,7 +46,7 @@ class RecentSteps:
         rewinds, steps = latest.values[:2]
         warm_up = (rewinds == 0) & np.isin(steps, launch.table.warm_up.first_steps)
         table = StepTable(launch.table.ranks, columns=len(latest.distinct()) + 2, warm_up_steps=0)
-        latest.select(~warm_up).add_to(table)
+        latest.only(_SHOWN).select(~warm_up).add_to(table)
         self.steps = table.steps
         self.ranks = table.ranks.of_rows(table.recorded)
         self.throughput = Throughput()

@@ -23,8 +23,9 @@ from otel_train.report.launch import CELLS
 from otel_train.report.run import Run, _end_s, _join_unmet_ranks
 from otel_train.report.summary import RunReport
 
-CPU_SHARE = 0.05
-"""Of a core, for diagnosing speed. Hangs, deaths and restarts do not wait for their turn."""
+CPU_SHARE, LEAST_SHARE = 0.15, 0.02
+"""Of a core. Diagnosing speed gets what reading and showing leave of the first, and at least the
+second. Hangs, deaths and restarts do not wait for their turn."""
 MOST_NOTES = 100
 _INCOMPLETE = "Some steps were written too late to be judged. They will be read again."
 
@@ -59,7 +60,9 @@ class Follower:
         self._ordered_ranks = 0
         self._diagnoses: WeakKeyDictionary[StepTable, Diagnosis] = WeakKeyDictionary()
         self._events: object = None
-        self._ordered_s = self._judged_s = self._due_s = self._may_read_again_s = -math.inf
+        self._ordered_s = self._judged_s = self._may_read_again_s = -math.inf
+        self._judging_cpu_s = self._judged_cpu_s = 0.0
+        """What the last verdict has cost, and this thread's CPU time after it."""
 
     def refresh(self, *, thorough: bool = False) -> None:
         """Read what is new. A `thorough` refresh diagnoses it, whatever that costs."""
@@ -71,7 +74,9 @@ class Follower:
             if launch in self._current or time.monotonic() - launch.grew_s < 2 * SILENT_S:
                 launch.read(CELLS // len(self._launches))
         if first:
-            self._may_read_again_s = _after_its_share(started_s)
+            self._may_read_again_s = (
+                time.monotonic() + (time.thread_time() - started_s) / LEAST_SHARE
+            )
         if self._launches:
             self._judge(thorough)
 
@@ -109,11 +114,19 @@ class Follower:
         self.waiting = self._lives.judge(self.ranks)
         eventful = self._events != self._current_events()
         news = any(launch.grew_s > self._judged_s for launch in self._launches.values())
-        due = news and (thorough or time.monotonic() >= self._due_s)
+        due = news and (thorough or self._can_afford_a_verdict())
         if not self.waiting and (eventful or due):
             started_s = time.thread_time()
             self._summarize(eventful)
-            self._due_s = _after_its_share(started_s)
+            self._judged_cpu_s = time.thread_time()
+            self._judging_cpu_s = self._judged_cpu_s - started_s
+
+    def _can_afford_a_verdict(self) -> bool:
+        since_s, spent_s = (
+            time.monotonic() - self._judged_s,
+            time.thread_time() - self._judged_cpu_s,
+        )
+        return self._judging_cpu_s <= max(CPU_SHARE * since_s - spent_s, LEAST_SHARE * since_s)
 
     def _order(self) -> None:
         """Find out which launch is the last, as the report does."""
@@ -170,8 +183,3 @@ class Follower:
     def _note(self, text: str) -> None:
         if len(self.notes) < MOST_NOTES:
             self.notes[text] = None
-
-
-def _after_its_share(started_s: float) -> float:
-    """Return when work that began at that CPU time may be done again."""
-    return time.monotonic() + (time.thread_time() - started_s) / CPU_SHARE

@@ -1,7 +1,7 @@
 """Lines up the rows that ranks write at different moments, as a table takes whole steps."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ class Rows(NamedTuple):
         if chosen.all():
             return self
         return Rows(self.ranks[chosen], self.values.compress(chosen, axis=1), self.names)
+
+    def only(self, names: Collection[str]) -> "Rows":
+        kept = [name for name in self.names if name in names]
+        return Rows(self.ranks, self.values[[0, 1, *(2 + self.names.index(n) for n in kept)]], kept)
 
     def until(self, key: Key) -> Flags:
         rewinds, steps = self.values[:2]
