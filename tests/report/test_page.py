@@ -24,7 +24,7 @@ from tests.report.spans import EPOCH_NS, Rank, ranks_of, run_from
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;"
 PATIENCE_MS = 90_000
-WIDE, NARROW = {"width": 1280, "height": 1400}, {"width": 390, "height": 844}
+WIDE, NARROW = {"width": 1280, "height": 900}, {"width": 390, "height": 844}
 PLACES = {
     "dataloading": {
         Place("/src/data.py", 12, "decode", "Image.open"): 0.75,
@@ -100,22 +100,19 @@ def long_run():
 
 
 def resumed():
-    """The first launch hangs in step 30, and the second goes on from step 20."""
+    """The first launch hangs in step 30, and the second goes on from step 20. Its table of ranks
+    has every column that there is."""
     first, second = Job.healthy(2, 30, noise=0), Job.healthy(2, 30, noise=0)
+    for job in (first, second):
+        job.work |= {p: np.full(job.shape, 0.1) for p in schema.STEP_PHASES if p not in job.work}
     second.first_step = 20
     second.work["forward"][:, 5] += 2
-    before = list(ranks_of(first))
-    for rank, phase in zip(before, ("backward", "dataloading"), strict=True):
-        rank.span("hang", 4.2, 64.2, attributes={"train.step": 30, "train.hang.phase": phase})
-    return render([*before, *ranks_of(second, launch="second", start=101.0, born=100.0)])
-
-
-def every_column():
-    job = Job.healthy(2, 8, noise=0)
-    job.work |= {phase: np.full(job.shape, 1.2) for phase in ("graph_replay", "rollout")}
-    job.work |= {phase: np.full(job.shape, 1.1) for phase in ("between_iterations", "collective")}
     resource = {"host.name": "gpu-h100-0017.cluster.example", "train.pipeline_stage": 1}
-    return render(with_table(job, spans=False, **resource))
+    before = list(with_table(first, spans=False, **resource))
+    for rank, phase in zip(before, ("backward", "dataloading"), strict=True):
+        rank.span("hang", 17, 77, attributes={"train.step": 30, "train.hang.phase": phase})
+    later = {"launch": "second", "start": 101.0, "born": 100.0}
+    return render([*before, *with_table(second, spans=False, **later, **resource)])
 
 
 def thousand_ranks():
@@ -132,7 +129,7 @@ def browser():
     if executable is None:
         pytest.skip("Chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
+        yield playwright.chromium.launch(executable_path=executable, args=["--disable-gpu"])
 
 
 class Pages:
@@ -157,6 +154,7 @@ class Pages:
         page.bring_to_front()
         page.wait_for_selector("body[data-drawn]")
         look(page, WIDE, "light")
+        page.evaluate("select({waterfall: firstToOpen(), rank: null, page: 0})")
         return page
 
 
@@ -317,9 +315,9 @@ def test_a_step_or_rank_that_does_not_exist_is_said_so(pages):
     has_open(page, "Step 59, all ranks")
 
 
+@pytest.mark.slow
 def test_the_chosen_rank_is_shown_marked_and_stays(pages):
     page = pages(long_run)
-    enter(page, "#rank", "")
     # It is the fastest, and so not among the first 32.
     assert "rank 33" not in texts(page, "#waterfall .ytick")
 
@@ -336,6 +334,7 @@ def test_the_chosen_rank_is_shown_marked_and_stays(pages):
         assert len(texts(page, "#waterfall .ytick")) == 8
 
 
+@pytest.mark.slow
 def test_every_step_that_the_verdict_names_opens_in_a_long_run(pages):
     page = pages(long_run)
     named = re.findall(r"(?:step|(?<=\d) to) (\d+)\b", " ".join(texts(page, "#verdict strong")))
@@ -350,6 +349,7 @@ def test_every_step_that_the_verdict_names_opens_in_a_long_run(pages):
             assert loading == pytest.approx([stall_s] * 32, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_spike_that_is_cut_off_has_a_mark_which_opens_it(pages):
     page = pages(long_run)
     enter(page, "#step", "0")
@@ -434,8 +434,9 @@ def assert_readable(page, size, theme):
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
+@pytest.mark.slow
 def test_it_is_readable_at_both_widths_in_both_themes(pages, theme):
-    page = pages(every_column)
+    page = pages(resumed)
     assert texts(page, "#ranks th")[4:] == list(schema.STEP_PHASES)
     for size in (NARROW, WIDE):
         assert_readable(page, size, theme)
@@ -463,6 +464,7 @@ def test_a_comparison_draws_the_baseline_under_a_grave_headline(pages):
     assert trace(page, "throughput", "baseline's samples/s")["y"] == pytest.approx([80] * 30)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_names_its_launches(pages):
     page = pages(resumed)
 
@@ -477,6 +479,7 @@ def test_a_resumed_run_names_its_launches(pages):
     assert trace(page, "waterfall", "forward")["x"] == pytest.approx([30, 30], abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_step_of_a_hang_opens_although_it_never_ended(pages):
     page = pages(resumed)
 
@@ -531,7 +534,10 @@ def test_loss_throughput_and_memory_are_drawn_over_the_steps(pages):
     assert trace(page, "memory", "host")["y"] == pytest.approx(2 + np.arange(60) / 1e4)
     assert tip_at(page, "loss", 3, 0.25) == "step 3loss: 0.25"
     assert trace(pages(one_process), "loss", "nonfinite")["x"] == [27, 28, 29]
-    # Without spans, the table still has the first and the last loss of each of its parts.
+
+
+@pytest.mark.slow
+def test_without_spans_the_loss_is_the_first_and_last_of_each_part_of_the_table(pages):
     sparse = trace(pages(long_run), "loss", "loss")["y"]
     assert [sparse[0], sparse[-1]] == pytest.approx([1, 1 / 300], rel=1e-4)
 

@@ -66,3 +66,9 @@ def test_a_step_that_ran_twice_is_there_twice_and_its_spans_are_not_mixed():
         *((0, 100, False), (1, 100, True), (2, 100, True)),
         *((1, 200, True), (2, 200, True), (3, 200, False)),
     ]
+
+
+def test_the_loss_comes_from_the_spans_when_there_is_no_table():
+    [loss] = steps_of(ranks_of(Job.healthy(2, 4)))["curves"]["loss"]
+
+    assert loss["values"] == pytest.approx([1, 1 / 2, 1 / 3, 1 / 4], rel=1e-4)

@@ -6,7 +6,7 @@ const data = JSON.parse(element("data").textContent);
 // Every legend lists the phases in this order.
 const COLOURS = new Map(data.colours);
 const CONFIG = { displayModeBar: false, showTips: false };
-const MARGIN = { l: 62, r: 10, t: 20, b: 38, autoexpand: false };
+const MARGIN = { l: 70, r: 10, t: 20, b: 38, autoexpand: false };
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);

@@ -45,7 +45,7 @@ function describe(waterfall, ranks) {
   const who = data.alone ? "The process" : unfinished === ranks.length ? "The ranks" : `${unfinished} of the ranks`;
   return [
     data.alone ? "" : "Each rank from the start of its own iteration.",
-    ranks.length > RANKS_PER_PAGE ? "The chosen rank comes first, then the slowest." : "",
+    ranks.length > RANKS_PER_PAGE ? `The slowest come first${selection.rank === null ? "" : ", after the chosen rank"}.` : "",
     standsFor ? `This step stands for ${stepRange(column.first, column.last)}.` : "",
     waterfall.fromTable ? "Where its spans were not kept, the phases are laid end to end." : "",
     meansOf ? `Those are the means of ${stepRange(...meansOf)}.` : "",

@@ -16,7 +16,7 @@ function stepAxis() {
   const { columns } = data.steps;
   const [from, to] = visibleColumns();
   const labelPx = 24 + 8 * String(columns[to].first).length;
-  const every = stride(to - from + 1, Math.max(2, Math.min(14, (plotWidth() - 72) / labelPx)));
+  const every = stride(to - from + 1, Math.max(2, Math.min(14, (plotWidth() - MARGIN.l - MARGIN.r) / labelPx)));
   const single = columns.every(({ first, last }) => first === last);
   const visible = columns.map((_, x) => x).slice(from, to + 1);
   const round = visible.filter((x) => (single ? columns[x].first : x - from) % every === 0);
@@ -48,7 +48,7 @@ function timelineShapes() {
     .slice(1)
     .map((x) => ({ ...tall, type: "line", x0: x - 0.5, x1: x - 0.5, line: { color, dash: "dot" } }));
   const x = timeline.marked;
-  const box = { ...tall, type: "rect", x0: x - 0.5, x1: x + 0.5, line: { color, width: 1 } };
+  const box = { ...tall, type: "rect", x0: x - 0.5, x1: x + 0.5, line: { color: themed("faint"), width: 1 } };
   return x === null ? lines : [...lines, box];
 }
 

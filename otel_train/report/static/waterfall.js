@@ -70,7 +70,7 @@ function tipsOf(pieces, table) {
 }
 
 function waterfallTraces(waterfall, ranks, rows, size) {
-  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("text")]];
+  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("own-span")]];
   const traces = new Map(
     colours.map(([name, color]) => {
       const bars = { base: [], x: [], y: [], width: [], hovertext: [] };
