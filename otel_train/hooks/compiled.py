@@ -59,7 +59,10 @@ def install(patches: Patches) -> None:
     # Not the registered callbacks, which `torch.compiler.reset` throws away.
     patches.after(CompilationCallbackHandler, "run_start_callbacks", _begin_compilation)
     patches.after(CompilationCallbackHandler, "run_end_callbacks", _end_compilation)
-    patches.after(convert_frame, "get_and_maybe_log_recompilation_reasons", _note_recompile)
+    # torch 2.6 has no `s` at its end.
+    reasons = "get_and_maybe_log_recompilation_reason"
+    for name in patches.either(convert_frame, f"{reasons}s", reasons):
+        patches.after(convert_frame, name, _note_recompile)
     # Dynamo goes straight to a module's `forward` only if it knows its `__call__`. Otherwise it
     # would trace ours, and compile again as soon as that is gone.
     patches.wrap(nn_module, "unpatched_nn_module_call", lambda _: torch.nn.Module.__call__)

@@ -72,8 +72,8 @@ def _readings(stretches: list[Stretch | None], spans: PageSpans) -> dict[str, li
         launch, timings = stretch
         resources = [launch.resources[row] for row in launch.table.recorded]
         rate, memory = (
-            overview._throughput(timings, resources),
-            overview._memory(timings, resources),
+            overview.throughput(timings, resources),
+            overview.memory(timings, resources),
         )
         step_s = robust.mean(timings.total(schema.STEP_PHASES))
         rates = rate.tokens_per_second, rate.samples_per_second, 1 / step_s if step_s > 0 else None

@@ -4,9 +4,7 @@ from collections import defaultdict
 from pathlib import PurePath
 from typing import Any
 
-from otel_train import schema
-from otel_train.diagnose import robust
-from otel_train.diagnose.timings import GPU_MEMORY
+from otel_train.report.overview import scaled_costs
 from otel_train.report.run import Run
 
 MOST_PLACES = 150
@@ -21,17 +19,11 @@ def flame_data(run: Run) -> list[dict[str, Any]]:
     table = next((each.table for each in run.launches[::-1] if each.table.steps), None)
     if table is None or not (timings := table.whole()).columns:
         return []
-    steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
-    costs, phases = table.code.by_phase(timings.ranks.numbers.tolist(), steps), []
-    for phase in schema.PHASES:
-        if not (sampled_s := sum(costs.get(phase, {}).values())):
-            continue
-        # The samples say how a phase's time is shared, and the spans how long it is.
-        exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)
-        phase_s = robust.mean(timings[phase]) if exact else sampled_s
-        costliest = sorted(costs[phase].items(), key=lambda item: -item[1])[:MOST_PLACES]
-        samples = [(_path(*place), s * phase_s / sampled_s) for place, s in costliest]
-        phases.append(_node((phase, phase), phase_s, samples))
+    phases = []
+    for phase, costs in scaled_costs(table.code, timings).items():
+        costliest = sorted(costs.items(), key=lambda item: -item[1])[:MOST_PLACES]
+        samples = [(_path(*place), seconds) for place, seconds in costliest]
+        phases.append(_node((phase, phase), sum(costs.values()), samples))
     return phases
 
 

@@ -53,13 +53,13 @@ class Overview:
         if table.steps > table.warm_up.columns:
             timings = table.whole()
             resources = [launch.resources[row] for row in table.recorded]
-            self.throughput = _throughput(timings, resources)
-            self.memory = _memory(timings, resources)
+            self.throughput = throughput(timings, resources)
+            self.memory = memory(timings, resources)
             self.code = _code(table.code, timings)
             self.spans = _spans(table.code.of(ranks))
 
 
-def _throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughput:
+def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughput:
     step_s = robust.mean(timings.total(schema.STEP_PHASES))
     replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
 
@@ -77,7 +77,7 @@ def _throughput(timings: Timings, resources: list[dict[str, object]]) -> Through
     return Throughput(per_second(schema.SAMPLES), tokens, mfu if math.isfinite(mfu) else None)
 
 
-def _memory(timings: Timings, resources: list[dict[str, object]]) -> Memory:
+def memory(timings: Timings, resources: list[dict[str, object]]) -> Memory:
     totals = np.array([[number(each.get(schema.GPU_MEMORY_TOTAL))] for each in resources])
     on_gpu = np.fmax(totals - timings[GPU_MEMORY_FREE], timings[GPU_MEMORY])
     tables = timings[schema.HOST_MEMORY], timings[schema.HOST_WORKERS_MEMORY], on_gpu
@@ -91,16 +91,21 @@ def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
     return Loss(*map(statistics.mean, zip(*ends, strict=True))) if ends else None
 
 
-def _code(samples: code.Code, timings: Timings) -> dict[str, list[CodePlace]]:
+def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
+    """The samples say how a phase's time is shared, and the spans how long it is."""
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
-    costs, found = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
-    for phase in (name for name in schema.PHASES if name in costs):
-        # The samples say how a phase's time is shared, and the spans how long it is.
-        sampled_s = sum(costs[phase].values())
-        exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)
-        scale = robust.mean(timings[phase]) / sampled_s if exact and sampled_s else 1.0
-        scaled = {place: seconds * scale for place, seconds in costs[phase].items()}
-        found[phase] = code.costliest(scaled, sampled_s * scale)
+    costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
+    for phase in schema.PHASES:
+        if sampled_s := sum(costs.get(phase, {}).values()):
+            exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)
+            scale = robust.mean(timings[phase]) / sampled_s if exact else 1.0
+            scaled[phase] = {place: seconds * scale for place, seconds in costs[phase].items()}
+    return scaled
+
+
+def _code(samples: code.Code, timings: Timings) -> dict[str, list[CodePlace]]:
+    costs = scaled_costs(samples, timings)
+    found = {phase: code.costliest(each, sum(each.values())) for phase, each in costs.items()}
     return {phase: places for phase, places in found.items() if places}
 
 

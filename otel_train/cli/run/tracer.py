@@ -1,13 +1,14 @@
 """Keeps the hooks on a whole process's main thread, from the moment that it imports torch."""
 
 import atexit
+import functools
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import wrapt
 
@@ -56,7 +57,7 @@ def follow_process() -> None:
         script.name_after_module(words[end])
     tracer = _begin(threading.main_thread().ident or 0)
     ending = _Ending(tracer)
-    wrapt.wrap_function_wrapper(sys, "exit", ending.exit)
+    sys.exit = ending.noting(sys.exit)
     # After the run has begun, so that it is called before that ends.
     wrapt.register_post_import_hook(lambda _: atexit.register(ending.finish), "torch")
 
@@ -82,10 +83,14 @@ class _Ending:
         self._tracer = tracer
         self._exit: tuple[SystemExit, int | None] | None = None
 
-    def exit(self, original: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._exit = SystemExit(*args), self._tracer.step
-        original(*args, **kwargs)
+    def noting(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        @functools.wraps(original)
+        def exit(*args: Any) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._exit = SystemExit(*args), self._tracer.step
+            original(*args)
+
+        return exit
 
     def finish(self) -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
