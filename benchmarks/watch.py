@@ -210,7 +210,7 @@ def measure(folder: Path, ranks: int, earlier_steps: int, seconds: int) -> bool:
     refreshes = len(re.findall(r"step [\d,]+, ", shown))
     print(
         f"{earlier_steps:>13,}{first_s:>16.1f}{share:>10.1%}{took_s / refreshes:>13.1f}"
-        f"{took_s / verdicts:>13.1f}{memory_mb:>13.0f}",
+        f"{verdicts:>10}{memory_mb:>13.0f}",
         flush=True,
     )
     return share < SHARE_TARGET and refreshes >= took_s // REFRESH_S - 1
@@ -223,7 +223,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=60)
     options = parser.parse_args()
     met = []
-    print("earlier steps  first view (s)  of a core  refresh (s)  verdict (s)  memory (MB)")
+    print("earlier steps  first view (s)  of a core  refresh (s)  verdicts  memory (MB)")
     for count in options.steps:
         with tempfile.TemporaryDirectory() as folder:
             met.append(measure(Path(folder), options.ranks, count, options.seconds))

@@ -1,6 +1,7 @@
 """The ranks that are worth a line: those that the verdict names, then those that work longest."""
 
 import functools
+import heapq
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def rank_lines(summary: RunReport, steps: RecentSteps, hangs: list[Hang]) -> lis
         return rank not in blamed, -work_s.get(rank, 0.0), rank
 
     lines = []
-    for rank in sorted(hosts.keys() | troubles.keys(), key=order)[:MOST_LINES]:
+    for rank in heapq.nsmallest(MOST_LINES, hosts.keys() | troubles.keys(), key=order):
         doing = troubles.get(rank) or _activity(launch, steps, rank, places.get(rank))
         own = wording.duration(work_s[rank]) if work_s.get(rank) else "-"
         lines.append(RankLine(rank, hosts.get(rank, "unknown"), own, doing, rank in blamed))

@@ -14,7 +14,8 @@ from otel_train.report.launch import Launch
 
 MOST_WAITING_ROWS = 1 << 19
 """With more, the table goes on without the ranks that lag."""
-LATEST_ROWS, FEWEST_LATEST_STEPS, MOST_LATEST_STEPS = 1 << 14, 8, 50
+LATEST_ROWS, FEWEST_LATEST_STEPS, MOST_LATEST_STEPS = 1 << 13, 8, 50
+"""Each refresh goes through the latest rows, so a large job has fewer steps in them."""
 
 
 class FollowedLaunch:

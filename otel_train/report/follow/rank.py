@@ -33,6 +33,7 @@ class PassingRows(SpooledRows):
         self.new: list[tuple[str, bytes]] = []
         """The columns and the bytes of rows that have come for the first time."""
         self.reached = NO_KEY
+        """That of its last row."""
         self._first_key, self._seen = NO_KEY, 0
         super().__init__(io.BytesIO(), first)
 
@@ -57,6 +58,8 @@ class PassingRows(SpooledRows):
 
 def _key(data: bytes, offset: int) -> Key:
     rewinds, step = _KEY.unpack_from(data, offset)
+    if 0 <= rewinds <= 2**53 and 0 <= step <= 2**53:
+        return rewinds, step
     # As `rows.unpack` bounds them. In this order, NaN becomes the lower bound.
     return min(max(-1.0, rewinds), 2.0**53), min(max(-1.0, step), 2.0**53)
 
