@@ -36,8 +36,10 @@ class PhaseTable:
                 sums[:, rows] += [its[phase][recorded] for phase in schema.STEP_PHASES]
             places |= {row: (who.hosts[at], int(who.stages[at])) for at, row in enumerate(rows)}
 
+        occurred = totals.any(axis=1).tolist()
+
         def means(sums: Floats, count: int) -> dict[str, float]:
-            occurring = zip(schema.STEP_PHASES, sums, map(any, totals), strict=True)
+            occurring = zip(schema.STEP_PHASES, sums, occurred, strict=True)
             return {phase: float(s / count) for phase, s, occurs in occurring if occurs and count}
 
         self.means = means(totals.sum(axis=1), self._timed.sum())

@@ -86,9 +86,9 @@ def run_of(
         for inputs in by_launch.values():
             _account_spans(inputs, spool)
         with_rows = {id_: [each for each in ranks if each.rows] for id_, ranks in by_launch.items()}
-        joined = _join_unmet_ranks(with_rows)
+        joined = join_unmet_ranks(with_rows)
         offsets_s = clocks.offsets_s(list(joined.values()))
-        ordered = sorted(joined, key=lambda id_: _end_s(joined[id_], offsets_s))
+        ordered = sorted(joined, key=lambda id_: last_end_s(joined[id_], offsets_s))
         for launch_id in ordered[:-1]:
             silence.mark_ended(joined[launch_id])
         for launch_id in ordered[-1:]:
@@ -111,7 +111,7 @@ def run_of(
     )
 
 
-def _end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
+def last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
     return max(e.rows.latest.end_ns / 1e9 - offsets_s[e.host] for e in inputs if e.rows)
 
 
@@ -157,7 +157,7 @@ def _account_spans(inputs: list[RankInput], spool: IO[bytes]) -> None:
             each.add_rows(packed, spool)
 
 
-def _join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
+def join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
     """Ranks that are stuck in `init_process_group` have each made up a launch id: undo that."""
     joined: dict[str, list[RankInput]] = {}
     unmet: list[RankInput] = []

@@ -39,6 +39,8 @@ class RunReport:
             ending = Ending(launch.failures, launch.progress, launch.table, stalls_of_all, findings)
             self.endings.insert(0, ending)
             diagnoses, hangs = diagnoses + own, stalls_of_all + hangs
+            self.open_hangs = sum(not hang.ended for hang in stalls_of_all)
+            """Of the last launch. They come first in `hangs`."""
             if ending.cut_short:
                 ranks = wording.ranks(ending.cut_short)
                 run.notes.append(f"The input of {ranks} ends early, while the others go on.")

@@ -33,6 +33,9 @@ def statements(summary: RunReport, comparison: Comparison | None = None) -> list
     """Return at least one statement, the gravest first."""
     deaths = [each for ending in summary.endings for each in ending.statements()][:MOST_OF_A_KIND]
     hangs, open_hangs = _hangs(summary.hangs), sum(not hang.ended for hang in summary.hangs)
+    if summary.endings[0].failures:
+        # How the last launch ended comes before an earlier one's hang.
+        open_hangs = summary.open_hangs
     graver = [*_recovery(summary), *hangs[:open_hangs], *deaths, *hangs[open_hangs:]]
     diagnosis = summary.diagnosis
     if comparison and comparison.regression:

@@ -20,7 +20,7 @@ from otel_train.report.follow.launch import FollowedLaunch
 from otel_train.report.follow.life import Lives
 from otel_train.report.follow.rank import FollowedRank
 from otel_train.report.launch import CELLS
-from otel_train.report.run import Run, _end_s, _join_unmet_ranks
+from otel_train.report.run import Run, last_end_s, join_unmet_ranks
 from otel_train.report.summary import RunReport
 
 CPU_SHARE, LEAST_SHARE = 0.15, 0.02
@@ -130,9 +130,9 @@ class Follower:
 
     def _order(self) -> None:
         """Find out which launch is the last, as the report does."""
-        joined = _join_unmet_ranks({id_: each.inputs for id_, each in self._launches.items()})
+        joined = join_unmet_ranks({id_: each.inputs for id_, each in self._launches.items()})
         offsets_s = clocks.offsets_s(list(joined.values()))
-        ordered = sorted(joined, key=lambda id_: _end_s(joined[id_], offsets_s))
+        ordered = sorted(joined, key=lambda id_: last_end_s(joined[id_], offsets_s))
         self._joined = {id_: joined[id_] for id_ in ordered}
         if (last := self._launches[ordered[-1]]) is not self.last:
             self.last, self.summary, self.hangs, self._events = last, None, [], None
