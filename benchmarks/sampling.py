@@ -17,9 +17,9 @@ from otel_train import schema
 from otel_train.diagnose import rows
 from otel_train.journal import reader
 from otel_train.otlp import steps
-from otel_train.report.document import document
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.reports.document import document
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
 from otel_train.sensors import sampler
 
 RUN_S = 60

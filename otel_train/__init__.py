@@ -1,6 +1,7 @@
 """Trace PyTorch training with OpenTelemetry. Importing this starts nothing."""
 
 from otel_train.api.decorator import instrument
+from otel_train.api.notebook import report
 from otel_train.api.phase import Phase
 from otel_train.api.phases import (
     backward,
@@ -36,6 +37,7 @@ __all__ = [
     "log",
     "optimizer_init",
     "optimizer_step",
+    "report",
     "rollout",
     "set_layout",
     "set_step",

@@ -19,12 +19,12 @@ from otel_train.diagnose.progress import FINISHED, SILENT_S
 from otel_train.journal import frames, reader
 from otel_train.journal.finder import Finder
 from otel_train.journal.segments import Unreadable
-from otel_train.report import launch, verdict
-from otel_train.report.follow import launch as followed
-from otel_train.report.follow import run
-from otel_train.report.follow.run import Follower
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.reports import launch, verdict
+from otel_train.reports.follow import launch as followed
+from otel_train.reports.follow import run
+from otel_train.reports.follow.run import Follower
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
 from tests.diagnose.synthetic import Job
 
 RUNS = Path("otel_runs")

@@ -38,8 +38,8 @@ def report(
     FileNotFoundError if there is none to read.
     """
     from otel_train.journal.segments import Unreadable
-    from otel_train.report import page, verdict
-    from otel_train.report.request import read_report
+    from otel_train.reports import page, verdict
+    from otel_train.reports.request import read_report
 
     flush()
     if run is None and current.last_folder is not None and current.last_folder.exists():

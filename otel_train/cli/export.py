@@ -11,8 +11,8 @@ import orjson
 from otel_train.journal.frames import count_spans
 from otel_train.journal.segments import Unreadable
 from otel_train.otlp import otlp_json, stored
-from otel_train.report.run import read_run
-from otel_train.report.timeline import Timeline
+from otel_train.reports.run import read_run
+from otel_train.reports.timeline import Timeline
 from otel_train.settings import SettingError
 
 

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from otel_train.journal.segments import Unreadable
-from otel_train.report import gate, page, terminal
-from otel_train.report.baseline import TOLERANCE
-from otel_train.report.document import document
-from otel_train.report.request import read_report
+from otel_train.reports import gate, page, terminal
+from otel_train.reports.baseline import TOLERANCE
+from otel_train.reports.document import document
+from otel_train.reports.request import read_report
 
 FAILED = 3
 """The exit status when `--fail-on` finds something."""

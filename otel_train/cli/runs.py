@@ -9,10 +9,10 @@ from typing import Any
 from otel_train.diagnose import progress, wording
 from otel_train.journal import reader
 from otel_train.journal.segments import Unreadable
-from otel_train.report import terminal, verdict
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
-from otel_train.report.tables import Grid
+from otel_train.reports import terminal, verdict
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
+from otel_train.reports.tables import Grid
 
 _FIELDS = ("run_name", "start", "seconds", "world_size", "iterations", "launches", "status")
 

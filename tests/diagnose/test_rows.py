@@ -16,10 +16,10 @@ import otel_train as ot
 from otel_train.diagnose import rows
 from otel_train.journal import frames, reader
 from otel_train.otlp import steps, stored
-from otel_train.report import spool
-from otel_train.report.document import document
-from otel_train.report.run import run_of
-from otel_train.report.summary import RunReport
+from otel_train.reports import spool
+from otel_train.reports.document import document
+from otel_train.reports.run import run_of
+from otel_train.reports.summary import RunReport
 from tests import jobs
 from tests.diagnose.scenarios import report_of
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import otel_train as ot
 from otel_train.cli.doctor import workload
 from otel_train.cli.ranks import Hardware, gpus
-from otel_train.report.document import document
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.reports.document import document
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
 from otel_train.sensors import cuda
 from otel_train.testing import capture
 from tests import jobs, simulator

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import otel_train as ot
 from otel_train.cli import main
 from otel_train.diagnose import progress
-from otel_train.report import silence
+from otel_train.reports import silence
 from otel_train.sensors import cgroups, processes
 from tests import jobs
 from tests.diagnose.scenarios import report_of

@@ -12,7 +12,7 @@ import torch
 
 import otel_train as ot
 from otel_train.cli import main
-from otel_train.report.run import read_run
+from otel_train.reports.run import read_run
 from otel_train.sensors import software
 from otel_train.settings import run_folder
 from tests import jobs

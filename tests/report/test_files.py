@@ -17,12 +17,11 @@ import torch
 import zstandard
 
 import otel_train as ot
-from otel_train.api.notebook import report as in_notebook
 from otel_train.cli import main
 from otel_train.otlp import otlp_json
-from otel_train.report import timeline
-from otel_train.report.document import document
-from otel_train.report.request import read_report
+from otel_train.reports import timeline
+from otel_train.reports.document import document
+from otel_train.reports.request import read_report
 from tests.diagnose.synthetic import Job
 from tests.models import evaluate, loader, setup, update
 from tests.report.spans import ranks_of, requests_of, write_journals
@@ -163,7 +162,7 @@ def test_steps_that_it_lacks_or_too_many_are_refused(capsys, monkeypatch):
 
 def test_a_notebook_gets_the_page_of_this_processs_run_in_a_frame():
     ot.instrument(dir="mine", run_name="<b>")(train)()
-    shown = in_notebook()
+    shown = ot.report()
     [source] = re.fullmatch(
         r'<iframe sandbox="allow-scripts" [^>]*srcdoc="([^"<]*)"></iframe>', shown._repr_html_()
     ).groups()
@@ -172,4 +171,4 @@ def test_a_notebook_gets_the_page_of_this_processs_run_in_a_frame():
     ot.shutdown()
     shutil.rmtree("mine")
     with pytest.raises(FileNotFoundError, match="otel_runs"):
-        in_notebook()
+        ot.report()

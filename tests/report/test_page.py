@@ -14,10 +14,10 @@ from otel_train.diagnose.notes import StepNotes
 from otel_train.diagnose.rows import RowPacker
 from otel_train.diagnose.timings import NONFINITE
 from otel_train.otlp import steps as step_spans
-from otel_train.report import launch
-from otel_train.report import page as report_page
-from otel_train.report.baseline import compare
-from otel_train.report.summary import RunReport
+from otel_train.reports import launch
+from otel_train.reports import page as report_page
+from otel_train.reports.baseline import compare
+from otel_train.reports.summary import RunReport
 from otel_train.sensors.places import Place
 from tests.diagnose.synthetic import Job
 from tests.report.spans import EPOCH_NS, Rank, ranks_of, run_from

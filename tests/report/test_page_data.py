@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from otel_train.diagnose.findings import FINDING, Statement
-from otel_train.report import page
-from otel_train.report.links import Links
-from otel_train.report.summary import RunReport
+from otel_train.reports import page
+from otel_train.reports.links import Links
+from otel_train.reports.summary import RunReport
 from tests.diagnose.synthetic import Job
 from tests.report.spans import Rank, ranks_of, run_from
 

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
 from otel_train.otlp.stored import Unreadable
-from otel_train.report.document import document
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.reports.document import document
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
 from tests import jobs
 
 STEPS = 10

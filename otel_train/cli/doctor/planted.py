@@ -15,8 +15,8 @@ from otel_train.cli.doctor.results import Grade, Result, Results, attempt, judge
 from otel_train.cli.doctor.workload import Workload
 from otel_train.cli.ranks import Hardware
 from otel_train.diagnose import wording
-from otel_train.report.run import read_run
-from otel_train.report.summary import RunReport
+from otel_train.reports.run import read_run
+from otel_train.reports.summary import RunReport
 from otel_train.testing import capture
 
 STEPS = 20

@@ -85,9 +85,9 @@ def conclude() -> None:
 
 def _verdict(folder: Path) -> str:
     from otel_train.journal.segments import Unreadable
-    from otel_train.report.run import read_run
-    from otel_train.report.summary import RunReport
-    from otel_train.report.verdict import statements
+    from otel_train.reports.run import read_run
+    from otel_train.reports.summary import RunReport
+    from otel_train.reports.verdict import statements
 
     if _hurried or sum(file.stat().st_size for file in folder.rglob("*")) > MOST_BYTES:
         return "For the verdict, use `otel-train report`. "

@@ -9,9 +9,9 @@ import numpy as np
 from otel_train.diagnose import code, progress, robust, wording
 from otel_train.diagnose.blame import MISMATCH, SILENT, Hang
 from otel_train.diagnose.deaths import EXCEPTION, SIGNAL
-from otel_train.report.follow.recent import RecentSteps
-from otel_train.report.launch import Launch
-from otel_train.report.summary import RunReport
+from otel_train.reports.follow.recent import RecentSteps
+from otel_train.reports.launch import Launch
+from otel_train.reports.summary import RunReport
 
 MOST_LINES = 8
 LEAST_EXCESS = 0.05

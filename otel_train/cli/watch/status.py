@@ -9,11 +9,11 @@ import numpy as np
 from otel_train.cli.watch.ranks import RankLine, rank_lines
 from otel_train.diagnose import findings, progress, wording
 from otel_train.diagnose.findings import Statement
-from otel_train.report import verdict
-from otel_train.report.follow import recent
-from otel_train.report.follow.recent import RecentSteps
-from otel_train.report.follow.run import Follower
-from otel_train.report.summary import RunReport
+from otel_train.reports import verdict
+from otel_train.reports.follow import recent
+from otel_train.reports.follow.recent import RecentSteps
+from otel_train.reports.follow.run import Follower
+from otel_train.reports.summary import RunReport
 
 WAITING, CHECKING, HUNG = "waiting", "checking", "hung"
 """States beside the report's: there is no run yet; a verdict must wait; it runs, and is stuck."""
