@@ -52,8 +52,17 @@ def warned(caplog):
     return lambda: [
         record.getMessage()
         for record in caplog.records
-        if record.name == "otel_train" and record.levelname == "WARNING"
+        if record.name == "otel_train"
+        and record.levelname == "WARNING"
+        # A process's first run counts the time since its start, which here is pytest's.
+        and "Much time passes before the first step" not in record.getMessage()
     ]
+
+
+def pytest_itemcollected(item):
+    # Each starts a browser or several interpreters.
+    if item.path.name.startswith(("test_page", "test_commands")):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

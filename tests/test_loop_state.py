@@ -461,7 +461,7 @@ def test_steps_are_seen_again_after_one_that_raised_in_a_loop_without_a_loader()
     assert script.tree() == [("iteration", ["optimizer_step"])] * 2
 
 
-OWN = ("self", "super()")
+OWN = ("self", "super()", "sys")
 
 
 def test_only_the_machine_writes_the_state():

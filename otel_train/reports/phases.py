@@ -36,7 +36,7 @@ class PhaseTable:
                 sums[:, rows] += [its[phase][recorded] for phase in schema.STEP_PHASES]
             places |= {row: (who.hosts[at], int(who.stages[at])) for at, row in enumerate(rows)}
 
-        occurred = totals.any(axis=1).tolist()
+        occurred = list(map(np.any, totals))
 
         def means(sums: Floats, count: int) -> dict[str, float]:
             occurring = zip(schema.STEP_PHASES, sums, occurred, strict=True)

@@ -113,7 +113,7 @@ class FollowedRank(Collected):
         if start < 0:
             return False
         scopes = ResourceSpans.FromString(frame.payload[start + len(self._resource) :]).scope_spans
-        spans = scopes[0].spans if len(scopes) == 1 else ()
+        spans = list(scopes[0].spans) if len(scopes) == 1 else []
         if len(spans) != 1 or (packed := steps.decode(span := spans[0])) is None:
             return False
         self.rows.add(packed)
