@@ -21,7 +21,10 @@ def test_grpo():
     check_counts(run)
     rollouts = run.spans("rollout")
     assert [span["attributes"]["train.step"] for span in rollouts] == list(range(0, 24, 2))
-    seconds = run.seconds("rollout", "forward", "backward")
+    # TRL's timer runs from the rollout, or else the forward, to the end of the backward pass.
+    starts_ns = {s["attributes"]["train.step"]: s["start_ns"] for s in run.spans("forward")[::-1]}
+    starts_ns |= {s["attributes"]["train.step"]: s["start_ns"] for s in rollouts}
+    seconds = (sum(s["end_ns"] for s in run.spans("backward")) - sum(starts_ns.values())) / 1e9
     assert seconds == pytest.approx(run.own()["steps_s"], rel=0.1)
     assert run.stragglers() == [(1, "rollout")]
     assert run.report["stragglers"][0]["code"][0]["function"] in ("reward", "work")
