@@ -70,6 +70,9 @@ def each_fault(gpu, parallelize, phases):
     job, reports = Workload(gpu.hardware, parallelize), {}
     for phase in phases:
         job.slow_down(phase if dist.get_rank() == SLOW_RANK else None, DELAY_S)
+        if parallelize is fsdp2_tp:
+            # Four hosts that share two cores need this long to stay ahead of their GPUs.
+            job.seconds = {p: s + 3 * workload.USUAL_S.get(p, 0) for p, s in job.seconds.items()}
         reports[phase] = reported(job.train, STEPS)
     job.seconds = {phase: 2 * seconds for phase, seconds in workload.USUAL_S.items()}
     return reports, reported(job.train, STEPS), reported(job.train, STEPS, reads_loss=False)
