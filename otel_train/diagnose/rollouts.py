@@ -49,12 +49,12 @@ def slow_rows(timings: Timings, group: Ints, step_s: float) -> list[Episode]:
     if not are_sparse(timings) or schema.ROLLOUT not in timings.trusted_phases():
         return []
     at = np.flatnonzero(columns_with(timings))
+    if len(at) < episodes.MIN_STEPS:
+        return []
     period = timings.columns / len(at)
     excess = robust.excess_over_peers(timings[schema.ROLLOUT][group][:, at])
     found = []
-    for each in (
-        episodes.lasting(excess, step_s * period, 1) if len(at) >= episodes.MIN_STEPS else ()
-    ):
+    for each in episodes.lasting(excess, step_s * period, 1):
         slow, typical = np.zeros((2, timings.columns), dtype=bool)
         slow[at], typical[at] = each.slow, each.typical
         episode = Episode(each.row, slow, typical, 0.0, intermittent=True, tail=round(period) - 1)

@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.hooks import checkpoints, resumes
-from otel_train.hooks.patching import Patches, threads, unhooked
+from otel_train.hooks.patching import Patches, unhooked
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
@@ -18,7 +18,7 @@ def install(patches: Patches) -> None:
 
 def _install_optimizers(patches: Patches, module: Any) -> None:
     patches.time(module.BaseOptimizer, "apply", _step)
-    patches.after(module.BaseOptimizer, "load_own_variables", _loaded)
+    patches.after(module.BaseOptimizer, "load_own_variables", resumes.after_load(_updates))
 
 
 def _install_scaler(patches: Patches, module: Any) -> None:
@@ -47,14 +47,8 @@ def _install_trainer(patches: Patches, module: Any) -> None:
 
 
 def _step(machine: LoopMachine, optimizer: Any, /, *args: Any, **kwargs: Any) -> Record | None:
-    if machine.may_be_resumed(id(optimizer)):
-        machine.resumed(id(optimizer), _updates(optimizer) if resumes.run_may_go_on() else None)
+    resumes.before_step(machine, optimizer, _updates)
     return machine.begin_own_step(id(optimizer))
-
-
-def _loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-    if (machine := threads.machine) is not None and machine.may_be_resumed():
-        machine.resumed(id(optimizer), _updates(optimizer))
 
 
 def _updates(optimizer: Any) -> int | None:

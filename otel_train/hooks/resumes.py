@@ -1,6 +1,7 @@
 """Reads the step of a resumed run off its optimizers."""
 
 import os
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -14,25 +15,34 @@ _MOST_WEIGHTS = 64
 _RESTARTS = ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT")
 
 
+Count = Callable[[Any], int | None]
+"""Returns the updates that an optimizer has made, by its state."""
+
+
 def install(patches: Patches) -> None:
-    patches.after(torch.optim.Optimizer, "load_state_dict", _loaded)
+    patches.after(torch.optim.Optimizer, "load_state_dict", after_load(_updates))
 
 
-def before_step(machine: LoopMachine, optimizer: Any) -> None:
+def after_load(count: Count) -> Callable[..., None]:
+    """Return a listener for the method that loads an optimizer's state."""
+
+    def loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        if (machine := threads.machine) is not None and machine.may_be_resumed():
+            machine.resumed(id(optimizer), count(optimizer))
+
+    return loaded
+
+
+def before_step(machine: LoopMachine, optimizer: Any, count: Count | None = None) -> None:
     """Its state may have been loaded before the hooks were in place, or in place of its tensors."""
     if machine.may_be_resumed(id(optimizer)):
-        machine.resumed(id(optimizer), _updates(optimizer) if run_may_go_on() else None)
+        machine.resumed(id(optimizer), (count or _updates)(optimizer) if _run_may_go_on() else None)
 
 
-def run_may_go_on() -> bool:
+def _run_may_go_on() -> bool:
     """In any other run, an optimizer that has stepped before has only been warmed up."""
     named = current.session is not None and current.session.settings.run_id is not None
     return named or any(os.environ.get(name, "0").strip() not in ("", "0") for name in _RESTARTS)
-
-
-def _loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-    if (machine := threads.machine) is not None and machine.may_be_resumed():
-        machine.resumed(id(optimizer), _updates(optimizer))
 
 
 def _updates(optimizer: Any) -> int | None:

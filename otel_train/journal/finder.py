@@ -6,9 +6,6 @@ from pathlib import Path
 
 from otel_train.journal import reader
 
-_DEEPEST = 7
-"""As deep as `reader.folders_below` looks."""
-
 
 @dataclass(slots=True)
 class _Listing:
@@ -42,7 +39,7 @@ class Finder:
         if _has_segments(level[0]):
             return [set(level)]
         before, self._listings = self._listings, {}
-        for _ in range(_DEEPEST):
+        for _ in range(reader.DEEPEST):
             listings = {folder: _listing(folder, before.get(folder)) for folder in level}
             self._listings |= listings
             if found := [each.journals for each in listings.values() if each.journals]:

@@ -14,7 +14,7 @@ from otel_train.journal import segments
 from otel_train.journal.frames import Frame
 from otel_train.journal.segments import Unreadable
 
-_DEEPEST = 7
+DEEPEST = 7
 """Folders above a journal's own, as in copies/host/scratch/me/otel_runs/run."""
 
 
@@ -29,7 +29,7 @@ def folders_below(path: Path) -> list[Path]:
         raise Unreadable(f"{path} does not exist")
     if path.suffix == ".journal":
         path = path.parent
-    for depth in range(_DEEPEST + 1):
+    for depth in range(DEEPEST + 1):
         if found := {segment.parent for segment in path.glob("*/" * depth + "*.journal")}:
             return sorted(found)
     return []

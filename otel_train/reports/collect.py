@@ -53,6 +53,11 @@ class RankInput:
         return str(self.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host"))
 
     @property
+    def run_name(self) -> str | None:
+        name = self.resource.get(schema.SERVICE_NAME)
+        return None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
+
+    @property
     def start_ns(self) -> int:
         return self.setting(schema.PROCESS_START, self.end_ns)
 

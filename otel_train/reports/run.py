@@ -97,8 +97,7 @@ def run_of(
     if not launches:
         raise Unreadable(f"None of otel_train's spans in {source} has valid times.")
     notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
-    name = by_launch[launches[-1].id][0].resource.get(schema.SERVICE_NAME)
-    name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
+    name = by_launch[launches[-1].id][0].run_name
     others = frozenset(its_run for its_run, _, _ in collected.ranks) - {run_id}
     return Run(
         id=run_id,

@@ -6,10 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from otel_train import schema
 from otel_train.diagnose.blame import Hang
 from otel_train.diagnose.diagnosis import Diagnosis, diagnose
-from otel_train.diagnose.hangs import find_hangs
 from otel_train.diagnose.progress import SILENT_S
 from otel_train.diagnose.table import StepTable
 from otel_train.journal.finder import Finder
@@ -153,16 +151,14 @@ class Follower:
                 launch.changed()
         offsets_s = clocks.offsets_s(list(joined.values()))
         launches = [self._launches[id_].snapshot(id_, joined[id_], offsets_s) for id_ in joined]
-        name = inputs[0].resource.get(schema.SERVICE_NAME)
-        name = None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
+        name = inputs[0].run_name
         run = Run(
             id=self.run_id, name=name, launches=launches, notes=[*self.notes], read_again=tuple
         )
         self.summary = RunReport(run, self._diagnose)
         if any(launch.incomplete for launch in self._launches.values()):
             self.summary.diagnosis.doubts.append(_INCOMPLETE)
-        found = find_hangs(launches[-1].alarms, launches[-1].progress, launches[-1].world_size)
-        self.hangs = [hang for hang in found if not hang.ended]
+        self.hangs = self.summary.hangs[: self.summary.open_hangs]
         self._events, self._judged_s = self._current_events(), time.monotonic()
 
     def _current_events(self) -> object:
