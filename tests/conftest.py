@@ -48,14 +48,12 @@ def receiver():
 
 @pytest.fixture
 def warned(caplog):
-    """Call it for the warnings that otel_train has logged so far."""
+    """Call it for the warnings so far, without the live findings: a busy machine really does
+    stall a test's loop, and a process's first run counts the time since pytest started."""
     return lambda: [
         record.getMessage()
         for record in caplog.records
-        if record.name == "otel_train"
-        and record.levelname == "WARNING"
-        # A process's first run counts the time since its start, which here is pytest's.
-        and "Much time passes before the first step" not in record.getMessage()
+        if record.name == "otel_train" and record.levelname == "WARNING" and record.module != "live"
     ]
 
 

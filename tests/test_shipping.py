@@ -179,7 +179,7 @@ def test_the_backlog_drains_from_disk_when_the_collector_returns(protocol, monke
     assert len(receiver.received().spans) == 401
     assert ids(receiver.received()) == ids(jobs.recorded())
     # On a busy machine, the flushes are a true finding.
-    assert [text for text in warned() if "stalls every 10 steps" not in text] == []
+    assert warned() == []
 
 
 def test_steps_never_wait_for_a_mute_collector():
@@ -234,7 +234,7 @@ def test_delivered_spans_make_room_without_a_loss(receiver, warned):
         assert ot.flush(30)
     ot.shutdown(30)
     assert len(jobs.recorded().spans) < len(receiver.received().spans) == 801
-    assert [text for text in warned() if "stalls every 20 steps" not in text] == []
+    assert warned() == []
 
 
 @pytest.mark.parametrize("fault", ["full", "unwritable", "stalled"])
