@@ -1,5 +1,6 @@
 """Background threads, and the bounded queues that feed them."""
 
+import signal
 import threading
 import time
 from collections import deque
@@ -18,6 +19,22 @@ def give_way() -> None:
 
 def is_ours(thread: threading.Thread) -> bool:
     return thread.name.startswith("otel_train-")
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    """Start a daemon thread that takes no signal: the user may block one, to wait for it."""
+    thread = threading.Thread(target=target, name=f"otel_train-{name}", daemon=True)
+    if not hasattr(signal, "pthread_sigmask"):
+        thread.start()
+        return thread
+    # A thread is born with its maker's mask. A fault of its own must still reach `faulthandler`.
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return thread
 
 
 class Deadline:
@@ -52,8 +69,7 @@ class Background:
         self._woken = threading.Event()
         self._stopping = False
         self._begun = self._finished = 0
-        self._thread = threading.Thread(target=self._run, name=f"otel_train-{name}", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(name, self._run)
 
     def wake(self) -> None:
         self._woken.set()
