@@ -439,7 +439,8 @@ def test_other_threads_are_not_the_loop():
 def test_hooks_are_in_place_only_during_the_call():
     def state():
         optimizers = torch.optim.Optimizer
-        return (nn.Module.__call__, torch.autograd.backward, optimizers.__init__, gc.callbacks[:])
+        backward = torch.autograd.backward.__code__
+        return (nn.Module.__call__, backward, optimizers.__init__, gc.callbacks[:])
 
     before, during = state(), []
     with capture():

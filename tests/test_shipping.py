@@ -178,7 +178,6 @@ def test_the_backlog_drains_from_disk_when_the_collector_returns(protocol, monke
         ot.shutdown(30)
     assert len(receiver.received().spans) == 401
     assert ids(receiver.received()) == ids(jobs.recorded())
-    # On a busy machine, the flushes are a true finding.
     assert warned() == []
 
 

@@ -65,7 +65,7 @@ def install(patches: Patches) -> None:
         patches.after(convert_frame, name, _note_recompile)
     # Dynamo goes straight to a module's `forward` only if it knows its `__call__`. Otherwise it
     # would trace ours, and compile again as soon as that is gone.
-    patches.wrap(nn_module, "unpatched_nn_module_call", lambda _: torch.nn.Module.__call__)
+    patches.replace(nn_module, "unpatched_nn_module_call", lambda _: torch.nn.Module.__call__)
     # A compiled function has no hooks, but calls this once as it starts and once as it ends.
     patches.wrap(eval_frame, "set_skip_guard_eval_unsafe", _marking_calls)
 

@@ -59,12 +59,12 @@ def install(patches: Patches) -> None:
     patches.time(ddp, "_pre_forward", _begin_rebuild, _end_wait)
     patches.time(ddp, "_post_forward", _note_sync)
     patches.after(dist.device_mesh.DeviceMesh, "__init__", _note_mesh)
-    # Unlike destroy_process_group itself, this cannot have been imported by name.
+    # `destroy_process_group` calls this only when the default group ends.
     patches.time(dist.distributed_c10d, "_update_default_pg", _note_destruction)
 
 
 def time_collective(patches: Patches, owner: Any, name: str) -> None:
-    patches.time(owner, name, _waiting(name), _end_wait, aliases=True)
+    patches.time(owner, name, _waiting(name), _end_wait)
 
 
 def _waiting(operation: str) -> Begin:

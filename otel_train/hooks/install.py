@@ -16,6 +16,7 @@ from otel_train.hooks import (
     loaders,
     optimizers,
     patching,
+    pauses,
     pipelines,
     resumes,
     rollouts,
@@ -23,7 +24,6 @@ from otel_train.hooks import (
 )
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, threads
-from otel_train.hooks.pauses import Collections
 from otel_train.record.machine import LoopMachine
 
 _MODULES = (
@@ -49,12 +49,13 @@ class Lease:
         machine.hooks_on(opens_loop=opens_loop)
         modules.forget()
         threads.machine = threads.outside_modules = machine
-        self._collections = Collections(machine)
-        gc.callbacks.append(self._collections)
+        self._collections = pauses.callbacks(machine)
+        gc.callbacks.extend(self._collections)
 
     def release(self) -> None:
         global _leases
-        gc.callbacks.remove(self._collections)
+        for callback in reversed(self._collections):
+            gc.callbacks.remove(callback)
         threads.machine = threads.outside_modules = self._previous
         with _lock:
             _leases -= 1
@@ -78,7 +79,6 @@ def missing_hooks() -> list[str]:
 def _install() -> None:
     for module in _MODULES:
         _patches.apply(module.install)
-    _patches.patch_aliases()
 
 
 def _forget_in_child() -> None:

@@ -37,7 +37,7 @@ def _install_saving(patches: Patches, module: Any) -> None:
         ("load_weights", load, 1),
     ):
         begin = checkpoints.by_argument(name, position, "filepath")
-        patches.time(module, function, begin, aliases=True)
+        patches.time(module, function, begin)
 
 
 def _install_trainer(patches: Patches, module: Any) -> None:

@@ -38,7 +38,7 @@ def _before_workers(_: None, iterator: Any, /, *args: Any, **kwargs: Any) -> Non
 
 
 def _sample_workers(born_s: float, patches: Patches, module: Any) -> None:
-    patches.wrap(module, workers.LOOP, lambda loop: workers.sampled(module.__name__, loop, born_s))
+    patches.replace(module, workers.LOOP, lambda loop: workers.sampled(module.__name__, loop, born_s))
 
 
 def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
+from otel_train.hooks import detours
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import imports
@@ -132,10 +133,6 @@ def unhooked(original: Callable[..., Any]) -> Callable[..., Any]:
 class Patches(ExitStack):
     """The replacements that are in place. Closing it puts the originals back."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._aliased: dict[int, tuple[Any, Any]] = {}
-
     def wrap(
         self,
         owner: Any,
@@ -145,19 +142,25 @@ class Patches(ExitStack):
         aliases: bool = False,
         optional: bool = False,
     ) -> None:
-        """Replace `owner.name` by `make(original)`. It is `optional` if some versions lack it.
-
-        With `aliases`, also in the modules that did `from owner import name`.
-        """
+        """Lead the calls of `owner.name` to `make(original)`. It is `optional` if some versions
+        lack it."""
         original = getattr(owner, name, None)
-        if original is not None:
+        if not (isinstance(owner, ModuleType) and detours.is_possible(original)):
+            self.replace(owner, name, make, optional=optional)
+        elif not detours.is_diverted(original):
+            self.callback(detours.divert(original, make))
+
+    def replace(
+        self, owner: Any, name: str, make: Callable[[Any], Any], *, optional: bool = False
+    ) -> None:
+        """Give that name to `make(original)`. Other names for the original stay as they are."""
+        if (original := getattr(owner, name, None)) is not None:
             wrapper = make(original)
             if isinstance(owner, ModuleType) and getattr(wrapper, "__wrapped__", 0) is original:
                 # Where pickle finds it, as when Ray sends a function that has imported it by name.
                 wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-            self._replace(owner, name, wrapper)
-            if aliases:
-                self._aliased[id(original)] = (original, wrapper)
+            self.callback(_restore, owner, name, wrapper, vars(owner).get(name, _MISSING))
+            setattr(owner, name, wrapper)
         elif not optional:
             within = f"{owner.__module__}." if isinstance(owner, type) else ""
             note_missing(f"{within}{getattr(owner, '__name__', owner)}.{name}")
@@ -201,17 +204,6 @@ class Patches(ExitStack):
             imports.after_import(name, functools.partial(_imported, name))
         _awaited[name] = functools.partial(self.apply, patch)
         self.callback(_awaited.__setitem__, name, None)
-
-    def patch_aliases(self) -> None:
-        for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType and is_users(name):
-                for alias, value in list(vars(module).items()):
-                    if type(value) is FunctionType and id(value) in self._aliased:
-                        self._replace(module, alias, self._aliased[id(value)][1])
-
-    def _replace(self, owner: Any, name: str, wrapper: Any) -> None:
-        self.callback(_restore, owner, name, wrapper, vars(owner).get(name, _MISSING))
-        setattr(owner, name, wrapper)
 
 
 _awaited: dict[str, Callable[[Any], None] | None] = {}

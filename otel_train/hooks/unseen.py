@@ -4,13 +4,14 @@ Each process group counts its collectives. So one call of a function is watched,
 pass: if the counts rise by more than the hooks have seen, the rest was inside the graphs.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
+
+from otel_train.runtime.guard import pass_on_if_users
 
 
 def process_groups() -> list[Any]:
@@ -21,8 +22,10 @@ def collectives_started() -> int:
     count = 0
     for group in process_groups():
         # Not every backend counts, and a group that this rank is not in is only a placeholder.
-        with contextlib.suppress(AttributeError, RuntimeError):
+        try:
             count += group._get_sequence_number_for_group() if group.size() > 1 else 0
+        except (AttributeError, RuntimeError) as error:
+            pass_on_if_users(error)
     return count
 
 

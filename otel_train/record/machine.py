@@ -22,7 +22,6 @@ from otel_train.record.samples import Sample
 from otel_train.record.state import CHECKPOINTS
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
-from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 from otel_train.sensors.streams import Streams
 
@@ -384,26 +383,6 @@ class LoopMachine(LoopRules):
             self._after_fetch(exhausted=exhausted)
         elif error is not None or not self._paused.take(record):
             self._end(record, error)
-
-    def begin_full_collection(self) -> Mark | None:
-        """This thread starts to collect all garbage, which may take long."""
-        return self.recorder.mark()
-
-    def collected_garbage(self, start_ns: int, end_ns: int, start_mark: Mark | None) -> None:
-        """Any thread may report this, and in the middle of any line of ours.
-
-        On a GPU it lasts as long as the device stood still for it: without a mark, no time.
-        """
-        recorder = self.recorder
-        for parent in recorder.stack[-1:]:
-            if 0 < parent.start_ns <= start_ns:
-                record = recorder.adopt(Record(), parent)
-                record.name, record.start_ns, record.end_ns = schema.GC, start_ns, end_ns
-                if start_mark is not None:
-                    record.start_mark, record.end_mark = start_mark, recorder.mark()
-                elif (timeline := recorder.timeline) is not None:
-                    record.start_mark = record.end_mark = timeline.last
-                recorder.publish(record)
 
     # Events from the user's code
 

@@ -35,6 +35,8 @@ def use_device_times(record: Record) -> None:
             record.start_ns = start.time_ns
             record.caught_up_ns = end.caught_up_ns - start.caught_up_ns
         record.end_ns = max(record.start_ns, end.time_ns)
+        if record.name is schema.GC:
+            record.caught_up_ns = record.end_ns - record.start_ns
         for gap in record.gaps:
             use_device_times(gap)
 

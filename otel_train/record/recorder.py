@@ -13,16 +13,19 @@ from otel_train import schema
 from otel_train.record import values
 from otel_train.record.bridge import Bridge
 from otel_train.record.records import Record, now_ns
-from otel_train.runtime.guard import contained, warn_once
+from otel_train.runtime.guard import contained, pass_on_if_users, warn_once
 from otel_train.sensors import cuda
 from otel_train.sensors.cuda import Mark
 
 R = TypeVar("R", bound=Record)
 Attributes = Mapping[str, Any] | None
+Collection = tuple[list[Record], int, int, Mark | None]
+"""The record that was open, if any, the start, the end, and the GPU's mark at the start."""
 
 MAX_WAITING = 200_000
 """Records that may wait for the worker; further ones are dropped and counted."""
 
+_MAX_COLLECTIONS = 1000
 _BRIEF_NS = 10_000_000
 """A step can have hundreds of waits that return sooner, which are not worth a poll each."""
 _COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY, schema.ROLLOUT})
@@ -61,6 +64,8 @@ class Recorder:
         self.held: list[Record] = []
         self.lingering: deque[Record] = deque()
         """A checkpoint that may get another file. It has ended when anything else happens."""
+        self.collections: deque[Collection] = deque(maxlen=_MAX_COLLECTIONS)
+        """Long garbage collections. They get their records when the next one starts or ends."""
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
         self.timeline: cuda.DeviceTimeline | None = None
@@ -76,6 +81,8 @@ class Recorder:
     def open(self, record: R, attributes: Attributes = None) -> R:
         """Start `record` inside the innermost open one."""
         stack = self.stack
+        if self.collections:
+            self._add_collections()
         if self.lingering:
             self.end_lingering()
         if stack:
@@ -95,6 +102,8 @@ class Recorder:
     def pause(self, record: Record) -> None:
         """End `record` now, but do not publish it. Records above it stay open."""
         self.moved_ns = record.end_ns = now_ns()
+        if self.collections:
+            self._add_collections()
         if self.lingering:
             self.end_lingering()
         if self._on_device:
@@ -199,8 +208,8 @@ class Recorder:
         try:
             if self.timeline is not None:
                 self.timeline.poll()
-        except RuntimeError:
-            self._lose_device()
+        except RuntimeError as error:
+            self._lose_device(error)
         return self.timeline.behind if self.timeline else 0
 
     def release_device(self) -> None:
@@ -212,8 +221,8 @@ class Recorder:
     def mark(self, *, computes: bool = False) -> Mark | None:
         try:
             return self._timing.mark(computes=computes) if self._timing else None
-        except RuntimeError:
-            self._lose_device()
+        except RuntimeError as error:
+            self._lose_device(error)
             return None
 
     def replace(self, ended: Record, following: Record) -> None:
@@ -221,6 +230,20 @@ class Recorder:
         self.stack[self.stack.index(ended)] = following
         if ended.id in self._ranges:
             self._ranges[following.id] = self._ranges.pop(ended.id)
+
+    def _add_collections(self) -> None:
+        """On a GPU each lasts as long as the device stood still for it: without a mark, no time."""
+        while self.collections:
+            innermost, start_ns, end_ns, mark = self.collections.popleft()
+            if innermost and 0 < innermost[0].start_ns <= start_ns:
+                record = self.adopt(Record(), innermost[0])
+                record.name, record.start_ns, record.end_ns = schema.GC, start_ns, end_ns
+                if mark is not None:
+                    record.start_mark, record.end_mark = mark, Mark()
+                    record.end_mark.time_ns = end_ns
+                elif self.timeline is not None:
+                    record.start_mark = record.end_mark = self.timeline.last
+                self.publish(record)
 
     def _context(self) -> SpanContext | None:
         with contained("the link to the user's spans"):
@@ -253,11 +276,13 @@ class Recorder:
         # Not push and pop, because ranges of ours can end out of order, or in another thread.
         try:
             self._ranges[record.id] = cuda.driver().nvtx.range_start(record.name)
-        except (AttributeError, RuntimeError):
+        except (AttributeError, RuntimeError) as error:
+            pass_on_if_users(error)
             self._nvtx = False
             warn_once("nvtx", "nvtx=True needs a build of torch with CUDA; no ranges are emitted")
 
-    def _lose_device(self) -> None:
+    def _lose_device(self, error: Exception) -> None:
+        pass_on_if_users(error)
         # A CUDA error is sticky: the user's next call raises it too, and their spans must survive.
         # Destroying an event would raise it as well, so the timeline is not closed.
         if self.timeline is not None:

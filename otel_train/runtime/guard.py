@@ -1,11 +1,15 @@
 """The one place where our own faults stop, so that they never reach the user's program."""
 
+import inspect
 import logging
+import os
 import signal
 import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from types import FrameType
 
 from otel_train import schema
 
@@ -15,6 +19,8 @@ MAX_WARNINGS = 200
 """Causes can come from users' data, so their number needs a bound."""
 
 UNBALANCED = "unbalanced"
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 faults: deque[BaseException] = deque(maxlen=MAX_WARNINGS)
 """The first fault of each cause, kept so that tests can fail on them."""
@@ -42,8 +48,21 @@ def pass_on_if_users(error: Exception) -> None:
     """Raise `error` again if a signal handler raised it: that can happen in any line of ours."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(f.f_code in codes or _interrupted(f, caller) for caller, f in pairwise(frames)):
         raise error
+
+
+def _interrupted(frame: FrameType, caller: FrameType) -> bool:
+    """A handler may have taken itself off again. But it was given the frame that it came from."""
+    if frame.f_code.co_filename.startswith(_PACKAGE):
+        return False
+    names, rest, _, values = inspect.getargvalues(frame)
+    more = values.get(rest or "")
+    given = [*map(values.get, names), *(more if type(more) is tuple else ())]
+    # As after `del signum, frame`.
+    deleted = len(names) >= 2 and not values.keys() & names[-2:]
+    return deleted or any(each is caller for each in given)
 
 
 def contain(where: str, error: Exception) -> None:
