@@ -1,7 +1,9 @@
 """Where and how to send, from our `endpoint` setting and the standard OTEL_EXPORTER_OTLP_*."""
 
+import ipaddress
 import os
 import re
+import socket
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote, urlsplit
@@ -28,6 +30,20 @@ class Endpoint:
     certificate: str | None = None
     client_certificate: str | None = None
     client_key: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the address means "this machine", which to a proxy would be its own."""
+        host = (urlsplit(self.url).hostname or "").rstrip(".")
+        if host.rpartition(".")[2] == "localhost":
+            return True
+        try:
+            # inet_aton also reads the short forms, such as 127.1.
+            address = ipaddress.ip_address(host if ":" in host else socket.inet_aton(host))
+        except (OSError, ValueError):
+            return False
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or address.is_unspecified
 
     def __str__(self) -> str:
         """The address without what could be secret: user, password and query."""

@@ -86,6 +86,8 @@ class _Http:
         self._options: Any = session.merge_environment_settings(
             endpoint.url, {}, False, endpoint.certificate or True, certificate
         )
+        if endpoint.is_local:
+            self._options["proxies"] = {}
         session.trust_env = False
         self._request = session.prepare_request(requests.Request("POST", endpoint.url))
 
@@ -142,6 +144,8 @@ class _Grpc:
         url = urlsplit(endpoint.url)
         target = url.netloc.rpartition("@")[2]
         options = [("grpc.max_reconnect_backoff_ms", 2000), ("grpc.use_local_subchannel_pool", 1)]
+        if endpoint.is_local:
+            options.append(("grpc.enable_http_proxy", 0))
         compression = grpc.Compression.Gzip if endpoint.gzip else None
         if url.scheme == "https":
             files = (endpoint.certificate, endpoint.client_key, endpoint.client_certificate)
