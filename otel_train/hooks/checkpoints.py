@@ -13,10 +13,10 @@ import torch
 
 from otel_train import schema
 from otel_train.hooks.patching import Begin, Patches, followed, safely, threads, timed
+from otel_train.record import files
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
 from otel_train.runtime.guard import contained
-from otel_train.sensors.checkpoints import size_of
 
 _SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 
@@ -136,8 +136,8 @@ def _install_trainer(patches: Patches, module: Any) -> None:
 def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
     """A model's folder often also holds the folders of earlier checkpoints."""
     try:
-        if len(save.paths) == 1 and (size := size_of(save.paths[0], nested=False)) is not None:
-            machine.describe(_SAVE, {schema.CHECKPOINT_BYTES: size})
+        if len(save.paths) == 1:
+            files.note_size(save, nested=False)
     finally:
         machine.end(save, error)
 

@@ -73,9 +73,7 @@ class Meter:
         ):
             self._add_pause(record)
         if record.attributes and schema.CHECKPOINT_PATH in record.attributes:
-            size = checkpoints.measure(record.name, record.attributes)
-            if size is not None and record.name != schema.CHECKPOINT_LOAD:
-                self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size
+            checkpoints.measure(record.name, record.attributes, self._note_size)
         if type(record) is Note:
             self._add_note(record)
         elif type(record) is Validation:
@@ -199,6 +197,9 @@ class Meter:
         else:
             self._window.add_batches(batches, None)
             self._count(batches)
+
+    def _note_size(self, size_bytes: int) -> None:
+        self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size_bytes
 
     def _add_pause(self, record: Record) -> None:
         self._readings.interrupt()

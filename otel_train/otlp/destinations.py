@@ -93,8 +93,27 @@ class Destinations:
         self._writer.close(Deadline(max(deadline.left_s, 0.5)))
         if self.backlog:
             self._advise_push()
-        if self.dropped or (self.backlog and self._writer.lost):
-            self._report_losses()
+        self.report_losses()
+
+    def report_losses(self) -> None:
+        """Warn of the spans that are lost if the process ends now."""
+        shipper = self._shipper
+        unwritten = self._spans - self._writer.end
+        undelivered = self.backlog if shipper else self._spans
+        # What the collector has is not lost, whatever the journal lacks.
+        stranded = undelivered and (unwritten or self._writer.lost)
+        if not (self.dropped or stranded):
+            return
+        counts = {
+            "came faster than they could be written": self._overflow,
+            "are not in the journal (max_journal_mb, or the disk)": self._writer.lost,
+            "did not reach the journal in time (the disk is too slow)": unwritten,
+            "were refused by the collector": shipper.refused if shipper else 0,
+            "were gone before the collector could take them": shipper.missed if shipper else 0,
+            "did not reach the collector": self.backlog if stranded else 0,
+        }
+        parts = [f"{count:,} {cause}" for cause, count in counts.items() if count]
+        warn_once("losses", f"of {self._spans + self._overflow:,} spans, {'; '.join(parts)}")
 
     def _advise_push(self) -> None:
         shipper = self._shipper
@@ -105,14 +124,3 @@ class Destinations:
                 f"They are on disk; to send them: otel-train push "
                 f"{shlex.quote(str(self._run_folder))}",
             )
-
-    def _report_losses(self) -> None:
-        shipper = self._shipper
-        counts = {
-            "came faster than they could be written": self._overflow,
-            "are not in the journal (max_journal_mb, or the disk)": self._writer.lost,
-            "were refused by the collector": shipper.refused if shipper else 0,
-            "were gone before the collector could take them": shipper.missed if shipper else 0,
-        }
-        parts = [f"{count:,} {cause}" for cause, count in counts.items() if count]
-        warn_once("losses", f"of {self._spans + self._overflow:,} spans, {'; '.join(parts)}")

@@ -6,18 +6,17 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.record.records import Record, now_ns
-from otel_train.sensors.checkpoints import size_of
+from otel_train.sensors.checkpoints import MAX_FILES, Size, is_ready
 
 GAP_NS = 500_000_000
 """Between two files, beyond the time that the last took, for gathering the next one's state."""
-_MAX_FILES = 2000
 
 
 def may_go_on(checkpoint: Record) -> bool:
     """Whether a further file would still be part of it."""
     waited_ns = now_ns() - checkpoint.end_ns
     in_time = waited_ns < GAP_NS + checkpoint.end_ns - (checkpoint.file_ns or checkpoint.start_ns)
-    return in_time and 0 < len(checkpoint.paths) < _MAX_FILES and checkpoint.failure is None
+    return in_time and 0 < len(checkpoint.paths) < MAX_FILES and checkpoint.failure is None
 
 
 def belongs(checkpoint: Record, name: str, attributes: Mapping[str, Any]) -> bool:
@@ -36,26 +35,17 @@ def local_path(attributes: Mapping[str, Any]) -> str | None:
     return None if attributes.get(schema.CHECKPOINT_MODE) == "async" else os.path.abspath(path)
 
 
-def note_size(checkpoint: Record) -> None:
+def note_size(checkpoint: Record, *, nested: bool = True) -> None:
     """The worker would come too late: people write to a temporary name and rename it at once."""
     attributes, paths = checkpoint.attributes or {}, checkpoint.paths
+    if not is_ready(checkpoint.name, attributes):
+        return
     if len(paths) > 1:
         checkpoint.set(schema.CHECKPOINT_PATH, _shared_folder(checkpoint))
-        checkpoint.set(
-            schema.CHECKPOINT_BYTES, _size(paths, attributes.get(schema.CHECKPOINT_BYTES))
-        )
-    elif isinstance(path := attributes.get(schema.CHECKPOINT_PATH), str) and os.path.isfile(path):
-        checkpoint.set(schema.CHECKPOINT_BYTES, os.path.getsize(path))
-
-
-def _size(paths: tuple[str, ...], so_far: int | None) -> int | None:
-    """A folder counts for the files in it."""
-    first, last = paths[0], paths[-1]
-    if first.startswith(last + os.sep):
-        return size_of(last)
-    if so_far is None and last.startswith(first + os.sep):
-        return size_of(first)
-    return (so_far or size_of(first) or 0) + (size_of(last) or 0)
+    if attributes.get(schema.CHECKPOINT_BYTES) is None:
+        checkpoint.set(schema.CHECKPOINT_BYTES, Size())
+    if isinstance(size := attributes[schema.CHECKPOINT_BYTES], Size):
+        size.add(paths[-1] if paths else attributes[schema.CHECKPOINT_PATH], nested=nested)
 
 
 def _shared_folder(checkpoint: Record) -> str:

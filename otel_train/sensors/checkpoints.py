@@ -1,35 +1,114 @@
-"""The size of a checkpoint on disk."""
+"""The size of a checkpoint on disk. Folders are read in the background, as a disk may be slow."""
 
 import os
 import re
-from itertools import islice
+import stat
+from collections.abc import Callable
 from typing import Any
 
 from otel_train import schema
+from otel_train.sensors.disk import Lookup
 
-_MAX_FILES = 2000
+MAX_FILES = 2000
+"""Every rank asks, so a larger folder is not measured."""
+GLANCE_S = 0.05
+"""The training thread's wait for a folder, which the script may rename or delete next."""
+PATIENCE_S = 1.0
+"""After this long the span goes without its size, as all later spans wait behind it."""
+
 _URL_SECRETS = re.compile(r"(?<=://)[^/:]*:[^/]*@|\?.*")
 
+Sizes = dict[str, int]
 
-def measure(name: str, attributes: dict[str, Any]) -> int | None:
-    """Put the size into a span's attributes, take secrets out of its path, and return the size."""
-    if "://" in (path := str(attributes[schema.CHECKPOINT_PATH])):
+
+class Size:
+    """Stands in a span's attributes for the number of bytes, until `measure` puts that there."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._files: Sizes = {}
+        self._folders: list[Lookup[Sizes]] = []
+
+    def add(self, path: str, *, nested: bool = True) -> None:
+        """Count a file or folder that is complete. It costs one `stat`, and at most GLANCE_S."""
+        if (path := os.path.abspath(path)) in self._paths:
+            return
+        self._paths.add(path)
+        try:
+            found = os.stat(path)
+        except (OSError, ValueError):
+            return
+        if stat.S_ISREG(found.st_mode):
+            self._files[path] = found.st_size
+        elif stat.S_ISDIR(found.st_mode):
+            self.add_later(path, nested=nested).result(GLANCE_S)
+
+    def add_later(self, path: str, *, nested: bool = True) -> Lookup[Sizes]:
+        """The same, without touching the disk in this thread."""
+        self._folders.append(lookup := Lookup(lambda: _sizes(path, nested)))
+        return lookup
+
+    def total(self, within_s: float) -> int | None:
+        """A file counts once, also if its folder was added too."""
+        sizes: Sizes = {}
+        for folder in self._folders:
+            if (found := folder.result(within_s)) is None:
+                return None
+            sizes |= found
+        return sum((sizes | self._files).values()) if self._files or self._folders else None
+
+    def when_known(self, tell: Callable[[int], None]) -> None:
+        def check(_: object) -> None:
+            if (total := self.total(0)) is not None:
+                tell(total)
+
+        for folder in self._folders:
+            folder.future.add_done_callback(check)
+
+
+def is_ready(name: str, attributes: dict[str, Any]) -> bool:
+    """Whether the span's path is local, and what it names is complete at the span's end."""
+    path = attributes.get(schema.CHECKPOINT_PATH)
+    goes_on = name == schema.CHECKPOINT_SAVE and attributes.get(schema.CHECKPOINT_MODE) == "async"
+    return isinstance(path, str) and "://" not in path and not goes_on
+
+
+def measure(name: str, attributes: dict[str, Any], tell: Callable[[int], None]) -> None:
+    """Put the size into a span's attributes, and take secrets out of its path.
+
+    `tell` gets the size of what was saved, if need be later and in another thread.
+    """
+    path, size = str(attributes[schema.CHECKPOINT_PATH]), attributes.get(schema.CHECKPOINT_BYTES)
+    if "://" in path:
         attributes[schema.CHECKPOINT_PATH] = _URL_SECRETS.sub("", path)
-    if name == schema.CHECKPOINT_SAVE and attributes.get(schema.CHECKPOINT_MODE) == "async":
-        return None
-    if attributes.get(schema.CHECKPOINT_BYTES) is None:
-        attributes[schema.CHECKPOINT_BYTES] = size_of(attributes[schema.CHECKPOINT_PATH])
-    return size if isinstance(size := attributes[schema.CHECKPOINT_BYTES], int) else None
+    if size is None and is_ready(name, attributes):
+        (size := Size()).add_later(path)
+    saved = name != schema.CHECKPOINT_LOAD
+    if isinstance(size, Size):
+        attributes[schema.CHECKPOINT_BYTES] = total = size.total(PATIENCE_S)
+        if total is None and saved:
+            size.when_known(tell)
+        size = total
+    if isinstance(size, int) and saved:
+        tell(size)
 
 
-def size_of(path: object, *, nested: bool = True) -> int | None:
-    """The bytes in a local file or folder. Every rank asks, so a huge folder is not measured."""
-    if not isinstance(path, str) or not os.path.exists(path):
+def _sizes(path: str, nested: bool) -> Sizes | None:
+    """Raises OSError if anything goes away meanwhile, as a part of the sum would be wrong."""
+    if "\0" in path:
         return None
-    folders = islice(os.walk(path), None if nested else 1)
-    files = (os.path.join(folder, name) for folder, _, names in folders for name in names)
-    found = list(islice(files, _MAX_FILES + 1)) if os.path.isdir(path) else [path]
-    try:
-        return sum(map(os.path.getsize, found)) if len(found) <= _MAX_FILES else None
-    except OSError:
-        return None
+    if not os.path.isdir(path):
+        return {path: os.path.getsize(path)}
+    sizes, folders, seen = {}, [path], 0
+    while folders:
+        if (seen := seen + 1) > MAX_FILES:
+            return None
+        with os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    sizes[entry.path] = entry.stat().st_size
+                elif nested and not entry.is_symlink():
+                    folders.append(entry.path)
+                if len(sizes) > MAX_FILES:
+                    return None
+    return sizes

@@ -7,6 +7,10 @@ import sys
 from pathlib import Path
 
 from otel_train import schema
+from otel_train.sensors.disk import Lookup
+
+_PATIENCE_S = 0.5
+"""For the repository's disk. The spans wait meanwhile."""
 
 
 def describe() -> dict[str, str]:
@@ -19,7 +23,7 @@ def describe() -> dict[str, str]:
     versions["cuda"] = getattr(sys.modules.get("torch.version"), "cuda", None)
     found = {f"{schema.VERSION_PREFIX}{name}": each for name, each in versions.items()}
     found |= {schema.PYTHON_VERSION: platform.python_version(), schema.CPU_MODEL: _processor()}
-    found[schema.GIT_COMMIT] = _commit()
+    found[schema.GIT_COMMIT] = Lookup(_commit).result(_PATIENCE_S)
     return {key: str(value) for key, value in found.items() if value}
 
 
