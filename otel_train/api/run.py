@@ -18,10 +18,11 @@ _LOGGED = ("loss", "tokens", "samples", "dataset", "keys", "assistant_tokens")
 def init(**settings: Unpack[SettingKeywords]) -> None:
     """Start a run with these settings (docs/settings.md). It installs no hooks.
 
-    Optional: the first phase starts a run with the defaults. Calling it again with the same
-    settings does nothing; other settings end the run and start another.
+    Optional: the first phase starts a run with the defaults. The settings hold until `shutdown`:
+    those of a later `init`, decorator or callback are added to them. If that changes a value, the
+    run ends and another starts.
     """
-    current.start(settings)
+    current.start(settings, lasting=True)
 
 
 def flush(timeout_s: float = 5.0) -> bool:

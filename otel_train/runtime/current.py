@@ -41,28 +41,37 @@ threads = _Threads()
 """Replaced whenever the session ends, which clears it for every thread."""
 
 _arguments: dict[str, Any] = {}
+"""Those that the current run was started with."""
+_lasting: dict[str, Any] = {}
+"""Those given to `init`. Until `stop`, they lie beneath the arguments of each new run."""
 _inherited: list["Session"] = []
 _lock = threading.RLock()
 _exit_prepared_in: int | None = None
 
 
-def start(arguments: Mapping[str, Any]) -> None:
+def start(arguments: Mapping[str, Any], *, lasting: bool = False) -> None:
     """Join the current run, or start a new one if `arguments` ask for other settings."""
-    global session, off, _arguments
-    given = settings.check(arguments) | overrides
+    global session, off, _arguments, _lasting
+    checked = settings.check(arguments)
+    given = checked | overrides
     with _lock:
-        unused = session if session is not None and not session.used else None
-        if session is not None:
-            changed = [name for name in given if getattr(session.settings, name) != given[name]]
+        previous, kept = session, (_lasting | checked) if lasting else _lasting
+        beneath, untrained = kept, None
+        if previous is not None:
+            changed = [name for name in given if getattr(previous.settings, name) != given[name]]
             if not changed:
+                _lasting = kept
                 return
-            if session.busy:
+            if previous.busy:
                 names = ", ".join(changed)
                 guard.warn_once("nested", f"a run is in progress, so these are ignored: {names}")
                 return
-            if unused is not None:
-                given = _arguments | given
+            if not previous.used:
+                beneath = kept | _arguments
+            if not (previous.used and previous.looped):
+                untrained = previous
             stop()
+        given, _lasting = beneath | given, kept
         loaded = settings.load(defaults | given)
         guard.forget_warnings()
         off = settings.switched_off() or _in_loader_worker()
@@ -70,8 +79,8 @@ def start(arguments: Mapping[str, Any]) -> None:
             from otel_train.runtime.session import Session
 
             session, _arguments = Session(loaded), given
-            if unused is not None:
-                session.take_over(unused)
+            if untrained is not None:
+                session.take_over(untrained)
             threads.machine = session.new_machine()
             _prepare_exit()
             if watcher is not None:
@@ -91,12 +100,13 @@ def attach() -> "LoopMachine | None":
 
 
 def stop(timeout_s: float | None = None, *, exiting: bool = False) -> None:
-    """End the current run, if there is one."""
-    global session, off, threads, _arguments
+    """End the current run, if there is one, and forget its settings."""
+    global session, off, threads, _arguments, _lasting
     if watcher is not None and session is not None:
         watcher(None)
     with _lock:
-        ending, session, off, threads, _arguments = session, None, False, _Threads(), {}
+        ending, session, off, threads = session, None, False, _Threads()
+        _arguments, _lasting = {}, {}
     if ending is not None:
         with guard.contained("shutdown"):
             ending.flusher.close(timeout_s, exiting=exiting)
@@ -104,11 +114,11 @@ def stop(timeout_s: float | None = None, *, exiting: bool = False) -> None:
 
 def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
     """Set the current run aside and return it. `state`, from an earlier call, takes its place."""
-    global session, off, threads, _arguments, defaults, overrides
+    global session, off, threads, _arguments, _lasting, defaults, overrides
     with _lock:
-        previous = (session, off, threads, _arguments, defaults, overrides)
-        state = state or (None, False, _Threads(), {}, {}, {})
-        session, off, threads, _arguments, defaults, overrides = state
+        previous = (session, off, threads, _arguments, _lasting, defaults, overrides)
+        state = state or (None, False, _Threads(), {}, {}, {}, {})
+        session, off, threads, _arguments, _lasting, defaults, overrides = state
     return previous
 
 
@@ -137,11 +147,14 @@ def _at_exit() -> None:
 
 
 def _forget_in_child() -> None:
-    global session, threads, watcher, _lock, _arguments
+    global session, threads, watcher, _lock, _arguments, _lasting
+    # A child that trains beside its parent has a run of its own. A launcher's children are ranks.
+    parents = {"exporters", "run_id"} if session is not None and session.looped else {"exporters"}
     if session is not None:
         for machine in session.machines:
             machine.forked()
         # Its finalizers would close connections that the parent is using.
         _inherited.append(session)
     session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()
-    _arguments = {name: value for name, value in _arguments.items() if name != "exporters"}
+    _arguments = {name: value for name, value in _arguments.items() if name not in parents}
+    _lasting = {name: value for name, value in _lasting.items() if name not in parents}

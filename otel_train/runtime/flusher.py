@@ -20,7 +20,7 @@ LOOP_END_S = 1.5
 GLANCE_S = 0.1
 EXIT_S = 2.5
 PEERS_S = 10.0
-SIGTERM_S = 2.0
+SIGTERM_S = 1.9
 DEVICE_S = 1.0
 STUCK_DEVICE_S = 30.0
 """Where there is no later chance, we wait for the GPU until it stands still for this long."""
@@ -30,7 +30,7 @@ class Flusher:
     def __init__(self, session: "Session") -> None:
         self._session, self._metrics, self._worker = session, session.metrics, session.worker
         self._gave_up = False
-        self._sigterm = Sigterm(self._on_sigterm) if Sigterm.applies() else None
+        self._sigterm = Sigterm.watch(self._on_sigterm)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
         """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network, and
@@ -114,7 +114,7 @@ class Flusher:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
         for machine in self._session.machines:
             machine.end_checkpoint()
-        if not self._session.used and not self._worker.user_spans.waiting:
+        if self._session.helping or not (self._session.used or self._worker.user_spans.waiting):
             return False
         self._session.membership.settle_within(store.PATIENCE_S)
         self._worker.catch_up()
@@ -169,3 +169,4 @@ class Flusher:
             self._session.destinations.flush(deadline)
             self._metrics.close(Deadline(min(deadline.left_s, GLANCE_S)))
             self._metrics.files.flush(deadline)
+            self._session.destinations.report_losses()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from opentelemetry.trace import SpanContext
 
 from otel_train import origin, schema
-from otel_train.cluster import store
+from otel_train.cluster import pools, store
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.membership import Membership
 from otel_train.cluster.resource import Resource
@@ -47,6 +47,8 @@ class Session:
         self.machines: list[LoopMachine] = []
         self.failed = self.closing = False
         """Whether its last loop, or the program, ended badly; whether it is about to end."""
+        self.looped = False
+        """Whether a training loop has begun."""
         self.tape = Tape()
         self._loops, ordinal = itertools.count(), next(_ordinals)
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
@@ -71,9 +73,16 @@ class Session:
         return bool(self.membership.proposed or (self.tape.records and not self.dormant))
 
     @property
+    def helping(self) -> bool:
+        """A pool's worker that has not trained. A run of its own would hide its parent's."""
+        return not (self.looped or self.membership.proposed) and pools.in_helper()
+
+    @property
     def dormant(self) -> bool:
-        """Only `otel-train run` has started it, and nothing shows that this process trains. It
-        writes nothing. A job's ranks cannot wait that long, as one may get stuck before."""
+        """It writes nothing, as nothing shows that this process trains: it is a helper, or only
+        `otel-train run` has started it. A job's ranks cannot wait, as one may get stuck before."""
+        if self.helping:
+            return True
         if self.membership.proposed or not all(each.dormant for each in self.machines):
             return False
         return (group := store.process_group()) is None or group.get_world_size() == 1
@@ -88,11 +97,11 @@ class Session:
         thread = threading.current_thread()
         return next((each for each in self.machines if each.recorder.thread is thread), None)
 
-    def take_over(self, unused: "Session") -> None:
+    def take_over(self, earlier: "Session") -> None:
         """Keep what `set_step` and `set_layout` said before the settings were known."""
-        if unused.first_step != unused.settings.first_step:
-            self.first_step = unused.first_step
-        self.resource.layout = unused.resource.layout
+        if earlier.first_step != earlier.settings.first_step:
+            self.first_step = earlier.first_step
+        self.resource.layout = earlier.resource.layout
 
     def new_machine(self) -> LoopMachine:
         recorder = Recorder(self.tape, self._context_of, nvtx=self.settings.nvtx)
@@ -121,6 +130,7 @@ class Session:
     # What a machine asks of us
 
     def new_loop(self) -> Loop:
+        self.looped = True
         return Loop(next(self._loops), counted=self.looping is None)
 
     def prepare_iterations(self, recorder: Recorder) -> int | None:

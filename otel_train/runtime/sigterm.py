@@ -2,83 +2,96 @@
 
 A Python handler would not do. It cannot run while the main thread sits in a collective, so it would
 turn a killable hang into an unkillable one, and code that looks at `signal.getsignal` would act
-differently. `faulthandler` installs a C handler that Python does not see, and all it does is write
-to a file: here a pipe, which wakes our thread. That saves the spans and sends the signal again.
+differently. Ours only leaves a mark. A thread looks for it, saves the spans, and ends the process.
+A second signal, as a rank gets under Slurm and torchrun, only leaves the same mark again.
 """
 
-import ctypes
-import faulthandler
 import os
 import signal
 import threading
 from collections.abc import Callable
 
+from otel_train.runtime.background import start_thread
 from otel_train.runtime.guard import contained
+from otel_train.sensors import termination
 
-_CLOSE = b"\0"
+PERIOD_S = 0.1
+LONGEST_S = 3.0
+"""Saving has a shorter limit of its own, but may get stuck on a dead disk or a full pipe."""
 
 
 class Sigterm:
     """Active only while the default action is in force; the user's own handler replaces it."""
 
-    def __init__(self, save: Callable[[], None]) -> None:
-        global _active
-        self._save = save
-        self._libc = ctypes.PyDLL(None)
-        self._reading, self._writing = os.pipe()
-        # A full pipe must not stop the thread that happens to run the handler.
-        os.set_blocking(self._writing, False)
-        self._thread = threading.Thread(target=self._wait, name="otel_train-sigterm", daemon=True)
-        self._thread.start()
-        faulthandler.register(signal.SIGTERM, self._writing, all_threads=True)
-        _active = self
+    def __init__(self, handler: termination.Handler, save: Callable[[], None] | None) -> None:
+        self._handler, self._save = handler, save
+        # A bare lock, as waiting for an Event costs several times more.
+        self._open = threading.Lock()
+        self._open.acquire()
+        self._thread = start_thread("sigterm", self._wait)
 
-    @staticmethod
-    def applies() -> bool:
-        default = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    @classmethod
+    def watch(cls, save: Callable[[], None]) -> "Sigterm | None":
+        """Call `save` before SIGTERM ends the process. None if the signal is not ours to take."""
+        global _active
         # The kernel spares process 1 of a container the default action, so it would not end.
-        return default and hasattr(faulthandler, "register") and os.getpid() != 1 and not _active
+        if os.getpid() == 1 or (handler := termination.handler()) is None:
+            return None
+        if _active is None:
+            # The thread comes first: without it, the handler would swallow the signal.
+            _active = cls(handler, save)
+            if not handler.install():
+                _active._end_thread()
+        elif _active._save is None:
+            _active._save = save
+            handler.install()
+        else:
+            return None
+        return _active
 
     def close(self) -> None:
-        self._unregister()
-        os.write(self._writing, _CLOSE)
-        # If the signal has come, this waits for the end that it would have brought.
-        self._thread.join()
-        self._close_pipe()
+        # If the handler can still be reached, the thread stays to end the process.
+        if self._handler.remove() or self._handler.has_run:
+            self._end_thread()
+        self._save = None
 
-    def _wait(self) -> None:
-        if os.read(self._reading, 1) != _CLOSE:
-            # Under Slurm a rank gets the signal twice, from Slurm and from torchrun. The second
-            # must neither end the saving nor make faulthandler read the stacks of threads that are
-            # now busy, which can crash. So it gets a C function that does nothing.
-            self._libc.signal(int(signal.SIGTERM), self._libc.getpid)
-            with contained("saving the spans on SIGTERM"):
-                self._save()
-            faulthandler.unregister(signal.SIGTERM)
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    def _unregister(self) -> None:
+    def _end_thread(self) -> None:
         global _active
         _active = None
-        users = signal.getsignal(signal.SIGTERM)
-        if users is signal.SIG_DFL:
-            faulthandler.unregister(signal.SIGTERM)
-        elif threading.current_thread() is threading.main_thread():
-            # Unregistering brings back the default action, over the handler that came after ours.
-            faulthandler.unregister(signal.SIGTERM)
-            signal.signal(signal.SIGTERM, users)
+        self._open.release()
+        # If the signal has come, this waits for the end that it would have brought.
+        self._thread.join()
 
-    def _close_pipe(self) -> None:
-        os.close(self._reading)
-        os.close(self._writing)
+    def _wait(self) -> None:
+        closed = False
+        while not (closed or self._handler.has_run):
+            closed = self._open.acquire(timeout=PERIOD_S)
+        if self._handler.has_run:
+            try:
+                if (save := self._save) is not None:
+                    _call_within(contained("saving the spans on SIGTERM")(save), LONGEST_S)
+            finally:
+                self._handler.terminate()
+
+
+def _call_within(function: Callable[[], None], timeout_s: float) -> None:
+    try:
+        start_thread("saving", function).join(timeout_s)
+    except RuntimeError:
+        # Python 3.12 starts no thread during exit.
+        function()
+
+
+class _Forking(threading.local):
+    mask: set[int | signal.Signals] | None = None
 
 
 _active: Sigterm | None = None
-_forking = threading.local()
+_forking = _Forking()
 
 
 def _before_fork() -> None:
-    # Until the child has dropped our handler, its SIGTERM would go down the parent's pipe.
+    # Until the child has dropped our handler, nobody there would act on a SIGTERM.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if _active else None
 
 
@@ -88,10 +101,15 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    if (inherited := _active) is not None:
-        inherited._unregister()
-        inherited._close_pipe()
-    _after_fork()
+    global _active
+    _active, inherited = None, _active
+    try:
+        if inherited is not None:
+            inherited._handler.clear()
+            if not inherited._handler.remove():
+                _active = Sigterm(inherited._handler, None)
+    finally:
+        _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
