@@ -51,6 +51,9 @@ class Flusher:
 
     def after_loop(self) -> None:
         """A forked child may leave through os._exit next, so this is the time to flush."""
+        if self._sigterm is not None:
+            # Or an `except` block of the user's could begin a save that it cannot finish.
+            self._sigterm.await_end()
         with contained("the end of the loop"):
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
             self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S, DEVICE_S)

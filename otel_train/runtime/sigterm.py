@@ -49,6 +49,11 @@ class Sigterm:
             return None
         return _active
 
+    def await_end(self) -> None:
+        """If the signal has come, go no further: without us, the process would be dead by now."""
+        if self._handler.has_run:
+            self._thread.join()
+
     def close(self) -> None:
         # If the handler can still be reached, the thread stays to end the process.
         if self._handler.remove() or self._handler.has_run:

@@ -13,6 +13,8 @@ import os
 import signal
 
 _SIGTERM = int(signal.SIGTERM)
+_MARK = b"D"
+"""15, in the digits that POSIX gives `l64a`."""
 _ACTION_WORDS = 64
 """More than any system's `struct sigaction`, whose first word is the handler."""
 
@@ -23,13 +25,11 @@ class Handler:
         libc.l64a.argtypes, libc.l64a.restype = [ctypes.c_long], ctypes.c_void_p
         libc.signal.argtypes = [ctypes.c_int, ctypes.c_void_p]
         self._address = ctypes.cast(libc.l64a, ctypes.c_void_p).value
-        self._mark = ctypes.string_at(buffer := libc.l64a(_SIGTERM))
-        self._buffer = (ctypes.c_char * (len(self._mark) + 1)).from_address(buffer)
-        self.clear()
+        self._buffer = (ctypes.c_char * (len(_MARK) + 1)).from_address(libc.l64a(1))
 
     @property
     def has_run(self) -> bool:
-        return self._buffer.value == self._mark
+        return self._buffer.value == _MARK
 
     def clear(self) -> None:
         # Not 0, for which some C libraries leave the buffer alone.

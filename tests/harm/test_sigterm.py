@@ -164,6 +164,18 @@ def test_a_program_that_ends_before_we_look_still_dies_of_it():
     assert jobs.recorded().tree() == ["work"]
 
 
+def ends_its_loop(rank):
+    with ot.training_loop(), ot.iteration():
+        signal.raise_signal(signal.SIGTERM)
+    Path("went on").touch()
+
+
+def test_no_code_after_the_training_loop_runs():
+    with jobs.Job(ends_its_loop) as job:
+        assert job.wait() == [-signal.SIGTERM]
+    assert not Path("went on").exists()
+
+
 def cannot_save(rank):
     ot.iteration().start()
     current.threads.machine.interrupt = lambda failure: time.sleep(600)
