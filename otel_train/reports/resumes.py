@@ -17,6 +17,8 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
     # The ranks that save do so together, so one of each launch is enough.
     savers = [each for launch in earlier for each in _with(launch, _SAVE)[:1]]
     if schema.FROM_ZERO in sources:
+        if not any(_has_steps(each) for launch in earlier for each in launch):
+            return True
         # It has begun anew, if the job died and nothing was kept of it.
         died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
         return died and not savers and not _with(inputs, schema.CHECKPOINT_LOAD)
@@ -29,6 +31,10 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
 
 def _with(inputs: list[RankInput], column: str) -> list[RankInput]:
     return [e for e in inputs if e.rows and column in rows.known_columns(*e.rows.columns)]
+
+
+def _has_steps(each: RankInput) -> bool:
+    return any(piece.size for piece in (each.rows.read([]) if each.rows else ()))
 
 
 def _may_have_saved(each: RankInput, step: int) -> bool:

@@ -36,6 +36,16 @@ def test_a_decorator_adds_to_them_also_after_a_span(capsys):
     assert json.loads(capsys.readouterr().out)["run_id"] == "mine"
 
 
+def test_a_launch_without_steps_is_nothing_to_resume(capsys):
+    ot.init(run_id="mine")
+    with ot.span("prepare"):
+        pass
+    ot.instrument(log_every=2)(train)()
+    ot.shutdown(60)
+    assert main(["report", "otel_runs"]) == 0
+    assert "resumed" not in capsys.readouterr().out
+
+
 def test_two_decorated_functions_share_them_but_not_their_own():
     ot.init(dir="there", run_name="both")
     ot.instrument(run_name="first", first_step=10)(train)()
