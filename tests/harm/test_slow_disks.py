@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import save as save_sharded
 
 import otel_train as ot
 from otel_train import schema
-from otel_train.runtime import current
+from otel_train.runtime import current, sigterm
 from otel_train.testing import capture
 from tests import jobs
 from tests.receiver import eventually, free_port
@@ -89,6 +89,7 @@ def short_run(rank, endpoint, ending):
     for _ in ot.iterations(range(5)):
         pass
     if ending == "SIGTERM":
+        sigterm.LONGEST_S = 60
         current.session.worker.flush()
         signal.raise_signal(signal.SIGTERM)
         time.sleep(60)
