@@ -178,7 +178,7 @@ def test_no_code_after_the_training_loop_runs():
 
 def cannot_save(rank):
     ot.iteration().start()
-    current.threads.machine.interrupt = lambda failure: time.sleep(600)
+    type(current.threads.machine).interrupt = lambda *args: time.sleep(600)
     signal.raise_signal(signal.SIGTERM)
     time.sleep(600)
 
