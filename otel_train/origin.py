@@ -1,5 +1,6 @@
 """Which script this process belongs to, and where it was started: the defaults of a run."""
 
+import multiprocessing
 import os
 import sys
 import traceback
@@ -8,11 +9,18 @@ from pathlib import Path
 _PACKAGES = ("site-packages", "dist-packages", "otel_train")
 
 _sent_file: str | None = None
+_imported_in = os.getpid()
 
 
 def in_ray_worker() -> bool:
     """Such a process has Ray's script and a temporary folder, and ends by being killed."""
     return "ray" in sys.modules and sys.argv[:1] != [] and sys.argv[0].endswith("default_worker.py")
+
+
+def may_end_abruptly() -> bool:
+    """Whether no exit handler may run: a child of a bare `os.fork` leaves through `os._exit`."""
+    forked = os.getpid() != _imported_in and multiprocessing.parent_process() is None
+    return forked or in_ray_worker()
 
 
 def note_function(function: object) -> None:

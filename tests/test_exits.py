@@ -1,6 +1,5 @@
 """However a process ends or forks, its status is its own and its spans are kept."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -15,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import otel_train as ot
 from otel_train.cli import main
-from otel_train.runtime import current
 from tests import jobs
 from tests.models import Slow, loader, setup, update
 from tests.receiver import Receiver, eventually, free_port
@@ -262,20 +260,6 @@ def test_nobody_talks_to_a_store_that_is_gone():
     job = jobs.run(frees_the_port, 2, group=False)
     assert "c10d" not in job.output(0) + job.output(1)
     assert jobs.recorded().rows[0]["profiler/ranks_reporting"] == 2
-
-
-def in_a_pool(number):
-    with ot.span("work"):
-        return current.session is None
-
-
-def uses_a_pool(rank):
-    with ot.training_loop(), multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.map(in_a_pool, [0])
-
-
-def test_a_pools_worker_starts_no_run():
-    assert jobs.run(uses_a_pool).results == [[True]]
 
 
 def two_groups(rank):

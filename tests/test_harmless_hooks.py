@@ -137,9 +137,10 @@ def test_a_diverted_function_keeps_its_cells_and_defaults():
     def add(third=300, *, fourth=4000):
         return first + second + third + fourth
 
-    undo = detours.divert(add, lambda copy: lambda *args, **kwargs: -copy(*args, **kwargs))
+    detour = detours.Detour(add, lambda copy: lambda *args, **kwargs: -copy(*args, **kwargs))
+    detour.on()
     assert (add(), add(0, fourth=0)) == (-4321, -21)
-    undo()
+    detour.off()
     assert add() == 4321
 
 

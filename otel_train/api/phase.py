@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import multiprocessing
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -73,18 +72,6 @@ class Phase:
                 return function(*args, **kwargs)
 
         return cast(F, traced)
-
-
-class Span(Phase):
-    """A span with a name of the user's."""
-
-    __slots__ = ()
-
-    def __enter__(self) -> "Span":
-        # A pool's worker does not train, and should leave no run of its own.
-        if current.session is None and multiprocessing.current_process().daemon:
-            return self
-        return super().__enter__()
 
 
 class _Off(Phase):

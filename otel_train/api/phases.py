@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from otel_train import schema
 from otel_train.api.batches import Iterations
-from otel_train.api.phase import OFF, Phase, Span
+from otel_train.api.phase import OFF, Phase
 from otel_train.api.run import whole_number
 from otel_train.record.values import shortened
 from otel_train.runtime import current, dynamo
@@ -132,7 +132,7 @@ def span(name: str, /, **attributes: Any) -> Phase:
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
     name = shortened(str(name), 256) or "span"
-    return BY_NAME[name](**attributes) if name in BY_NAME else Span(name, attributes)
+    return BY_NAME[name](**attributes) if name in BY_NAME else Phase(name, attributes)
 
 
 BY_NAME: dict[str, Callable[..., Phase]] = {

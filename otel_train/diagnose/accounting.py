@@ -17,6 +17,7 @@ _NOT_IN_THE_STEP = (*schema.PAUSES, rows.COMPILE_OUTSIDE)
 _LISTS = {schema.GPU_THROTTLED: rows.THROTTLED, schema.HIDDEN_WAITS: HIDDEN_WAITS}
 """The attributes that list words, each of which has a column."""
 _OURS = frozenset({*schema.PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
+_READINGS = frozenset(SPAN_READINGS)
 _MOST_OPEN = 1000
 
 ATTRIBUTES = (*SPAN_READINGS, *_LISTS)
@@ -87,7 +88,8 @@ class Accounting:
         values = self._gap if account is None else account.seconds
         if account is not None and pause is None and name in _PHASES:
             _move(values, holder or schema.OTHER, name, seconds)
-            _move_on_gpu(values, holder or schema.OTHER, record)
+            if record.host_ns is not None:
+                _move_on_gpu(values, holder or schema.OTHER, record)
             if name == schema.FORWARD:
                 account.forwards += 1
                 for gap in record.gaps:
@@ -217,10 +219,9 @@ def _closed(account: StepAccount, iteration: Iteration) -> StepAccount:
 
 
 def _add_readings(values: dict[str, float], attributes: dict[str, object]) -> None:
-    for name in SPAN_READINGS:
-        if isinstance(value := attributes.get(name), int | float) and abs(value) < 2**53:
+    for name, value in attributes.items():
+        if name in _READINGS and isinstance(value, (int, float)) and abs(value) < 2**53:
             values[name] = value
-    for name, columns in _LISTS.items():
-        if text := attributes.get(name):
-            found = columns.keys() & map(str.strip, str(text).split(","))
+        elif value and (columns := _LISTS.get(name)) is not None:
+            found = columns.keys() & map(str.strip, str(value).split(","))
             values.update({columns[word]: 1.0 for word in found})

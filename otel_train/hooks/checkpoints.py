@@ -107,11 +107,9 @@ def _install_distributed(patches: Patches, module: Any) -> None:
     def in_folder(name: str) -> Begin:
         return lambda machine, /, *args, **kwargs: begin(machine, name, _folder(kwargs))
 
-    saver, loader = module.state_dict_saver, module.state_dict_loader
-    for saves, loads in ((module, module), (saver, loader)):
-        patches.time(saves, "save", in_folder(_SAVE), aliases=True)
-        patches.time(loads, "load", in_folder(_LOAD), aliases=True)
-        patches.wrap(saves, "async_save", _async_save, aliases=True)
+    patches.time(module, "save", in_folder(_SAVE))
+    patches.time(module, "load", in_folder(_LOAD))
+    patches.wrap(module, "async_save", _async_save)
 
 
 def _install_accelerate(patches: Patches, module: Any) -> None:

@@ -32,33 +32,47 @@ def is_diverted(function: FunctionType) -> bool:
     return _TARGET in function.__code__.co_varnames
 
 
-def divert(function: FunctionType, make: Callable[[Any], Any]) -> Callable[[], None]:
-    """Lead the calls of `function` to `make(a copy of it)`. Return what undoes that."""
-    code, keywords = function.__code__, function.__kwdefaults__
-    copy = FunctionType(
-        code, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = keywords
+class Detour:
+    """Leads the calls of `function` to `make(a copy of it)`, from `on` until `off`."""
+
+    def __init__(self, function: FunctionType, make: Callable[[Any], Any]) -> None:
+        self._function: Any = function
+        self._code, self._keywords = function.__code__, function.__kwdefaults__
+        self._inner = vars(function).get("__wrapped__")
+        self._copy = _copy(function)
+        self._detour = _code(len(self._code.co_freevars))
+        self._target = make(self._copy)
+
+    def fits(self, function: Any) -> bool:
+        """Whether that is still what it was made for."""
+        same = function is self._function and function.__defaults__ is self._copy.__defaults__
+        return (
+            same and function.__code__ is self._code and function.__kwdefaults__ is self._keywords
+        )
+
+    def on(self) -> None:
+        function = self._function
+        # `inspect` follows this to the signature and the source.
+        function.__wrapped__ = self._inner or self._copy
+        # In this order, and back in the other, as any thread may call it in between.
+        function.__kwdefaults__ = {**(self._keywords or {}), _TARGET: self._target}
+        function.__code__ = self._detour
+
+    def off(self) -> None:
+        if (function := self._function).__code__ is self._detour:
+            function.__code__ = self._code
+            function.__kwdefaults__ = self._keywords
+            if self._inner is None:
+                del function.__wrapped__
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    parts = (function.__code__, function.__globals__, None, function.__defaults__)
+    copy = FunctionType(*parts, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
     functools.update_wrapper(copy, function)
-    # `inspect` follows `__wrapped__` to the signature and the source.
-    if (inner := vars(function).get("__wrapped__")) is None:
-        del copy.__wrapped__  # type: ignore[attr-defined]
-    else:
-        copy.__wrapped__ = inner  # type: ignore[attr-defined]
-    target = make(copy)
-    vars(function).setdefault("__wrapped__", copy)
-    # In this order, and back in the other, as any thread may call it in between.
-    function.__kwdefaults__ = {**(keywords or {}), _TARGET: target}
-    function.__code__ = detour = _code(len(code.co_freevars))
-
-    def undo() -> None:
-        if function.__code__ is detour:
-            function.__code__ = code
-            function.__kwdefaults__ = keywords
-            if inner is None:
-                del function.__wrapped__  # type: ignore[attr-defined]
-
-    return undo
+    copy.__dict__ = dict(vars(function))
+    return copy
 
 
 @functools.cache

@@ -32,7 +32,7 @@ _MODULES = (
 )
 
 _lock = threading.Lock()
-_patches = Patches()
+_patches = Patches(reused=True)
 _leases = 0
 
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from otel_train.hooks.patching import Patches, timed
+from otel_train.hooks.patching import Begin, Patches, safely, threads, uncompiled
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import current
@@ -20,6 +21,8 @@ _WORKER_MODULES = (
 )
 
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_latest: list[Callable[[], Any]] = [lambda: None]
+"""The one of those that was asked last, which spares the search."""
 
 
 def install(patches: Patches) -> None:
@@ -38,7 +41,9 @@ def _before_workers(_: None, iterator: Any, /, *args: Any, **kwargs: Any) -> Non
 
 
 def _sample_workers(born_s: float, patches: Patches, module: Any) -> None:
-    patches.replace(module, workers.LOOP, lambda loop: workers.sampled(module.__name__, loop, born_s))
+    patches.replace(
+        module, workers.LOOP, lambda loop: workers.sampled(module.__name__, loop, born_s)
+    )
 
 
 def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
@@ -46,14 +51,33 @@ def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
 
     def begin(machine: LoopMachine, iterator: Any) -> Record | None:
         # A stateful loader resumes in mid-pass, and persistent workers use one iterator for all.
-        first = iterator not in _started or getattr(iterator, counter, None) == 0
-        if first:
+        first = getattr(iterator, counter, None) == 0
+        if _latest[0]() is not iterator:
+            first |= iterator not in _started
             _started.add(iterator)
-        return _begin_fetch(machine, iterator, first=first)
+            _latest[0] = weakref.ref(iterator)
+        return machine.begin_fetch(id(iterator), first=first, grad=is_grad_enabled())
 
-    patches.wrap(
-        iterator_class, "__next__", lambda f: timed(f, begin, on_result=LoopMachine.fetched)
-    )
+    patches.wrap(iterator_class, "__next__", lambda original: _fetching(original, begin))
+
+
+def _fetching(original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+    @functools.wraps(original)
+    @uncompiled
+    def fetch(*args: Any) -> Any:
+        if is_dynamo_compiling() or (machine := threads.machine) is None:
+            return original(*args)
+        if (record := safely(begin, machine, *args)) is None:
+            return original(*args)
+        try:
+            batch = original(*args)
+        except BaseException as error:
+            safely(machine.end, record, error)
+            raise
+        safely(machine.end_fetch, record, batch)
+        return batch
+
+    return fetch
 
 
 def _install_nodes(patches: Patches, module: Any) -> None:
@@ -66,11 +90,11 @@ def _install_accelerate(patches: Patches, module: Any) -> None:
         patches.wrap(getattr(module, name), "__iter__", _timed_generator)
 
 
-def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], *, first: bool) -> Record | None:
+def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], first: bool) -> Record | None:
     return machine.begin_fetch(id(batches), first=first, grad=is_grad_enabled())
 
 
-_next = timed(lambda batches, first: next(batches), _begin_fetch, on_result=LoopMachine.fetched)
+_next = _fetching(lambda batches, first: next(batches), _begin_fetch)
 
 
 def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
@@ -79,7 +103,7 @@ def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any]
         batches, first = original(loader), True
         while True:
             try:
-                yield _next(batches, first=first)
+                yield _next(batches, first)
             except StopIteration:
                 return
             first = False

@@ -74,18 +74,24 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | No
         return None
     if (machine := threads.machine) is None:
         return None
-    safely(resumes.before_step, machine, optimizer)
-    if callable(closure := kwargs.get("closure")):
+    return safely(_begin_step, machine, optimizer, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _begin_step(
+    machine: LoopMachine, optimizer: Any, args: Any, kwargs: Any
+) -> tuple[Any, Any] | None:
+    resumes.before_step(machine, optimizer)
+    if kwargs and callable(closure := kwargs.get("closure")):
         return args, {**kwargs, "closure": _Closure(closure, machine, optimizer)}
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):
         return (args[0], _Closure(args[1], machine, optimizer)), kwargs
-    safely(machine.begin_step, id(optimizer))
+    machine.begin_step(id(optimizer))
     return None
 
 
 @uncompiled
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling() and (machine := threads.machine) is not None:
-        if isinstance(closure := kwargs.get("closure") or args[-1], _Closure):
+        if type(closure := kwargs.get("closure") or args[-1]) is _Closure:
             safely(closure.begin_step)
         safely(machine.end_step)

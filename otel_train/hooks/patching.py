@@ -4,7 +4,6 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from otel_train.hooks import detours
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import imports
-from otel_train.runtime.guard import contain, contained, warn_once
+from otel_train.runtime.guard import contain, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
@@ -71,12 +70,7 @@ def current_machine() -> LoopMachine | None:
     return machines[0] if len(machines) == 1 and torch._C._current_graph_task_id() != -1 else None
 
 
-def timed(
-    original: F,
-    begin: Begin,
-    end: End = LoopMachine.end,
-    on_result: Callable[[LoopMachine, Any], None] | None = None,
-) -> F:
+def timed(original: F, begin: Begin, end: End = LoopMachine.end) -> F:
     """Wrap `original` in the record that `begin(machine, *args, **kwargs)` opens, if any."""
 
     @functools.wraps(original)
@@ -93,8 +87,6 @@ def timed(
         except BaseException as error:
             safely(end, machine, record, error)
             raise
-        if on_result is not None:
-            safely(on_result, machine, result)
         safely(end, machine, record, None)
         return result
 
@@ -130,40 +122,88 @@ def unhooked(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class Patches(ExitStack):
-    """The replacements that are in place. Closing it puts the originals back."""
+class _Replacement:
+    """Gives the name to `make(original)`, from `on` until `off`."""
+
+    def __init__(self, owner: Any, name: str, original: Any, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._original = owner, name, original
+        self._wrapper = wrapper = make(original)
+        self._before: Any = _MISSING
+        if isinstance(owner, ModuleType) and getattr(wrapper, "__wrapped__", 0) is original:
+            # Where pickle finds it, as when Ray sends a function that has imported it by name.
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+
+    def fits(self, original: Any) -> bool:
+        return original is self._original
+
+    def on(self) -> None:
+        self._before = vars(self._owner).get(self._name, _MISSING)
+        setattr(self._owner, self._name, self._wrapper)
+
+    def off(self) -> None:
+        # If somebody has wrapped our wrapper, it stays, and does nothing.
+        if vars(self._owner).get(self._name) is self._wrapper:
+            if self._before is _MISSING:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._before)
+
+
+_Patch = _Replacement | detours.Detour
+
+
+class Patches:
+    """The hooks that are in place. `close` puts the originals back."""
+
+    def __init__(self, *, reused: bool = False) -> None:
+        """If `reused`, the same hooks are asked for after each `close`, and are made only once."""
+        self._undo: list[Callable[[], object]] = []
+        self._made: dict[tuple[Any, str], _Patch] | None = {} if reused else None
+        self._in_use: set[tuple[Any, str]] = set()
+
+    def callback(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def close(self) -> None:
+        self._in_use.clear()
+        while self._undo:
+            try:
+                self._undo.pop()()
+            except BaseException:
+                self.close()
+                raise
 
     def wrap(
-        self,
-        owner: Any,
-        name: str,
-        make: Callable[[Any], Any],
-        *,
-        aliases: bool = False,
-        optional: bool = False,
+        self, owner: Any, name: str, make: Callable[[Any], Any], *, optional: bool = False
     ) -> None:
         """Lead the calls of `owner.name` to `make(original)`. It is `optional` if some versions
         lack it."""
-        original = getattr(owner, name, None)
-        if not (isinstance(owner, ModuleType) and detours.is_possible(original)):
-            self.replace(owner, name, make, optional=optional)
-        elif not detours.is_diverted(original):
-            self.callback(detours.divert(original, make))
+        original: Any = getattr(owner, name, None)
+        # A second hook on the same name is made each time.
+        made = None if self._made is None or (owner, name) in self._in_use else self._made
+        patch = made.get((owner, name)) if made else None
+        if patch is None or not patch.fits(original):
+            if original is None:
+                if not optional:
+                    _note_absent(owner, name)
+                return
+            if not (isinstance(owner, ModuleType) and detours.is_possible(original)):
+                patch = _Replacement(owner, name, original, make)
+            elif detours.is_diverted(original):
+                return
+            else:
+                patch = detours.Detour(original, make)
+        if made is not None:
+            made[owner, name] = patch
+            self._in_use.add((owner, name))
+        self._use(patch)
 
-    def replace(
-        self, owner: Any, name: str, make: Callable[[Any], Any], *, optional: bool = False
-    ) -> None:
-        """Give that name to `make(original)`. Other names for the original stay as they are."""
-        if (original := getattr(owner, name, None)) is not None:
-            wrapper = make(original)
-            if isinstance(owner, ModuleType) and getattr(wrapper, "__wrapped__", 0) is original:
-                # Where pickle finds it, as when Ray sends a function that has imported it by name.
-                wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-            self.callback(_restore, owner, name, wrapper, vars(owner).get(name, _MISSING))
-            setattr(owner, name, wrapper)
-        elif not optional:
-            within = f"{owner.__module__}." if isinstance(owner, type) else ""
-            note_missing(f"{within}{getattr(owner, '__name__', owner)}.{name}")
+    def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """Give that name to `make(original)`, and leave the original as it is."""
+        if (original := getattr(owner, name, None)) is None:
+            _note_absent(owner, name)
+        else:
+            self._use(_Replacement(owner, name, original, make))
 
     def time(
         self,
@@ -172,11 +212,10 @@ class Patches(ExitStack):
         begin: Begin,
         end: End = LoopMachine.end,
         *,
-        aliases: bool = False,
         optional: bool = False,
     ) -> None:
         make = functools.partial(timed, begin=begin, end=end)
-        self.wrap(owner, name, make, aliases=aliases, optional=optional)
+        self.wrap(owner, name, make, optional=optional)
 
     def after(
         self, owner: Any, name: str, listener: Callable[..., None], *, optional: bool = False
@@ -185,11 +224,13 @@ class Patches(ExitStack):
 
     def apply(self, patch: Callable[..., None], *arguments: Any) -> None:
         """Call `patch` with these patches. If it fails, all the others still apply."""
-        with contained(patch_name := getattr(patch, "func", patch).__module__):
-            try:
-                patch(self, *arguments)
-            except AttributeError as error:
-                note_missing(f"{getattr(error.obj, '__name__', patch_name)}.{error.name}")
+        patch_name = getattr(patch, "func", patch).__module__
+        try:
+            patch(self, *arguments)
+        except AttributeError as error:
+            note_missing(f"{getattr(error.obj, '__name__', patch_name)}.{error.name}")
+        except Exception as error:
+            contain(patch_name, error)
 
     def either(self, owner: Any, *names: str) -> list[str]:
         """Return the names that `owner` has, of those that versions give to one function."""
@@ -203,7 +244,11 @@ class Patches(ExitStack):
         if name not in _awaited:
             imports.after_import(name, functools.partial(_imported, name))
         _awaited[name] = functools.partial(self.apply, patch)
-        self.callback(_awaited.__setitem__, name, None)
+        self.callback(functools.partial(_awaited.__setitem__, name, None))
+
+    def _use(self, patch: _Patch) -> None:
+        self._undo.append(patch.off)
+        patch.on()
 
 
 _awaited: dict[str, Callable[[Any], None] | None] = {}
@@ -227,10 +272,6 @@ def _imported(name: str, module: Any) -> None:
         patch(module)
 
 
-def _restore(owner: Any, name: str, wrapper: Any, original: Any) -> None:
-    # If somebody has wrapped our wrapper, it stays, and does nothing.
-    if vars(owner).get(name) is wrapper:
-        if original is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+def _note_absent(owner: Any, name: str) -> None:
+    within = f"{owner.__module__}." if isinstance(owner, type) else ""
+    note_missing(f"{within}{getattr(owner, '__name__', owner)}.{name}")

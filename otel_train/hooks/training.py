@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from otel_train import schema
 from otel_train.hooks import batches, compiled, updates
 from otel_train.hooks.modules import modules
-from otel_train.hooks.patching import Patches, in_backward, safely, threads, timed, uncompiled
+from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
 from otel_train.hooks.unseen import watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
@@ -38,7 +38,10 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
         record = safely(modules.begin_forward, machine, module)
         threads.outside_modules = None
         try:
-            result = original(module, *args, **kwargs)
+            if torchs_own and module._compiled_call_impl is None:
+                result = module._call_impl(*args, **kwargs)
+            else:
+                result = original(module, *args, **kwargs)
         except BaseException as error:
             if record is not None:
                 safely(machine.end, record, error)
@@ -46,7 +49,7 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             threads.outside_modules = threads.machine
         if record is not None:
-            safely(machine.end, record)
+            safely(machine.end_call, record)
         return result
 
     return call
@@ -55,34 +58,43 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
-    def with_sync(*args: Any, **kwargs: Any) -> Any:
+    def backward(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (machine := threads.machine) is None or machine in in_backward:
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
+        record = safely(begin_backward, machine, roots)
         sync = safely(_GradientSync, machine, roots) if modules.will_sync else None
         # DDP's own collectives are unseen too, but `gradient_sync` is the wait for them.
-        if sync is None and safely(watch.begin_backward, sys._getframe()):
+        if watch.has_met_any and sync is None and safely(watch.begin_backward, sys._getframe()):
             safely(machine.hide_waits)
         in_backward.append(machine)
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            safely(_end_backward, machine, record, sync, error)
+            raise
         finally:
             in_backward.remove(machine)
-            if watch.frame is sys._getframe() and safely(watch.end_call):
-                safely(machine.hide_waits)
             # If a module's call holds this pass, the calls that follow in it are a new forward.
             threads.outside_modules = threads.machine
-            if sync is not None:
-                safely(sync.end)
+        safely(_end_backward, machine, record, sync, None)
+        return result
 
-    return timed(with_sync, _begin_backward, _end_backward)
-
-
-def _begin_backward(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-    return begin_backward(machine, args[0] if args else kwargs.get("tensors"))
+    return backward
 
 
-def _end_backward(machine: LoopMachine, record: Record, error: BaseException | None) -> None:
+def _end_backward(
+    machine: LoopMachine,
+    record: Record | None,
+    sync: "_GradientSync | None",
+    error: BaseException | None,
+) -> None:
+    if watch.frame is not None and watch.frame is sys._getframe(2) and watch.end_call():
+        machine.hide_waits()
+    if sync is not None:
+        sync.end()
+    if record is None:
+        return
     machine.end(record, error)
     if error is None and machine.lacks_loader() and not compiled.is_running():
         batches.find_functions(sys._getframe())
@@ -92,7 +104,7 @@ def _end_backward(machine: LoopMachine, record: Record, error: BaseException | N
 
 def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
     if (record := machine.begin_backward()) is not None:
-        loss = roots[0] if isinstance(roots, list | tuple) and roots else roots
+        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
         # Reading a subclass could run code of the user's, or wait for a collective.
         if type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda):
             machine.backward_from(loss)

@@ -38,6 +38,7 @@ class _Watch:
 
     frame: FrameType | None = None
     """That of the call being watched."""
+    has_met_any = False
 
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[Callable[..., Any], bool]
@@ -57,7 +58,7 @@ class _Watch:
         self.begin_wait()
         function, self.frame, self._function = self._function, None, None
         if function is not None:
-            self._known[function] = self._found
+            self._known[function], self.has_met_any = self._found, True
         return function is not None and self._found
 
     def begin_backward(self, frame: FrameType) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any, TypeVar
 
 from otel_train import schema
@@ -34,7 +34,7 @@ class TrainerLoop:
         with contained("a callback"):
             from otel_train.hooks.patching import Patches
 
-            self.patches = self._hooks.enter_context(Patches())
+            self.patches = self._hooks.enter_context(closing(Patches()))
             """Replacements that last as long as the loop."""
         self.phase: Phase | None = None
         """What `switch` has open."""

@@ -29,13 +29,16 @@ class Aggregator:
         self._timers: dict[int, Any] = {}
         self._latest: dict[str, Any] = {}
         self._summaries_due = False
+        self.loop_ended = False
+        """On some rank, since the summaries were last written."""
 
     def note_timers(self, summary: RankSummary) -> None:
         if summary.timers is not None:
             self._timers[summary.rank] = summary.timers
-            self._summaries_due = True
+            self._summaries_due = self.loop_ended = True
 
-    def add(self, summaries: list[RankSummary]) -> None:
+    def add(self, summaries: list[RankSummary], *, outdated: bool = False) -> None:
+        """They are `outdated` if a later window is already there, so that no verdict is due."""
         merged = merge(summaries)
         row = Row({X_AXIS: merged.iteration})
         if summaries[0].position[2]:
@@ -46,7 +49,7 @@ class Aggregator:
             row.values |= self._window_values(merged)
             last = all(summary.timers is not None or summary.alone for summary in summaries)
             with contained("the live diagnosis"):
-                verdict = self._diagnose(summaries, last)
+                verdict = self._diagnose(summaries, last and not outdated)
                 row.values |= verdict if "profiler/avg_iteration_time" in row.values else {}
             self._mix.add(merged, row, last=last)
         if len(row.values) > 1:
@@ -69,7 +72,7 @@ class Aggregator:
 
     def write_summaries(self) -> None:
         if self._summaries_due and self._timers:
-            self._summaries_due = False
+            self._summaries_due = self.loop_ended = False
             latest = self.trainer_logs | self._latest
             self.files.write_summaries(self._timers, latest, self._totals.wandb_run)
 

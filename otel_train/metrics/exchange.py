@@ -211,10 +211,15 @@ class Exchange:
                 self._take(gather, RankSummary.loads(line))
             if count % 32 == 0:
                 give_way()
-        for summaries in gather.ready(force=self._receiver is None):
+        ready = list(gather.ready(force=self._receiver is None))
+        windows = [summaries for summaries in ready if not summaries[0].position[2]]
+        for summaries in ready:
             if self._receiver is not None and (late := gather.late_for(summaries)):
                 warn_once("late", f"the merged metrics lack {wording.ranks(late)}: no word came")
-            self._aggregator.add(summaries)
+            self._aggregator.add(summaries, outdated=bool(windows) and summaries is not windows[-1])
+            give_way()
+        if self._aggregator.loop_ended and not gather.waiting:
+            self._aggregator.write_summaries()
 
     def _take(self, gather: Gather, summary: RankSummary) -> None:
         gather.add(summary)

@@ -26,6 +26,8 @@ KEYS = "keys"
 DATASET = "dataset"
 NUMBER = "number"
 
+_ASSISTANT_TOKENS = f"{schema.LOGGED_PREFIX}assistant_tokens"
+_DATASET = f"{schema.LOGGED_PREFIX}dataset"
 _RESERVED = {
     key.removeprefix(schema.LOGGED_PREFIX)
     for key in (schema.STEP, schema.RANK, schema.MODE, schema.EPOCH, schema.BATCH, schema.WAIT)
@@ -111,22 +113,41 @@ class Reader:
         return name in self._numbers
 
 
+def add_fetched(batches: list[Batch], samples: int | None, tokens: int | None) -> None:
+    """Add what the hooks have counted in the fetched batches, unless the user has logged it."""
+    for batch in batches:
+        samples = samples if batch.samples is None else None
+        tokens = tokens if batch.tokens is None else None
+    if samples is not None:
+        batches.append(Batch(samples=samples))
+    if tokens is not None:
+        batches.append(Batch(tokens=tokens))
+
+
 def span_attributes(batches: list[Batch]) -> dict[str, Any]:
     """One iteration's values: totals of the counts, and means of the rest."""
-    totals: dict[str, float] = {}
+    values: dict[str, Any] = {}
     means: dict[str, list[float]] = {}
+    datasets: list[str] = []
     for batch in batches:
-        for name in ("tokens", "samples", "assistant_tokens"):
-            if (count := getattr(batch, name)) is not None:
-                totals[name] = totals.get(name, 0) + count
-        for name, value in (("loss", batch.loss), *batch.numbers.items()):
-            if value is not None:
-                means.setdefault(f"logged.{name}" if name in _RESERVED else name, []).append(value)
-    values: dict[str, Any] = {name: sum(each) / len(each) for name, each in means.items()} | totals
-    datasets = list(dict.fromkeys(name for batch in batches for name in batch.datasets))
+        for key, count in (
+            (schema.TOKENS, batch.tokens),
+            (schema.SAMPLES, batch.samples),
+            (_ASSISTANT_TOKENS, batch.assistant_tokens),
+        ):
+            if count is not None:
+                values[key] = values.get(key, 0) + count
+        if (loss := batch.loss) is not None:
+            means.setdefault("loss", []).append(loss)
+        for name, value in batch.numbers.items():
+            means.setdefault(f"logged.{name}" if name in _RESERVED else name, []).append(value)
+        datasets += batch.datasets
+    for name, each in means.items():
+        values.setdefault(schema.LOGGED_PREFIX + name, sum(each) / len(each))
     if datasets:
-        values["dataset"] = datasets[0] if len(datasets) == 1 else datasets[:8]
-    return {schema.LOGGED_PREFIX + name: value for name, value in values.items()}
+        datasets = list(dict.fromkeys(datasets))
+        values[_DATASET] = datasets[0] if len(datasets) == 1 else datasets[:8]
+    return values
 
 
 def add_numbers(stats: Stats, batch: Batch) -> None:
@@ -144,6 +165,8 @@ def add_training(stats: Stats, batch: Batch) -> None:
         stats.add(TOKENS, batch.tokens)
     if batch.samples is not None:
         stats.add(SAMPLES, batch.samples)
+    if batch.tokens is None and batch.assistant_tokens is None and not batch.datasets:
+        return
     samples = batch.samples or (len(batch.datasets) if len(batch.datasets) > 1 else None)
     for name, share in _shares(batch).items():
         stats.add(f"{DATASET}/{name}", share)

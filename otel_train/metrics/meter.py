@@ -29,6 +29,8 @@ BATCHES = "batches"
 GPU = "gpu"
 HOST = "host"
 
+_IN_EVERY_STEP = frozenset(schema.STEP_PHASES)
+
 
 class _ValidationCounts:
     def __init__(self) -> None:
@@ -56,6 +58,8 @@ class Meter:
         self._warm_up = settings.skip_first_steps
         self._epoch: tuple[int, int, int] | None = None
         self._peeked: object = None
+        self._waiting: list[RankSummary] = []
+        """A loop's last summary and those after it. Short loops share the costly statistics."""
 
     def add(self, record: Record) -> None:
         """Take in an ended record, and put what was logged into its attributes."""
@@ -63,6 +67,8 @@ class Meter:
             self._add_iteration(record)
             return
         self._accounting.add(record)
+        if record.name in _IN_EVERY_STEP and not (record.gaps or record.attributes):
+            return
         if record.gaps:
             between_ns = sum(gap.end_ns - gap.start_ns for gap in record.gaps)
             record.set(schema.BETWEEN_CALLS, between_ns / 1e9)
@@ -85,8 +91,13 @@ class Meter:
             self._end_loop()
 
     def fold(self) -> None:
-        """Bring the totals up to date."""
+        """Bring the totals up to date, and publish what has waited for them."""
         self._window.fold(self._totals)
+        waiting, self._waiting = self._waiting, []
+        timers = self._totals.statistics() if waiting else None
+        for summary in waiting:
+            summary.timers = None if summary.timers is None else timers
+            self._publish(summary)
 
     def peek(self, open_iteration: Iteration | None) -> None:
         """Publish the open window as it stands, for a wandb run that ends before it does."""
@@ -115,12 +126,8 @@ class Meter:
     def _add_iteration(self, iteration: Iteration) -> None:
         iteration.taken = True
         batches = self._take(iteration.logs) if iteration.logs else []
-        counted = any(batch.samples is not None for batch in batches)
-        if iteration.fetched_samples is not None and iteration.validation is None and not counted:
-            batches.append(logged.Batch(samples=iteration.fetched_samples))
-        unlogged = iteration.fetched_tokens and all(batch.tokens is None for batch in batches)
-        if unlogged and iteration.validation is None:
-            batches.append(logged.Batch(tokens=iteration.fetched_tokens))
+        if iteration.validation is None:
+            logged.add_fetched(batches, iteration.fetched_samples, iteration.fetched_tokens or None)
         if batches:
             iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
         if iteration.validation is not None:
@@ -250,12 +257,12 @@ class Meter:
         self._position = (self._position[0] + 1, 0, 0)
 
     def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
-        self.fold()
         window = self._window
+        window.fold(self._totals)
         end = self._window_end if window.iterations else self._end_of(self._step)
         self._window, self._window_end = MetricsWindow(), 0
         summary, who = self._describe(window), self._resource.current()
-        summary.alone, summary.timers = alone, self._totals.statistics() if last else None
+        summary.alone, summary.timers = alone, {} if last else None
         place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
         summary.rows = RankRows._make(
             (*map(who.get, place), self._accounting.pack(self._for_rank_0))
@@ -287,4 +294,7 @@ class Meter:
     def _sign(self, summary: RankSummary) -> None:
         who = self._resource.current()
         summary.rank, summary.replica = who[schema.RANK], who[schema.REPLICA]
-        self._publish(summary)
+        if self._waiting or summary.timers is not None:
+            self._waiting.append(summary)
+        else:
+            self._publish(summary)

@@ -43,16 +43,21 @@ class MetricsWindow:
 
     def add_batches(self, batches: list[logged.Batch], duration_s: float | None) -> None:
         """`duration_s` is the time that they took, if that is to count for the rates."""
+        tokens: float | None = None
+        samples: float | None = None
         for batch in batches:
             logged.add_training(self.shared, batch)
-            logged.add_numbers(self.shared, batch)
-        for name in self._timed_s:
-            counts = [count for batch in batches if (count := getattr(batch, name)) is not None]
-            if counts and duration_s is not None:
-                self.shared.add(f"{TIMED}/{name}", sum(counts))
+            if batch.numbers:
+                logged.add_numbers(self.shared, batch)
+            if batch.tokens is not None:
+                tokens = (tokens or 0) + batch.tokens
+            if batch.samples is not None:
+                samples = (samples or 0) + batch.samples
+        self._counted += samples is not None
+        for name, count in ((logged.TOKENS, tokens), (logged.SAMPLES, samples)):
+            if count is not None and duration_s is not None:
+                self.shared.add(f"{TIMED}/{name}", count)
                 self._timed_s[name] += duration_s
-            if counts and name is logged.SAMPLES:
-                self._counted += 1
 
     def fold(self, totals: Totals | None) -> None:
         """Take in the timed iterations. Many at once cost less than each alone."""

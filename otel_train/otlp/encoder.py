@@ -86,7 +86,7 @@ class Encoder:
         return request
 
     def add(self, record: Record) -> None:
-        if (own := self._places.pop(record.id, None)) is not None and own.collectives:
+        if record.id in self._places and (own := self._places.pop(record.id)).collectives:
             self._add_collectives(record, own)
         parent = record.parent
         if record.void or not (self._whole or self.ids.exported(record)):

@@ -96,11 +96,17 @@ class PausedForward:
     def kept(self) -> list[Record]:
         return [each for each in (self._rollout, self.record, *self._waits) if each is not None]
 
-    def end(self) -> None:
-        if self.record is not None or self._rollout is not None:
-            for record in self.kept():
-                self._recorder.publish(record)
-            self.record, self._rollout, self._waits = None, None, []
+    def end(self, *, learning: bool = False) -> None:
+        if self.record is not None and learning and self.record.name is schema.ROLLOUT:
+            self.end_rollout()
+        if self._rollout is not None:
+            self._recorder.publish(self._rollout)
+            self._rollout = None
+        if self.record is not None:
+            self._recorder.publish(self.record)
+            while self._waits:
+                self._recorder.publish(self._waits.pop(0))
+            self.record = None
 
     def drop(self) -> None:
         """End a forward without giving it a span."""

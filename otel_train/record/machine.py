@@ -4,6 +4,7 @@ A `begin_` event that returns a record is followed by `end`. rules.py says what 
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from otel_train import schema
@@ -36,16 +37,17 @@ _NEVER_NESTED = frozenset(
 _LOOPS = (schema.TRAINING_LOOP, schema.VALIDATION_LOOP)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class LoopMachine(LoopRules):
     """The only writer of the loop's state. Its public methods are events, and a few questions."""
 
-    hooked = False
+    hooked: bool = False
     """Hooks report to it, so it looks for the iterations that nobody places."""
-    busy_ns = 0
+    busy_ns: int = 0
     """The last sign of progress inside a phase: a call of the model in a rollout, or a fetch
     inside another, as when a resumed run skips batches."""
-    _step_at_hooks_on = 0
-    _inner_steps = 0
+    _step_at_hooks_on: int = 0
+    _inner_steps: int = 0
     _held_fetch: Record | None = None
 
     def has_trained(self) -> bool:
@@ -111,10 +113,20 @@ class LoopMachine(LoopRules):
             self._before_fetch(source, grad=grad)
         elif inside is schema.DATALOADING:
             self.busy_ns = now_ns()
-        if inside in (None, schema.DATALOADING) and (iteration := self.iteration) is not None:
+        else:
+            return None
+        if (iteration := self.iteration) is not None:
             iteration.source = iteration.source or source
-            iteration.new_pass |= first and iteration.source == source
+            if first and iteration.source == source:
+                iteration.new_pass = True
         return self._open_phase(schema.DATALOADING, auto=True) if inside is None else None
+
+    def end_fetch(self, record: Record, batch: Any) -> None:
+        """The loader has returned this."""
+        self._end(record)
+        if (iteration := self.iteration) is not None:
+            iteration.fetched = iteration.unused_batch = True
+            self.fetched(batch)
 
     def begin_guessed_fetch(self) -> Record | None:
         """A function or a queue seems to bring a batch. That starts the next iteration sooner
@@ -181,10 +193,17 @@ class LoopMachine(LoopRules):
         calls = self._paused.count(module, builds_graph=builds_graph or learns, acts=acts)
         if learns:
             iteration.rolled_out = iteration.will_learn = False
-        enough = rollouts.is_many(calls, self._paused.record, on_a_batch=iteration.fetched)
+        enough = calls and rollouts.is_many(
+            calls, self._paused.record, on_a_batch=iteration.fetched
+        )
         if enough and (trained or not self._updates) and self._samples_to_learn():
             return self._open_rollout(iteration)
         return self._open_forward(iteration)
+
+    def end_call(self, record: Record) -> None:
+        """The call has returned. Another may continue its record."""
+        if not self._paused.take(record):
+            self._end(record)
 
     def progress(self) -> None:
         self.busy_ns = now_ns()
@@ -227,7 +246,9 @@ class LoopMachine(LoopRules):
     def backward_from(self, loss: Any) -> None:
         """The open backward pass begins at this tensor, which has one number."""
         if (iteration := self.iteration) is not None and len(iteration.roots) < MAX_BACKWARDS:
-            iteration.roots += (self.recorder.read(iteration, loss),)
+            iteration.roots += (
+                loss.item() if loss.is_cpu else self.recorder.read(iteration, loss),
+            )
 
     def watch_weights(self, moved: Callable[[], bool]) -> None:
         """A backward pass has ended. From now on, `moved` says if an update has followed."""
@@ -257,11 +278,12 @@ class LoopMachine(LoopRules):
 
     def begin_own_step(self, optimizer: int) -> Record | None:
         """The same, until `end`."""
-        record = self._open_step(optimizer)
+        if (record := self._open_step(optimizer)) is not None:
+            return record
         outer = self.recorder.innermost(schema.OPTIMIZER_STEP)
         if outer is not None and outer.auto and outer.attributes:
             outer.attributes.pop(schema.SKIPPED, None)
-        return record
+        return None
 
     def end_step(self) -> None:
         if self._inner_steps:
@@ -381,7 +403,7 @@ class LoopMachine(LoopRules):
             record.void |= exhausted and not record.shared
             self._end(record, error)
             self._after_fetch(exhausted=exhausted)
-        elif error is not None or not self._paused.take(record):
+        elif error is not None or record.name is schema.BACKWARD or not self._paused.take(record):
             self._end(record, error)
 
     # Events from the user's code

@@ -4,6 +4,7 @@ docs/hooks.md states these rules for users.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from otel_train import schema
 from otel_train.record.graphs import GraphContent
@@ -30,14 +31,17 @@ _ADVICE = (
 )
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class LoopRules(LoopState):
-    _opens_loop = False
+    _opens_loop: bool = False
     """No call marks the training loop, so it starts with the first span."""
-    _counts_epochs = True
+    _counts_epochs: bool = True
     """False while a trainer says which epoch it is in."""
-    _updated = _saw_forward = False
-    _has_optimizer = _has_loader = False
-    _sampling: Sampling
+    _updated: bool = False
+    _saw_forward: bool = False
+    _has_optimizer: bool = False
+    _has_loader: bool = False
+    _sampling: Sampling = field(default_factory=Sampling)
     _weights_moved: Callable[[], bool] | None = None
     """Whether they have changed since the last backward pass, while no optimizer is known."""
     _backward: Record | None = None
@@ -59,7 +63,8 @@ class LoopRules(LoopState):
     # Where an iteration that nobody has placed starts and ends
 
     def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
-        self._notice_update()
+        if self._weights_moved is not None:
+            self._notice_update()
         if self.iteration is not None and self.iteration.will_learn:
             self._paused.end_rollout()
         self._paused.end()
@@ -68,16 +73,21 @@ class LoopRules(LoopState):
             self._close(step, Failure(message="the optimizer's step raised"))
         iteration = self.iteration or self._start()
         iteration.forward_by_hand = False
-        validates = iteration.validation is not None or not iteration.decided
-        other_loader = source is not None and iteration.source not in (None, source)
         if iteration.will_learn and not iteration.stepped:
             self._fetch_experience(iteration, source)
-        elif iteration.found and (iteration.stepped or (iteration.worked and validates)):
+        elif iteration.found and (
+            iteration.stepped or (iteration.worked and iteration.may_validate)
+        ):
             self._next(iteration)
         elif len(recorder.held) > MAX_HELD:
             self._trains()
-        elif other_loader and iteration.validation is None and (iteration.worked or not grad):
-            # In mid-iteration, it brings more of the same update, or a validation loop.
+        elif (
+            source is not None
+            and iteration.source not in (None, source)
+            and iteration.validation is None
+            and (iteration.worked or not grad)
+        ):
+            # In mid-iteration, another loader brings more of the same update, or a validation loop.
             self._set_aside(iteration)
             self._start()
 
@@ -92,9 +102,10 @@ class LoopRules(LoopState):
         self, module: int | None = None, *, evaluates: bool = False, trained: bool = False
     ) -> None:
         self._saw_forward = True
-        self._notice_update()
-        # A forward may change weights too, as an embedding with `max_norm` does.
-        self._weights_moved = None
+        if self._weights_moved is not None:
+            self._notice_update()
+            # A forward may change weights too, as an embedding with `max_norm` does.
+            self._weights_moved = None
         iteration = self.iteration or self._start()
         if iteration.stepped and not iteration.stepped.end_ns:
             pass  # The optimizer calls its closure.
@@ -110,15 +121,17 @@ class LoopRules(LoopState):
             iteration.evaluated += (module,)
 
     def _before_backward(self) -> None:
-        self._wake()
-        self._notice_update()
-        self._paused.end_rollout()
-        self._paused.end()
+        if self.dormant:
+            self._wake()
+        if self._weights_moved is not None:
+            self._notice_update()
+        self._paused.end(learning=True)
         iteration = self.iteration or self._start()
-        if iteration.found and iteration.updated and not iteration.fetched:
+        if iteration.found and not iteration.fetched and iteration.updated:
             iteration = self._next(iteration)
-        self._trains()
-        iteration = self.iteration or iteration
+        if not iteration.decided:
+            self._trains()
+            iteration = self.iteration or iteration
         iteration.worked, iteration.forward_by_hand = True, False
         self._has_loader |= iteration.fetched
         iteration.rolled_out = iteration.will_learn = False
@@ -128,9 +141,11 @@ class LoopRules(LoopState):
     def _before_step(self, optimizer: int | None) -> None:
         self._updated = self._has_optimizer = True
         self._weights_moved = None
-        self._wake()
+        if self.dormant:
+            self._wake()
         self._paused.end()
-        self._trains()
+        if self.iteration is not None and not self.iteration.decided:
+            self._trains()
         if (iteration := self.iteration) is not None:
             iteration.worked = True
             if optimizer in iteration.optimizers:
@@ -141,8 +156,7 @@ class LoopRules(LoopState):
     def _before_iteration(self) -> None:
         """The user's iteration takes over one that has only fetched, and follows any other."""
         self._updated = True
-        self._paused.end_rollout()
-        self._paused.end()
+        self._paused.end(learning=True)
         if (iteration := self.iteration) is not None and iteration.found:
             iteration.will_learn = iteration.rolled_out and not iteration.decided
             if iteration.worked and not iteration.will_learn:
@@ -209,7 +223,7 @@ class LoopRules(LoopState):
         return iteration.backwards > 0 and not iteration.unused_batch
 
     def _open_forward(self, iteration: Iteration) -> Record:
-        if (resumed := self._paused.resume()) is not None:
+        if self._paused.record is not None and (resumed := self._paused.resume()) is not None:
             return resumed
         iteration.unused_batch = False
         return self._open_phase(schema.FORWARD, auto=True)
@@ -299,7 +313,8 @@ class LoopRules(LoopState):
     def _trains(self) -> None:
         """The open iteration has shown that it trains."""
         if (iteration := self.iteration) is not None and iteration.found and not iteration.decided:
-            self._count_pass(iteration)
+            if iteration.new_pass:
+                self._count_pass(iteration)
             self._make_training(iteration)
 
     def _finish(self, iteration: Iteration) -> None:
@@ -395,10 +410,11 @@ class LoopRules(LoopState):
 
     def _end(self, record: Record, error: BaseException | Failure | None = None) -> None:
         """End `record` with all that is inside it, unless something else has ended it."""
-        stack, holds_iterations = self.recorder.stack, type(record) is not Record
-        if error is None and not holds_iterations and stack and stack[-1] is record:
-            self._close(record, None)
+        stack = self.recorder.stack
+        if error is None and type(record) is Record and stack and stack[-1] is record:
+            self._close_phase(record)
             return
+        holds_iterations = type(record) is not Record
         failure = Failure.of(error) if isinstance(error, BaseException) else error
         if holds_iterations:
             self._settle(failure)

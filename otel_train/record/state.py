@@ -1,7 +1,8 @@
 """What is open in one thread's loop, and the moves that change it. rules.py says when."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from otel_train import schema
@@ -39,32 +40,39 @@ class SessionLink(Protocol):
     def loop_ended(self, failed: bool) -> None: ...
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class LoopState:
     """Other packages may read the public fields. Only the events of `LoopMachine` change them."""
 
-    def __init__(self, session: SessionLink, recorder: Recorder, first_step: int) -> None:
-        self.recorder = recorder
-        self.window: TraceWindow | None = None
-        self.validation: Validation | None = None
-        self.iteration: Iteration | None = None
-        """The innermost open iteration. None between the batches of a validation loop."""
-        self.next_step = first_step
-        self.dormant = False
-        self._session = session
-        self._paused = PausedForward(recorder)
-        self._logs = Logs(recorder)
-        self._epoch = 0
-        self._passes = itertools.count()
-        self._searches, self._world_size = 0, 1
-        self._step_was_set = False
-        self._step_given = first_step > 0
-        self._loaded_steps: dict[int, int | None] = {}
-        """The updates that each optimizer had made before this run, by its own state."""
-        self._updates = 0
-        self._cut_short = 0
-        """Iterations that ended before the user's block did."""
-        self._looped = self._failed = False
-        """A training loop has begun, and the last one ended in an exception."""
+    _session: SessionLink
+    recorder: Recorder
+    next_step: int
+    window: TraceWindow | None = None
+    validation: Validation | None = None
+    iteration: Iteration | None = None
+    """The innermost open iteration. None between the batches of a validation loop."""
+    dormant: bool = False
+    _paused: PausedForward = field(init=False)
+    _logs: Logs = field(init=False)
+    _epoch: int = 0
+    _passes: Iterator[int] = field(default_factory=itertools.count)
+    _searches: int = 0
+    _world_size: int = 1
+    _step_was_set: bool = False
+    _step_given: bool = False
+    _loaded_steps: dict[int, int | None] = field(default_factory=dict)
+    """The updates that each optimizer had made before this run, by its own state."""
+    _updates: int = 0
+    _cut_short: int = 0
+    """Iterations that ended before the user's block did."""
+    _looped: bool = False
+    """A training loop has begun."""
+    _failed: bool = False
+    """The last one ended in an exception."""
+
+    def __post_init__(self) -> None:
+        self._paused, self._logs = PausedForward(self.recorder), Logs(self.recorder)
+        self._step_given = self.next_step > 0
 
     # Opening
 
@@ -172,7 +180,8 @@ class LoopState:
                 outer.fetched_samples = (outer.fetched_samples or 0) + iteration.fetched_samples
             self._discard(iteration)
         else:
-            self.window = traces.turn_window(self.recorder, iteration, self.window)
+            if iteration.parent is not self.window:
+                self.window = traces.turn_window(self.recorder, iteration, self.window)
             self._decide(iteration)
 
     def _make_validation(self, iteration: Iteration) -> None:
@@ -220,13 +229,7 @@ class LoopState:
     def _close(self, record: Record, failure: Failure | None) -> None:
         record.failure = failure
         if type(record) is Record:
-            self.recorder.pause(record)
-            if record.name in CHECKPOINTS:
-                files.note_size(record)
-            if record.paths and not record.void and failure is None:
-                self.recorder.lingering.append(record)
-            elif not record.void:
-                self.recorder.publish(record)
+            self._close_phase(record)
         elif type(record) is Iteration and not record.decided:
             self._discard(record)
         elif type(record) is Iteration:
@@ -239,6 +242,17 @@ class LoopState:
             record.last, self._failed = True, failure is not None
             self.recorder.publish(record)
             self._session.loop_ended(self._failed)
+
+    def _close_phase(self, record: Record) -> None:
+        recorder = self.recorder
+        recorder.pause(record)
+        if record.name in CHECKPOINTS:
+            files.note_size(record)
+            if record.paths and not record.void and record.failure is None:
+                recorder.lingering.append(record)
+                return
+        if not record.void:
+            recorder.publish(record)
 
     def _close_validation(self, validation: Validation) -> None:
         recorder = self.recorder
@@ -264,23 +278,11 @@ class LoopState:
         recorder, stack = self.recorder, self.recorder.stack
         self._paused.end()
         if recorder.timeline is not None:
-            iteration.allocated_bytes, peak_bytes = recorder.timeline.memory()
-            iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
-            recorder.poll_device()
-        if recorder.timeline is not None and self._world_size > 1:
-            if not recorder.times_device:
-                # The host waits wherever it next needs a result.
-                iteration.hide_waits(schema.WORK_PHASES)
-            elif recorder.timeline.streams.waits_unseen:
-                iteration.hide_waits(set(schema.WORK_PHASES) - {schema.DATALOADING})
-        above = stack[stack.index(iteration) + 1 :]
+            self._describe_device(iteration)
+        above = stack[stack.index(iteration) + 1 :] if stack[-1] is not iteration else None
         recorder.pause(iteration)
-        for record in above:
-            if record.parent not in above:
-                record.parent = iteration.parent
-        block = next((record for record in above if not record.void), None) if above else None
-        if block and iteration.stepped and 0 < iteration.stepped.end_ns <= block.start_ns:
-            iteration.end_ns, iteration.end_mark = block.start_ns, block.start_mark
+        if above:
+            _move_out(iteration, above)
         self.iteration = None
         if (validation := iteration.validation) is not None:
             validation.iterations += 1
@@ -290,6 +292,19 @@ class LoopState:
         recorder.publish(iteration)
         if self._session.between_iterations is not None:
             self._session.between_iterations()
+
+    def _describe_device(self, iteration: Iteration) -> None:
+        recorder = self.recorder
+        if recorder.timeline is not None:
+            iteration.allocated_bytes, peak_bytes = recorder.timeline.memory()
+            iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
+            recorder.poll_device()
+        if recorder.timeline is not None and self._world_size > 1:
+            if not recorder.times_device:
+                # The host waits wherever it next needs a result.
+                iteration.hide_waits(schema.WORK_PHASES)
+            elif recorder.timeline.streams.waits_unseen:
+                iteration.hide_waits(set(schema.WORK_PHASES) - {schema.DATALOADING})
 
     def _count(self, iteration: Iteration) -> None:
         self._logs.last = iteration
@@ -310,3 +325,13 @@ class LoopState:
                 loop.window_size = self._session.settings.steps_per_trace
             if loop.window_size is None:
                 loop.window_size = traces.window_size(iteration, self._world_size)
+
+
+def _move_out(iteration: Iteration, above: list[Record]) -> None:
+    """These were open inside it. If they began after its update, it ends where they begin."""
+    for record in above:
+        if record.parent not in above:
+            record.parent = iteration.parent
+    block = next((record for record in above if not record.void), None)
+    if block and iteration.stepped and 0 < iteration.stepped.end_ns <= block.start_ns:
+        iteration.end_ns, iteration.end_mark = block.start_ns, block.start_mark

@@ -52,21 +52,25 @@ def arrived(value: Any) -> Any:
 
 def count_samples(batch: Any, depth: int = 3) -> int | None:
     """The length of `input_ids`, or else of the first tensor in the batch."""
-    if shape := getattr(batch, "shape", None):
-        return int(shape[0]) if isinstance(shape, tuple) else None
-    if isinstance(batch, Mapping):
+    if not isinstance(batch, (list, tuple)):
+        if shape := getattr(batch, "shape", None):
+            return int(shape[0]) if isinstance(shape, tuple) else None
+        if not isinstance(batch, Mapping):
+            return None
         batch = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
-    if not depth or not isinstance(batch, list | tuple):
-        return None
-    counts = (count_samples(part, depth - 1) for part in batch[:MAX_KEYS])
-    return next((count for count in counts if count is not None), None)
+    for part in batch[:MAX_KEYS] if depth else ():
+        if (count := count_samples(part, depth - 1)) is not None:
+            return count
+    return None
 
 
-def count_packed_tokens(batch: Any) -> int | None:
+def count_packed_tokens(batch: Any, depth: int = 3) -> int | None:
     """The length of a batch that is one row of tokens with their positions, and has no samples."""
-    for _ in range(3):
-        batch = batch[0] if isinstance(batch, list | tuple) and batch else batch
-    shape: Any = getattr(batch.get("positions"), "shape", ()) if type(batch) is dict else ()
+    while depth and isinstance(batch, (list, tuple)) and batch:
+        batch, depth = batch[0], depth - 1
+    if type(batch) is not dict:
+        return None
+    shape: Any = getattr(batch.get("positions"), "shape", ())
     return int(shape[0]) if len(shape) == 1 else None
 
 

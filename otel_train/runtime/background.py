@@ -49,10 +49,11 @@ class Deadline:
 
     def wait_for(self, condition: Callable[[], object]) -> bool:
         """Poll until `condition` holds; False if time ran out first."""
+        pause_s = 0.0002
         while not condition():
             if not self.left_s:
                 return False
-            time.sleep(0.002)
+            time.sleep(pause_s := min(1.5 * pause_s, 0.002))
         return True
 
 

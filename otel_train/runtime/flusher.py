@@ -4,6 +4,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from otel_train import origin
 from otel_train.cluster import store
 from otel_train.metrics.rows import Row
 from otel_train.record.machine import LoopMachine
@@ -25,11 +26,14 @@ DEVICE_S = 1.0
 STUCK_DEVICE_S = 30.0
 """Where there is no later chance, we wait for the GPU until it stands still for this long."""
 
+RECENT_S = 5.0
+"""For this long after a loop has waited, the next one does not."""
+
 
 class Flusher:
     def __init__(self, session: "Session") -> None:
         self._session, self._metrics, self._worker = session, session.metrics, session.worker
-        self._gave_up = False
+        self._gave_up, self._recent = False, Deadline(0)
         self._sigterm = Sigterm.watch(self._on_sigterm)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
@@ -50,13 +54,18 @@ class Flusher:
         return all([finished, framed, merged, delivered, metrics.files.flush(deadline)])
 
     def after_loop(self) -> None:
-        """A forked child may leave through os._exit next, so this is the time to flush."""
+        """Wait until the loop is stored and sent. After a recent wait, leave that to our threads:
+        a function that is called often must not pay for it each time."""
         if self._sigterm is not None:
             # Or an `except` block of the user's could begin a save that it cannot finish.
             self._sigterm.await_end()
         with contained("the end of the loop"):
+            if self._recent.left_s and not (self._session.failed or origin.may_end_abruptly()):
+                self._poll_devices()
+                return
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
             self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S, DEVICE_S)
+            self._recent = Deadline(RECENT_S)
 
     def before_group_ends(self, machine: LoopMachine) -> None:
         """Rank 0's store ends with its process group, so the last window must get there first."""

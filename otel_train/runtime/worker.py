@@ -1,5 +1,6 @@
 """The thread that reads the tape: each ended record goes to the meter, then into a request."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -20,9 +21,11 @@ WAIT_S = 30.0
 FRAME_BYTES = 512 << 10
 FRAME_ROWS = 5000
 
-_SLICE_NS = 300_000
+_SLICE_NS = 500_000
 """The longest that we keep the GIL while the training thread may want it."""
 _FAR_BEHIND = 20_000
+_ROW_NS = 3 * 10**9
+"""Without a flush, the last span of a loop waits this long for the row of its last window."""
 
 
 class Worker:
@@ -47,7 +50,7 @@ class Worker:
         self._resource = resource
         self._life, self._on_tick = life, on_tick
         self._requests: deque[Callable[[], None]] = deque()
-        self._last_roots: list[Record] = []
+        self._last_roots: deque[Record] = deque()
         self._thread = Background("worker", self._work, PERIOD_S)
 
     def catch_up(self, then: Callable[[], None] = lambda: None, timeout_s: float = WAIT_S) -> bool:
@@ -77,6 +80,7 @@ class Worker:
                 encoder.add_foreign(spans)
                 self._write(encoder, if_full=True)
                 give_way()
+            self._add_last_roots(now_ns() - _ROW_NS)
             for request in requests:
                 with contained("the worker"):
                     request()
@@ -90,9 +94,12 @@ class Worker:
             record = records[0]
             plain = type(record) is Record
             if record.end_mark is not None or record.awaited or not plain:
-                if (patient and may_get_logs(record, started_ns)) or awaits_device(record, records):
+                if patient and may_get_logs(record, started_ns):
                     break
-                use_device_times(record)
+                if record.end_mark is not None or record.awaited:
+                    if awaits_device(record, records):
+                        break
+                    use_device_times(record)
             records.popleft()
             try:
                 meter.add(record)
@@ -112,9 +119,10 @@ class Worker:
                     give_way()
                     sliced_ns = now_ns()
 
-    def _add_last_roots(self) -> None:
-        while self.encoder is not None and self._last_roots:
-            self.encoder.add(self._last_roots.pop(0))
+    def _add_last_roots(self, ended_by_ns: float = math.inf) -> None:
+        roots = self._last_roots
+        while self.encoder is not None and roots and roots[0].end_ns <= ended_by_ns:
+            self.encoder.add(roots.popleft())
 
     def _write(self, encoder: Encoder, *, if_full: bool = False) -> None:
         rows = self._meter.journal_rows

@@ -176,6 +176,18 @@ def test_no_code_after_the_training_loop_runs():
     assert not Path("went on").exists()
 
 
+def loses_its_worker(rank):
+    with ot.training_loop(), ot.iteration():
+        signal.raise_signal(signal.SIGTERM)
+        raise RuntimeError("DataLoader worker is killed by signal")
+
+
+def test_an_exception_that_follows_it_is_not_blamed():
+    with jobs.Job(loses_its_worker) as job:
+        assert job.wait() == [-signal.SIGTERM]
+    assert interrupted() == ["training_loop", "iteration"]
+
+
 def cannot_save(rank):
     ot.iteration().start()
     type(current.threads.machine).interrupt = lambda *args: time.sleep(600)
