@@ -14,6 +14,7 @@ from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Statement, Str
 from otel_train.diagnose.rows import PackedRows
 from otel_train.diagnose.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.timings import Ranks
+from otel_train.runtime.background import give_way
 from otel_train.runtime.guard import logger
 
 CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
@@ -68,6 +69,7 @@ class LiveDiagnosis:
         if due or self._waiting_bytes >= WAITING_BYTES:
             waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
             self._add(waiting)
+            give_way()
         if due and self._table.steps:
             started_ns = time.thread_time_ns()
             self._judge(last)
@@ -95,6 +97,7 @@ class LiveDiagnosis:
 
     def _judge(self, last: bool) -> None:
         table, diagnosis = self._table, diagnose(self._table)
+        give_way()
         spent = goodput.account([goodput.launch_time(table)])
         self.goodput = spent.ratio if spent else None
         self._follow_straggler(diagnosis.stragglers)

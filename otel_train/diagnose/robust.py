@@ -1,12 +1,14 @@
 """Statistics that skip NaN.
 
 numpy's own `nanmedian` is many times slower on small tables, and like `nanmean` it warns about
-rows without values, which are ordinary here.
+rows without values, which are ordinary here. Every check calls these, so they are where the live
+diagnosis gives way to the training thread.
 """
 
 import numpy as np
 
 from otel_train.diagnose.timings import Floats
+from otel_train.runtime.background import give_way
 
 MAD_TO_SIGMA = 1.4826
 """Turns a median absolute deviation into the standard deviation of a normal distribution."""
@@ -14,6 +16,7 @@ MAD_TO_SIGMA = 1.4826
 
 def median(values: Floats) -> float:
     """Return the median of all values, or NaN if there are none."""
+    give_way()
     if not (present := values[~np.isnan(values)]).size:
         return float("nan")
     present.partition(middle := present.size // 2)
@@ -27,6 +30,7 @@ def mean(values: Floats) -> float:
 
 
 def row_medians(table: Floats) -> Floats:
+    give_way()
     ordered = np.sort(table, axis=1)
     counts = np.count_nonzero(~np.isnan(table), axis=1)
     rows = np.arange(len(table))
@@ -35,6 +39,7 @@ def row_medians(table: Floats) -> Floats:
 
 
 def row_means(table: Floats) -> Floats:
+    give_way()
     counts = np.count_nonzero(~np.isnan(table), axis=1)
     means: Floats = np.nansum(table, axis=1) / np.where(counts, counts, np.nan)
     return means

@@ -12,6 +12,7 @@ from otel_train.metrics.rows import X_AXIS, DataMix, Row
 from otel_train.metrics.sinks.files import FileSink
 from otel_train.metrics.summary import DatasetNames, Merged, RankSummary, merge
 from otel_train.metrics.totals import Totals
+from otel_train.runtime.background import give_way
 from otel_train.runtime.guard import contained, logger
 from otel_train.sensors.nvml import peak_tflops
 
@@ -40,6 +41,7 @@ class Aggregator:
     def add(self, summaries: list[RankSummary], *, outdated: bool = False) -> None:
         """They are `outdated` if a later window is already there, so that no verdict is due."""
         merged = merge(summaries)
+        give_way()
         row = Row({X_AXIS: merged.iteration})
         if summaries[0].position[2]:
             row.values |= rows.validation_values(merged, self._datasets)
@@ -47,6 +49,7 @@ class Aggregator:
                 self.files.add_validation(merged.iteration, row.values)
         else:
             row.values |= self._window_values(merged)
+            give_way()
             last = all(summary.timers is not None or summary.alone for summary in summaries)
             with contained("the live diagnosis"):
                 verdict = self._diagnose(summaries, last and not outdated)

@@ -206,11 +206,10 @@ class Exchange:
             self._take(gather, summary)
             if summary.rows and self._receiver is None and self._world_size > 1 and not lines:
                 warn_once("alone", "without the job's store, the metrics are rank 0's alone")
-        for count, line in enumerate(lines, 1):
+        for line in lines:
             with contained("a summary from another rank"):
                 self._take(gather, RankSummary.loads(line))
-            if count % 32 == 0:
-                give_way()
+            give_way()
         ready = list(gather.ready(force=self._receiver is None))
         windows = [summaries for summaries in ready if not summaries[0].position[2]]
         for summaries in ready:

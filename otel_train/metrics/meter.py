@@ -20,6 +20,7 @@ from otel_train.metrics.totals import Totals
 from otel_train.metrics.window import ITERATION, MetricsWindow
 from otel_train.otlp.steps import JournalRows
 from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
+from otel_train.runtime.background import give_way
 from otel_train.runtime.guard import warn_once
 from otel_train.sensors import checkpoints
 
@@ -259,10 +260,12 @@ class Meter:
     def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
         window = self._window
         window.fold(self._totals)
+        give_way()
         end = self._window_end if window.iterations else self._end_of(self._step)
         self._window, self._window_end = MetricsWindow(), 0
         summary, who = self._describe(window), self._resource.current()
         summary.alone, summary.timers = alone, {} if last else None
+        give_way()
         place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
         summary.rows = RankRows._make(
             (*map(who.get, place), self._accounting.pack(self._for_rank_0))

@@ -15,7 +15,7 @@ from otel_train.otlp.encoder import Encoder
 from otel_train.otlp.sdk import Exporters
 from otel_train.otlp.shipper import Shipper
 from otel_train.otlp.steps import JournalRows, Life
-from otel_train.runtime.background import Deadline
+from otel_train.runtime.background import Deadline, give_way
 from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings, run_folder
 
@@ -66,6 +66,7 @@ class Destinations:
             table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return
+        give_way()
         # Two serialized requests in a row are one request.
         head, spans = table.SerializeToString() if table else b"", encoder.take(resource)
         payload, count = head + spans.SerializeToString(), count_spans(spans) + bool(head)
@@ -74,6 +75,7 @@ class Destinations:
         for taker in (self._writer, self._shipper, self._exporters):
             if taker is not None:
                 taker.put(frame)
+                give_way()
         since = self._shipper.failing_since if self._shipper else None
         if since is not None and time.monotonic() - since > _PATIENCE_S:
             self._advise_push()

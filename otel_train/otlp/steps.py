@@ -14,6 +14,7 @@ from otel_train.diagnose.notes import Notes
 from otel_train.diagnose.progress import HEARTBEAT_S, RUNNING
 from otel_train.diagnose.rows import PackedRows, Row, RowPacker, row_bytes
 from otel_train.otlp import attributes
+from otel_train.runtime.background import give_way
 from otel_train.sensors import processes, software
 
 BATCH_ROWS = 250
@@ -71,6 +72,7 @@ class JournalRows:
             # Not in every frame, of which they would be a good part.
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
+        give_way()
         request = encode(accounting.pack(self._batch) if batch else rows, resource)
         # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
         sign: dict[str, Any] = {}

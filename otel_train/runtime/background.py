@@ -1,5 +1,6 @@
 """Background threads, and the bounded queues that feed them."""
 
+import math
 import signal
 import threading
 import time
@@ -12,9 +13,23 @@ from otel_train.runtime.guard import contained
 T = TypeVar("T")
 
 
+_SLICE_S = 0.0003
+
+
+class _Turn(threading.local):
+    ends_s = math.inf
+
+
+_turn = _Turn()
+
+
 def give_way() -> None:
-    """Hand the GIL to the training thread. After `sleep(0)` we would have it back too soon."""
-    time.sleep(0.0001)
+    """Call this often in long work. In a thread of ours that has had the GIL for a while, it hands
+    that to the training thread, which would else wait for 5 ms."""
+    if time.monotonic() > _turn.ends_s:
+        # After `sleep(0)` we would have it back too soon.
+        time.sleep(0.0001)
+        _turn.ends_s = time.monotonic() + _SLICE_S
 
 
 def is_ours(thread: threading.Thread) -> bool:
@@ -70,6 +85,7 @@ class Background:
         self._woken = threading.Event()
         self._stopping = False
         self._begun = self._finished = 0
+        self._awaited = False
         self._thread = start_thread(name, self._run)
 
     def wake(self) -> None:
@@ -77,7 +93,7 @@ class Background:
 
     def run(self, deadline: Deadline, unless: Callable[[], bool] = lambda: False) -> bool:
         """Wait for one whole call of `work` that begins after now."""
-        begun = self._begun
+        begun, self._awaited = self._begun, True
         self.wake()
 
         def done() -> bool:
@@ -98,6 +114,9 @@ class Background:
             if self._stopping:
                 return
             self._begun += 1
+            # Whoever waits for the work has no use for the GIL.
+            _turn.ends_s = math.inf if self._awaited else time.monotonic() + _SLICE_S
+            self._awaited = False
             with contained(self._thread.name):
                 self._work()
             self._finished = self._begun

@@ -21,8 +21,6 @@ WAIT_S = 30.0
 FRAME_BYTES = 512 << 10
 FRAME_ROWS = 5000
 
-_SLICE_NS = 500_000
-"""The longest that we keep the GIL while the training thread may want it."""
 _FAR_BEHIND = 20_000
 _ROW_NS = 3 * 10**9
 """Without a flush, the last span of a loop waits this long for the row of its last window."""
@@ -80,6 +78,7 @@ class Worker:
                 encoder.add_foreign(spans)
                 self._write(encoder, if_full=True)
                 give_way()
+            give_way()
             self._add_last_roots(now_ns() - _ROW_NS)
             for request in requests:
                 with contained("the worker"):
@@ -89,7 +88,7 @@ class Worker:
 
     def _read(self, encoder: Encoder, *, patient: bool) -> None:
         records, meter = self._tape.records, self._meter
-        started_ns = sliced_ns = now_ns()
+        started_ns = now_ns()
         for count in range(len(records)):
             record = records[0]
             plain = type(record) is Record
@@ -115,9 +114,8 @@ class Worker:
                 record.release()
             if count % 8 == 0 or record.attributes:
                 self._write(encoder, if_full=True)
-                if patient and now_ns() - sliced_ns > _SLICE_NS and len(records) < _FAR_BEHIND:
+                if len(records) < _FAR_BEHIND:
                     give_way()
-                    sliced_ns = now_ns()
 
     def _add_last_roots(self, ended_by_ns: float = math.inf) -> None:
         roots = self._last_roots
