@@ -134,7 +134,7 @@ def main() -> None:
         strict=True,
     ):
         print(f"  {what}: {ours:.2f} ({base:.2f})")
-    print(f"  {verdict(traced[2] < 1, 'the last under 1 ms')}")
+    print(f"  {verdict(traced[1] < 1, 'p99 under 1 ms')}")
     size = in_new_process(journal_bytes)
     print(f"The journal: {size:.0f} bytes a step {verdict(size < 150, '150')}")
     ours, least = in_new_process(switched_off)

@@ -1,24 +1,23 @@
-"""The step of five empty spans, beside other tracers for training. Run by `make bench-peers`."""
+"""The step of `benchmarks.step`, beside other tracers for training. Run by `make bench-peers`."""
 
 import logging
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.measuring import in_new_process, spread
-from benchmarks.sink import sink
-from benchmarks.spans import PHASES, WARM_UP, Figures, measure, ours
-
-STEPS = 2000
-"""As many as TraceML's queue holds."""
-ROUNDS = 5
+from benchmarks.measuring import verdict
+from benchmarks.step import MEASURES, STEPS, Traced, Work, added_us, ours, times_less
 
 
-def nemo_lens(url: str, total: int) -> Figures:
+@contextmanager
+def nemo_lens(work: Work, url: str) -> Iterator[Traced]:
     os.environ.update(
         NEMO_LENS_ENABLED="1",
         NEMO_LENS_SPAN_GROUPS="per_step",
@@ -30,17 +29,14 @@ def nemo_lens(url: str, total: int) -> Figures:
 
     setup_telemetry(NemoLensConfig.from_env(), rank=0, world_size=1)
 
-    def steps(count: int) -> None:
-        for step in range(count):
-            with managed_span("step", "iteration", step=step):
-                for phase in PHASES:
-                    with managed_span("step", phase, step=step):
-                        pass
+    def train() -> None:
+        work.train_in_spans(lambda name, step: managed_span("step", name, step=step))
 
-    return measure(steps, trace.get_tracer_provider().force_flush, total)
+    yield Traced(train, trace.get_tracer_provider().force_flush)
 
 
-def one_logger(url: str, total: int) -> Figures:
+@contextmanager
+def one_logger(work: Work, url: str) -> Iterator[Traced]:
     from nv_one_logger.api.config import LoggerConfig, OneLoggerConfig
     from nv_one_logger.api.one_logger_provider import OneLoggerProvider
     from nv_one_logger.api.timed_span import timed_span
@@ -51,12 +47,8 @@ def one_logger(url: str, total: int) -> Figures:
     # The SDK would log a traceback for each span, over an attribute that is too large an integer.
     logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
 
-    def steps(count: int) -> None:
-        for _ in range(count):
-            with timed_span("iteration"):
-                for phase in PHASES:
-                    with timed_span(phase):
-                        pass
+    def train() -> None:
+        work.train_in_spans(lambda name, step: timed_span(name))
 
     with tempfile.TemporaryDirectory() as folder:
         config = OneLoggerConfig(
@@ -69,26 +61,21 @@ def one_logger(url: str, total: int) -> Figures:
         )
         exporter = OTelExporter(OTLPSpanExporter(f"{url}/v1/traces"))
         OneLoggerProvider.instance().configure(config, DefaultRecorder([exporter]))
-        return measure(steps, exporter._provider.force_flush, total)
+        yield Traced(train, exporter._provider.force_flush)
 
 
-def traceml(url: str, total: int) -> Figures:
+@contextmanager
+def traceml(work: Work, url: str) -> Iterator[Traced]:
     """It has no OTLP. Its aggregator is a process of its own, whose CPU is not counted."""
-    import torch
     import traceml_ai
     from traceml_ai.instrumentation.step_events import _STEP_TIME_QUEUE
-    from traceml_ai.utils.timing import timed_region
 
-    model = torch.nn.Identity()
-    regions = ("dataloader_next", "forward_time", "backward_time", "optimizer_step")
-    names = [f"_traceml_internal:{region}" for region in regions]
-
-    def steps(count: int) -> None:
-        for _ in range(count):
-            with traceml_ai.trace_step(model):
-                for name in names:
-                    with timed_region(name):
-                        pass
+    def train() -> None:
+        for x, y in work.loader:
+            with traceml_ai.trace_step(work.model):
+                work.loss(work.model(x), y).backward()
+                work.optimizer.step()
+                work.optimizer.zero_grad()
 
     def flush() -> None:
         while not _STEP_TIME_QUEUE.empty():
@@ -102,28 +89,23 @@ def traceml(url: str, total: int) -> Figures:
         with subprocess.Popen(serve, cwd=folder, stdout=subprocess.DEVNULL) as aggregator:
             try:
                 address = {"aggregator_host": "127.0.0.1", "aggregator_port": port}
-                traceml_ai.init(mode="manual", logs_dir=folder, connect_timeout_sec=60, **address)
-                return measure(steps, flush, total)
+                traceml_ai.init(mode="auto", logs_dir=folder, connect_timeout_sec=60, **address)
+                yield Traced(train, flush)
             finally:
                 aggregator.kill()
 
 
 def main() -> None:
     os.environ["OTEL_BSP_MAX_QUEUE_SIZE"] = str(5 * STEPS)
-    results: dict[str, list[Figures]] = {}
-    with sink() as receiver:
-        for _ in range(ROUNDS):
-            for contender in (ours, nemo_lens, one_logger, traceml):
-                figures = in_new_process(contender, receiver.url, STEPS)
-                results.setdefault(contender.__name__, []).append(figures)
-                if receiver.take_count() < 5 * (STEPS + WARM_UP) and contender is not traceml:
-                    raise SystemExit(f"{contender.__name__} did not deliver every span")
-    print(f"CPU for a step of five empty spans; {ROUNDS} interleaved rounds")
-    for name, figures in results.items():
-        for index, what in enumerate(("whole process", "training thread")):
-            times = [each[index] for each in figures]
-            ratios = [t / mine[index] for t, mine in zip(times, results["ours"], strict=True)]
-            print(f"  {name}, {what}: {spread(times, ' µs', 0)}, {spread(ratios, ' times ours')}")
+    added = added_us([ours, traceml, nemo_lens, one_logger], without_otlp=[traceml])
+    print(f"CPU added to a step of {statistics.median(added.pop('untraced')[:, 0]):.0f} µs")
+    for index, what in enumerate(MEASURES):
+        mine = added["ours"][:, index]
+        print(f"  {what}: otel_train {statistics.median(mine):.0f} µs")
+        for name in ("traceml", "nemo_lens", "one_logger"):
+            ratio, text = times_less(mine, theirs := added[name][:, index])
+            met = verdict(ratio >= 2, "half") if name == "traceml" else ""
+            print(f"    {name} {statistics.median(theirs):.0f} µs; ours is {text} {met}")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,9 @@ def in_ray_worker() -> bool:
 
 def may_end_abruptly() -> bool:
     """Whether no exit handler may run: a child of a bare `os.fork` leaves through `os._exit`."""
-    forked = os.getpid() != _imported_in and multiprocessing.parent_process() is None
-    return forked or in_ray_worker()
+    parent = multiprocessing.parent_process()
+    of_multiprocessing = parent is not None and parent.pid == os.getppid()
+    return (os.getpid() != _imported_in and not of_multiprocessing) or in_ray_worker()
 
 
 def note_function(function: object) -> None:

@@ -92,10 +92,11 @@ def _end_backward(
     if watch.frame is not None and watch.frame is sys._getframe(2) and watch.end_call():
         machine.hide_waits()
     if sync is not None:
-        sync.end()
+        machine.recorder.with_one_mark(sync.end, record, error)
+    elif record is not None:
+        machine.end(record, error)
     if record is None:
         return
-    machine.end(record, error)
     if error is None and machine.lacks_loader() and not compiled.is_running():
         batches.find_functions(sys._getframe())
     if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
@@ -134,8 +135,11 @@ class _GradientSync:
         with contained("a torch hook"):
             self._record = self._machine.begin(schema.GRADIENT_SYNC)
 
-    def end(self) -> None:
+    def end(self, backward: Record | None, error: BaseException | None) -> None:
+        """The wait ends together with the backward pass."""
         for handle in self._handles:
             handle.remove()
         if self._record is not None:
             self._machine.end(self._record)
+        if backward is not None:
+            self._machine.end(backward, error)

@@ -108,6 +108,8 @@ class LoopMachine(LoopRules):
 
     def begin_fetch(self, source: int, *, first: bool, grad: bool) -> Record | None:
         """A loader is asked for a batch; `first` if that begins a pass over it."""
+        if self.recorder.timeline is not None and self.recorder.at_once is None:
+            return self.recorder.with_one_mark(self.begin_fetch, source, first=first, grad=grad)
         inside = self.inside()
         if inside is None:
             self._before_fetch(source, grad=grad)
@@ -246,8 +248,9 @@ class LoopMachine(LoopRules):
     def backward_from(self, loss: Any) -> None:
         """The open backward pass begins at this tensor, which has one number."""
         if (iteration := self.iteration) is not None and len(iteration.roots) < MAX_BACKWARDS:
+            loss = loss.detach().reshape(()) if loss.ndim else loss
             iteration.roots += (
-                loss.item() if loss.is_cpu else self.recorder.read(iteration, loss),
+                loss.tolist() if loss.is_cpu else self.recorder.read(iteration, loss),
             )
 
     def watch_weights(self, moved: Callable[[], bool]) -> None:
@@ -465,6 +468,9 @@ class LoopMachine(LoopRules):
 
     def begin_batch(self, loader: LoaderPass) -> None:
         """`ot.iterations` asks its loader for a batch."""
+        if self.recorder.timeline is not None and self.recorder.at_once is None:
+            self.recorder.with_one_mark(self.begin_batch, loader)
+            return
         self._wake()
         if (iteration := loader.open_iteration) is not None:
             loader.body_works = loader.body_works or self._body_worked(loader, iteration)

@@ -18,6 +18,7 @@ from otel_train.sensors import cuda
 from otel_train.sensors.cuda import Mark
 
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 Attributes = Mapping[str, Any] | None
 Collection = tuple[list[Record], int, int, Mark | None]
 """The record that was open, if any, the start, the end, and the GPU's mark at the start."""
@@ -69,6 +70,9 @@ class Recorder:
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
         self.timeline: cuda.DeviceTimeline | None = None
+        self.at_once: list[Mark] | None = None
+        """A list while no code of the user's can run, and so none can launch work: the spans
+        that start and end meanwhile share one mark, which it then holds."""
         self._ids = tape.ids
         self._context_of = context_of
         self._bridge: Bridge | None = None
@@ -219,11 +223,24 @@ class Recorder:
             timeline.close()
 
     def mark(self, *, computes: bool = False) -> Mark | None:
+        if self.at_once and not computes:
+            return self.at_once[0]
         try:
-            return self._timing.mark(computes=computes) if self._timing else None
+            mark = self._timing.mark(computes=computes) if self._timing else None
         except RuntimeError as error:
             self._lose_device(error)
             return None
+        if mark is not None and self.at_once is not None:
+            self.at_once[:] = [mark]
+        return mark
+
+    def with_one_mark(self, event: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call an event of the machine that ends and starts several spans."""
+        self.at_once = []
+        try:
+            return event(*args, **kwargs)
+        finally:
+            self.at_once = None
 
     def replace(self, ended: Record, following: Record) -> None:
         """Put `following` in the place of an open record. One NVTX range covers both."""
@@ -264,12 +281,12 @@ class Recorder:
         record.start_mark = self.mark(computes=record.name in _COMPUTING)
 
     def _end_on_device(self, record: Record) -> None:
-        record.end_mark = self.mark()
+        polled, record.end_mark = bool(self.at_once), self.mark()
         if record.id in self._ranges:
             cuda.driver().nvtx.range_end(self._ranges.pop(record.id))
         # The autograd engine's threads also end records, and must not ask about events.
         brief = record.name is schema.COLLECTIVE and record.end_ns - record.start_ns < _BRIEF_NS
-        if not brief and threading.current_thread() is self.thread:
+        if not (brief or polled) and threading.current_thread() is self.thread:
             self.poll_device()
 
     def _start_range(self, record: Record) -> None:

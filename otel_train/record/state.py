@@ -24,6 +24,7 @@ from otel_train.settings import Settings
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
 
 _DEVICE_SEARCHES = 10
+_MOMENT_NS = 500_000
 
 
 class SessionLink(Protocol):
@@ -292,13 +293,17 @@ class LoopState:
         recorder.publish(iteration)
         if self._session.between_iterations is not None:
             self._session.between_iterations()
+            if recorder.at_once and now_ns() - iteration.end_ns > _MOMENT_NS:
+                # It has written to wandb, which is no part of the next fetch.
+                recorder.at_once.clear()
 
     def _describe_device(self, iteration: Iteration) -> None:
         recorder = self.recorder
         if recorder.timeline is not None:
             iteration.allocated_bytes, peak_bytes = recorder.timeline.memory()
             iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
-            recorder.poll_device()
+            if not recorder.times_device:
+                recorder.poll_device()
         if recorder.timeline is not None and self._world_size > 1:
             if not recorder.times_device:
                 # The host waits wherever it next needs a result.

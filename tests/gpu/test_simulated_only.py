@@ -1,7 +1,9 @@
 """What a real GPU cannot be made to show: faults, exact times, its sensors and our calls."""
 
+import gc
 import json
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pynvml
@@ -16,6 +18,7 @@ from otel_train.sensors import nvml
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.testing import capture
 from tests.gpu.devices import traced
+from tests.models import loader, setup, update
 from tests.receiver import eventually
 from tests.simulator import UUIDS, SimulatedGpu, cuda
 
@@ -51,6 +54,26 @@ def test_events_are_used_again():
         for _ in range(100):
             step(gpu)
     assert gpu.calls["cudaEventCreate"] < 10
+
+
+@pytest.mark.parametrize("batches", [iter, ot.iterations])
+def test_spans_that_touch_share_an_event(batches, monkeypatch):
+    monkeypatch.setattr("otel_train.record.state._MOMENT_NS", 10**12)
+    (model, optimizer), recorded = setup(), []
+
+    def train():
+        for batch in batches(loader(8)):
+            update(model, optimizer, batch)
+            recorded.append(gpu.calls["cudaEventRecord"])
+
+    with SimulatedGpu().installed() as gpu, capture():
+        gc.disable()
+        try:
+            ot.instrument(train)()
+        finally:
+            gc.enable()
+    # Four phases have two each. The iteration starts, and the last one ends, with the fetch.
+    assert {after - before for before, after in pairwise(recorded[2:])} == {8}
 
 
 def test_no_event_is_touched_during_graph_capture():

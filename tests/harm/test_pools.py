@@ -113,3 +113,20 @@ def test_workers_that_import_the_script_again(method, capsys):
     assert len(list(Path("otel_runs").iterdir())) == 1
     assert main(["report", "otel_runs", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["iterations"] == 3
+
+
+def trains_in_a_span(number=0):
+    with ot.span("trial"):
+        for _ in ot.iterations(range(3)):
+            pass
+    ot.shutdown(60)
+
+
+def sweeps_in_spans(rank):
+    in_workers("pool", trains_in_a_span)
+
+
+def test_a_span_around_a_workers_training_is_kept():
+    job = jobs.run(sweeps_in_spans)
+    assert len(jobs.recorded().named("trial")) == 2
+    assert "was not open" not in job.output()
