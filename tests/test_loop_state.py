@@ -465,8 +465,7 @@ OWN = ("self", "super()", "sys")
 
 
 def test_only_the_machine_writes_the_state():
-    machine = Script().machine
-    state = {*vars(machine), *vars(LoopMachine), *vars(LoopRules), *vars(LoopState)}
+    state = {*vars(LoopMachine), *vars(LoopRules), *vars(LoopState)}
     fields = {*vars(Record), *vars(Iteration), *vars(Validation), *LoaderPass.__slots__}
     state, fields = ({n for n in names if not n.endswith("__")} for names in (state, fields))
     private = {name for name in state if name.startswith("_")}

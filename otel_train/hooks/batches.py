@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import is_grad_enabled
 
+from otel_train.hooks.detours import is_diverted
 from otel_train.hooks.patching import Patches, is_users, safely, threads, timed, uncompiled
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
@@ -100,7 +101,9 @@ def _is_users(frame: FrameType) -> bool:
 
 def _time_function(owner: Any, name: str) -> None:
     function = getattr(owner, "__dict__", {}).get(name) if _NAMES.fullmatch(name) else None
-    if type(function) is FunctionType and function.__globals__ is not globals():
+    if type(function) is not FunctionType or is_diverted(function):
+        return
+    if function.__globals__ is not globals():
         _functions.wrap(owner, name, _fetching)
 
 

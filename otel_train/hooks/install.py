@@ -1,6 +1,5 @@
 """Keeps the hooks in place for as long as an instrumented call runs, in any thread."""
 
-import gc
 import importlib
 import os
 import threading
@@ -16,7 +15,6 @@ from otel_train.hooks import (
     loaders,
     optimizers,
     patching,
-    pauses,
     pipelines,
     resumes,
     rollouts,
@@ -24,6 +22,7 @@ from otel_train.hooks import (
 )
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, threads
+from otel_train.hooks.pauses import Collections
 from otel_train.record.machine import LoopMachine
 
 _MODULES = (
@@ -49,13 +48,11 @@ class Lease:
         machine.hooks_on(opens_loop=opens_loop)
         modules.forget()
         threads.machine = threads.outside_modules = machine
-        self._collections = pauses.callbacks(machine)
-        gc.callbacks.extend(self._collections)
+        self._collections = Collections(machine)
 
     def release(self) -> None:
         global _leases
-        for callback in reversed(self._collections):
-            gc.callbacks.remove(callback)
+        self._collections.close()
         threads.machine = threads.outside_modules = self._previous
         with _lock:
             _leases -= 1

@@ -187,12 +187,10 @@ class Patches:
                 if not optional:
                     _note_absent(owner, name)
                 return
-            if not (isinstance(owner, ModuleType) and detours.is_possible(original)):
-                patch = _Replacement(owner, name, original, make)
-            elif detours.is_diverted(original):
-                return
-            else:
+            if isinstance(owner, ModuleType) and detours.is_possible(original):
                 patch = detours.Detour(original, make)
+            else:
+                patch = _Replacement(owner, name, original, make)
         if made is not None:
             made[owner, name] = patch
             self._in_use.add((owner, name))

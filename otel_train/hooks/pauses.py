@@ -1,69 +1,25 @@
-"""Hooks for what stops the interpreter: garbage collection.
+"""Hooks for what stops the interpreter: garbage collection."""
 
-Python ignores an exception in a callback of `gc`, and runs a signal's handler in the first Python
-code that it meets. A callback in Python would so swallow a Ctrl-C or a preemption that comes during
-a collection. Ours are made of built-in functions and endless iterators, and run no Python code.
-"""
-
-import math
-from collections.abc import Callable, Iterator
+import gc
 from functools import partial
-from itertools import repeat, starmap
-from operator import eq, ge, itemgetter, sub
-from typing import Any
 
 from otel_train.hooks.patching import current_machine, safely, uncompiled
 from otel_train.record.machine import LoopMachine
-from otel_train.record.records import now_ns
 from otel_train.sensors.cuda import Mark
 
-_SHORTEST_NS = 1_000_000
-_OLDEST_GENERATION = 2
 
+class Collections:
+    """Whichever thread starts a collection, it stops them all."""
 
-class _AtStart(zip):  # type: ignore[type-arg]
-    """`setattr(self, phase, info)` advances its iterators, if the phase is "start"."""
+    def __init__(self, machine: LoopMachine) -> None:
+        self._callbacks = machine.watch_garbage(partial(_mark, machine))
+        gc.callbacks.extend(self._callbacks)
 
-    start = property(fset=next)
-
-
-class _AtStop(zip):  # type: ignore[type-arg]
-    stop = property(fset=next)
-
-
-def callbacks(machine: LoopMachine) -> list[Callable[..., Any]]:
-    """Return callbacks that put each long collection, in any thread, into `collections` of the
-    machine's recorder."""
-    recorder = machine.recorder
-    noted: dict[str, Any] = {"start_ns": math.inf}
-
-    def note(key: str, values: Iterator[Any]) -> Iterator[None]:
-        return map(noted.__setitem__, repeat(key), values)
-
-    def read(key: str) -> Iterator[Any]:
-        return _calls(noted.get, key)
-
-    full = map(eq, map(itemgetter("generation"), read("start")), repeat(_OLDEST_GENERATION))
-    on_gpu = map(bool, _calls(getattr, recorder, "timeline"))
-    marks = _only_if(full, _only_if(on_gpu, _calls(_mark, machine)))
-    long = map(ge, map(sub, _calls(now_ns), read("start_ns")), repeat(_SHORTEST_NS))
-    innermost = _calls(recorder.stack.__getitem__, slice(-1, None))
-    found = zip(innermost, read("start_ns"), _calls(now_ns), read("mark"), strict=False)
-    at_start = _AtStart(note("mark", marks), note("start_ns", _calls(now_ns)))
-    at_stop = _AtStop(_only_if(long, map(recorder.collections.append, found)))
-    return [noted.__setitem__, partial(setattr, at_start), partial(setattr, at_stop)]
+    def close(self) -> None:
+        for callback in reversed(self._callbacks):
+            gc.callbacks.remove(callback)
 
 
 @uncompiled
 def _mark(machine: LoopMachine) -> Mark | None:
-    """The one exception, before the rare full collection: only an event can tell how much work
-    the GPU has left."""
-    return safely(machine.recorder.mark) if current_machine() is machine else None
-
-
-def _calls(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
-    return starmap(function, repeat(arguments))
-
-
-def _only_if(conditions: Iterator[bool], values: Iterator[Any]) -> Iterator[Any]:
-    return map(next, map((repeat(None), values).__getitem__, conditions))
+    return safely(machine.begin_full_collection) if current_machine() is machine else None

@@ -91,10 +91,11 @@ def _end_backward(
 ) -> None:
     if watch.frame is not None and watch.frame is sys._getframe(2) and watch.end_call():
         machine.hide_waits()
-    if sync is not None:
-        machine.recorder.with_one_mark(sync.end, record, error)
-    elif record is not None:
-        machine.end(record, error)
+    wait = sync.stop() if sync is not None else None
+    if wait is not None and record is not None:
+        machine.end_together(wait, record, error)
+    elif (only := wait or record) is not None:
+        machine.end(only, error)
     if record is None:
         return
     if error is None and machine.lacks_loader() and not compiled.is_running():
@@ -135,11 +136,8 @@ class _GradientSync:
         with contained("a torch hook"):
             self._record = self._machine.begin(schema.GRADIENT_SYNC)
 
-    def end(self, backward: Record | None, error: BaseException | None) -> None:
-        """The wait ends together with the backward pass."""
+    def stop(self) -> Record | None:
+        """Return the wait's record, which is still open, if it has begun."""
         for handle in self._handles:
             handle.remove()
-        if self._record is not None:
-            self._machine.end(self._record)
-        if backward is not None:
-            self._machine.end(backward, error)
+        return self._record

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_train import schema
-from otel_train.record import files, rollouts, values
+from otel_train.record import files, garbage, rollouts, values
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
@@ -23,6 +23,7 @@ from otel_train.record.samples import Sample
 from otel_train.record.state import CHECKPOINTS
 from otel_train.record.writes import Write
 from otel_train.runtime.guard import UNBALANCED, warn_once
+from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 from otel_train.sensors.streams import Streams
 
@@ -408,6 +409,21 @@ class LoopMachine(LoopRules):
             self._after_fetch(exhausted=exhausted)
         elif error is not None or record.name is schema.BACKWARD or not self._paused.take(record):
             self._end(record, error)
+
+    def end_together(self, inner: Record, outer: Record, error: BaseException | None) -> None:
+        """As a wait for the gradients ends with its backward pass."""
+        if self.recorder.at_once is None:
+            self.recorder.with_one_mark(self.end_together, inner, outer, error)
+        else:
+            self.end(inner)
+            self.end(outer, error)
+
+    def watch_garbage(self, mark: Callable[[], Mark | None]) -> list[Callable[..., Any]]:
+        """Return callbacks for `gc`. `mark` leads to `begin_full_collection`, in this thread."""
+        return garbage.callbacks(self.recorder, mark)
+
+    def begin_full_collection(self) -> Mark | None:
+        return self.recorder.mark()
 
     # Events from the user's code
 

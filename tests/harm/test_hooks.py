@@ -144,6 +144,21 @@ def test_a_diverted_function_keeps_its_cells_and_defaults():
     assert add() == 4321
 
 
+@pytest.mark.parametrize("order", [[1, 0], [0, 1]])
+def test_two_hooks_on_one_function_both_run_and_leave_no_trace(order):
+    def one():
+        return 1
+
+    code, both = one.__code__, []
+    for factor in (2, 3):
+        both.append(detours.Detour(one, lambda copy, factor=factor: lambda: factor * copy()))
+        both[-1].on()
+    assert one() == 6
+    for index in order:
+        both[index].off()
+    assert (one(), one.__code__, one.__kwdefaults__, vars(one)) == (1, code, None, {})
+
+
 def resets(number, frame):
     signal.signal(number, signal.SIG_DFL)
     raise Preempted
@@ -190,7 +205,12 @@ def test_a_signal_during_a_garbage_collection_raises_its_exception(usr1):
             gc.collect()
         return True
 
-    assert after_training(collect)
+    # Hypothesis has a callback that does swallow it.
+    others, gc.callbacks[:] = gc.callbacks[:], []
+    try:
+        assert after_training(collect)
+    finally:
+        gc.callbacks[:] = others
 
 
 def test_our_threads_leave_signals_to_the_users():

@@ -11,7 +11,6 @@ import otel_train as ot
 from otel_train.runtime import flusher
 from otel_train.testing import capture
 from tests import jobs
-from tests.frameworks.reading import inside
 from tests.models import STEP, loader, setup, update
 from tests.receiver import eventually
 
@@ -42,9 +41,9 @@ def test_only_the_first_call_waits_and_the_others_are_stored_without_a_flush(flu
         return text.endswith("\n}") and json.loads(text)["timers"]["steps"]["count"]
 
     eventually(lambda: len(jobs.recorded().named("training_loop")) == 5)
-    # The first two steps are the warm-up.
-    eventually(lambda: summarized_steps() == 8)
-    assert inside(jobs.recorded()) == [STEP] * 10
+    # The first step is the warm-up.
+    eventually(lambda: summarized_steps() == 9)
+    assert jobs.recorded().tree() == [("training_loop", [STEP] * 2)] * 5
     assert len(flushes) == 1
 
 
@@ -81,4 +80,4 @@ def test_what_the_user_patches_between_two_calls_is_used(monkeypatch):
         monkeypatch.setattr(torch.nn.Module, "__call__", lambda *a: seen.append("call") or call(*a))
         epoch(model, optimizer)
     assert set(seen) == {"back", "call"}
-    assert inside(captured) == [STEP] * 4
+    assert captured.tree() == [("training_loop", [STEP] * 2)] * 2

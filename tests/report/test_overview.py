@@ -108,6 +108,10 @@ def test_a_nan_in_the_warm_up_or_a_short_run_is_found():
     assert nonfinite([math.nan, 1, 1]) == [(0, "It has not recovered.")]
 
 
+def test_a_nan_is_found_in_a_loss_that_has_a_dimension():
+    assert nonfinite([1, torch.tensor([math.nan]), 1]) == [(1, "It has not recovered.")]
+
+
 def test_steps_that_the_scaler_skips_are_no_fault():
     assert nonfinite([1e38] * 3 + [1] * 9, torch.amp.GradScaler("cpu")) == []
 
