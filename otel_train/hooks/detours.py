@@ -6,6 +6,7 @@ and would be a stranger to pickle, to `torch.export` and to every table that has
 
 import functools
 import inspect
+import linecache
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
@@ -80,7 +81,10 @@ def _code(cells: int) -> CodeType:
     """Python takes new code only if it has as many free variables as the function has cells."""
     names: dict[str, Any] = {}
     source = _SOURCE.format(cells=", ".join(f"_{n}" for n in range(cells)), target=_TARGET)
-    exec(compile(source, f"{__file__}:detour", "exec"), names)
+    file = f"{__file__}:detour"
+    # A traceback would else show the line of that number in the hooked function's module.
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), names)
     code: CodeType = names["outer"](*range(cells)).__code__
     skip_code(code)
     return code

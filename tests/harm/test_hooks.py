@@ -7,6 +7,7 @@ import io
 import pickle
 import signal
 import threading
+import traceback
 from functools import partial
 
 import cloudpickle
@@ -82,6 +83,7 @@ def test_a_model_that_holds_a_hooked_function_is_saved_and_loaded():
     assert [each.reduce for each in after_training(save_and_load)] == [all_reduce] * 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its backward asks no subclass")
 def test_a_table_of_torchs_functions_finds_them():
     table = {backward: "backward"}
 
@@ -104,6 +106,13 @@ def test_a_function_looks_the_same_while_it_is_hooked_and_afterwards():
     looks, before = look(), insides()
     assert after_training(look) == looks
     assert insides() == before
+
+
+def test_a_traceback_through_a_hook_shows_the_lines_that_ran():
+    with pytest.raises(RuntimeError, match="does not require grad") as caught:
+        after_training(lambda: backward(torch.ones(1)))
+    lines = {frame.name: frame.line for frame in traceback.extract_tb(caught.tb)}
+    assert lines["detour"].endswith("(*args, **kwargs)")
 
 
 def test_a_collective_is_timed_under_any_name(group):
