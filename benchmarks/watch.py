@@ -11,6 +11,7 @@ import functools
 import os
 import pty
 import re
+import signal
 import struct
 import subprocess
 import sys
@@ -149,8 +150,10 @@ class Terminal:
         env = {name: value for name, value in os.environ.items() if name not in unwanted}
         env |= {"TERM": "xterm", "PYTHONPATH": str(Path(__file__).parents[1])}
         command = [sys.executable, "-m", "otel_train", "watch", *arguments]
+        # A shell's background jobs inherit an ignored Ctrl-C, which a terminal's do not.
+        interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         self.process = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, env=env
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=env, preexec_fn=interruptible
         )
         os.close(theirs)
         self._reader = threading.Thread(target=self._read)

@@ -1,5 +1,6 @@
 """How the ranks of a job that restarts agree on its launches, and spare its store."""
 
+import os
 import random
 import time
 from dataclasses import replace
@@ -46,7 +47,8 @@ def test_each_launch_has_one_id_whatever_its_size_and_each_nodes_count(seed, mon
 
 def connections():
     port = store.find().port
-    return sum(bool(c.raddr) and c.raddr.port == port for c in psutil.Process().net_connections())
+    own = [each for each in psutil.net_connections() if each.pid == os.getpid()]
+    return sum(bool(each.raddr) and each.raddr.port == port for each in own)
 
 
 def counts_connections(rank, limit):

@@ -36,6 +36,9 @@ def stall(names, part):
 
     for name in names:
         setattr(os, name, stalling(getattr(os, name)))
+        # Python 3.10's pathlib keeps the functions that it found when it was imported.
+        if accessor := getattr(Path, "_accessor", None):
+            setattr(accessor, name, stalling(getattr(accessor, name)))
     if "open" in names:
         io.open = stalling(io.open)
     return answers

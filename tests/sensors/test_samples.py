@@ -75,7 +75,8 @@ def test_the_setting_turns_samples_off():
 
 class Slow(Dataset):
     def __len__(self):
-        return 25
+        # A worker reports once a second, and its first report may count for the warm-up.
+        return 60
 
     def __getitem__(self, index):
         sleeps()
