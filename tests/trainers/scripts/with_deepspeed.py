@@ -29,6 +29,8 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 model = parts.Net()
 model.second.register_full_backward_pre_hook(lambda *_: time.sleep(parts.USUAL_S))
+# The script's timer also holds the measuring of the saved folder, which may take 50 ms.
+model.register_state_dict_pre_hook(lambda *_: time.sleep(0.6))
 optimizer = torch.optim.Adam(model.parameters())
 optimizer.register_step_post_hook(lambda *_: time.sleep(parts.USUAL_S))
 config = {
