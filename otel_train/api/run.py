@@ -23,6 +23,8 @@ def init(**settings: Unpack[SettingKeywords]) -> None:
     run ends and another starts.
     """
     current.start(settings, lasting=True)
+    if current.session is not None:
+        current.session.note_init()
 
 
 def flush(timeout_s: float = 5.0) -> bool:

@@ -8,12 +8,16 @@ _POOLS = ("multiprocessing.pool", "concurrent.futures.", "loky.", "joblib.")
 _RANKS = "torch.multiprocessing.spawn"
 
 
+def imports_again() -> bool:
+    """Whether this is a child that imports the script, and does not yet know what it is for."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
 def in_helper() -> bool:
     """Whether multiprocessing has started this process for other work than a rank's."""
-    process = multiprocessing.current_process()
-    # While a child imports the script again, it does not yet know what it is for.
-    if getattr(process, "_inheriting", False):
+    if imports_again():
         return True
+    process = multiprocessing.current_process()
     module = getattr(getattr(process, "_target", None), "__module__", None) or ""
     # Whatever group a pool's worker seems to be in: a fork copies its parent's.
     if module.startswith(_POOLS):

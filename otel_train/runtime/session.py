@@ -49,6 +49,7 @@ class Session:
         """Whether its last loop, or the program, ended badly; whether it is about to end."""
         self.looped = False
         """Whether a training loop has begun."""
+        self._asked_for = False
         self.tape = Tape()
         self._loops, ordinal = itertools.count(), next(_ordinals)
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
@@ -74,8 +75,10 @@ class Session:
 
     @property
     def helping(self) -> bool:
-        """A pool's worker that has not trained. A run of its own would hide its parent's."""
-        return not (self.looped or self.membership.proposed) and pools.in_helper()
+        """A pool's worker that has neither trained nor called `init`. A run of its own would hide
+        its parent's."""
+        wanted = self.looped or self._asked_for or self.membership.proposed
+        return not wanted and pools.in_helper()
 
     @property
     def dormant(self) -> bool:
@@ -96,6 +99,9 @@ class Session:
     def mine(self) -> LoopMachine | None:
         thread = threading.current_thread()
         return next((each for each in self.machines if each.recorder.thread is thread), None)
+
+    def note_init(self) -> None:
+        self._asked_for = not pools.imports_again()
 
     def take_over(self, earlier: "Session") -> None:
         """Keep what `set_step` and `set_layout` said before the settings were known."""

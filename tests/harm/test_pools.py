@@ -1,4 +1,4 @@
-"""The workers of a pool leave a run only if they train."""
+"""The workers of a pool leave a run only if they train, or ask for one."""
 
 import json
 import multiprocessing
@@ -73,6 +73,22 @@ def test_each_training_of_a_sweep_is_a_run_with_its_set_up(kind):
     assert len(list(Path("otel_runs").iterdir())) == 2
     assert len(jobs.recorded().named("iteration")) == 6
     assert len(jobs.recorded().named("checkpoint_load")) == 2
+
+
+def evaluates(number):
+    ot.init(run_id=f"checkpoint-{number}")
+    helps()
+    ot.shutdown(60)
+
+
+def evaluates_in_workers(rank):
+    in_workers("executor", evaluates)
+
+
+def test_a_worker_that_calls_init_has_a_run_though_it_never_trains():
+    jobs.run(evaluates_in_workers)
+    assert {run.name for run in Path("otel_runs").iterdir()} == {"checkpoint-0", "checkpoint-1"}
+    assert len(jobs.recorded().named("tokenize")) == 2
 
 
 def launches(rank):
