@@ -212,7 +212,9 @@ class Session:
             with contextlib.suppress(IndexError):
                 for _ in range(waiting - _UNSETTLED_RECORDS):
                     self.tape.records.popleft()
-        elif waiting and (waiting > _UNSETTLED_RECORDS or store.process_group()):
+        elif waiting > _UNSETTLED_RECORDS or (
+            waiting and store.process_group() and store.may_connect_beside_training()
+        ):
             self.membership.begin()
         idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)
         if idle and self._has_peers() and self.settings.wandb:
