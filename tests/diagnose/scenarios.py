@@ -192,7 +192,7 @@ def cpu_oversubscribed(rank):
 
 def memory_growth(rank):
     kept = []
-    train(rank, steps=40, forward=lambda step: kept.append(time.sleep(0.06) or b"x" * 10**7))
+    train(rank, steps=48, forward=lambda step: kept.append(time.sleep(0.06) or b"x" * 10**7))
 
 
 def nonfinite_loss(rank):

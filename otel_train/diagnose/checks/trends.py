@@ -40,7 +40,7 @@ def long_enough(evidence: Evidence) -> bool:
 
 
 def has_memory_readings(evidence: Evidence) -> bool:
-    return any(_enough_readings(evidence.timings[column]) for column in _MEMORIES)
+    return any(_enough_readings(_readings(evidence.timings, column)) for column in _MEMORIES)
 
 
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
@@ -110,13 +110,13 @@ def memory_growth(evidence: Evidence) -> Iterator[Finding]:
             continue
         row, hosts = int(rates.argmax()), np.array(timings.ranks.hosts)
         together = rates[row] if column == GPU_MEMORY else rates[hosts == hosts[row]].sum()
-        steps_left = _latest(timings[free_column][row]) / together
+        steps_left = _latest(_readings(timings, free_column)[row]) / together
         if steps_left * evidence.step_s > HORIZON_S:
             continue
         ranks = timings.ranks.numbers[rates > 0].tolist()
         text = (
             f"It grows by {wording.size(rates[row])} a step, and has reached "
-            f"{wording.size(_latest(timings[column][row]))}"
+            f"{wording.size(_latest(_readings(timings, column)[row]))}"
             f"{evidence.on([int(timings.ranks.numbers[row])])}."
         )
         if np.isfinite(steps_left):
@@ -160,10 +160,10 @@ def _onset(extra: Floats) -> tuple[int, bool]:
 
 def _growth(timings: Timings, column: str) -> Floats:
     """Return each rank's bytes a step, or 0 unless they are steady and add up to much."""
-    table = timings[column]
+    table = _readings(timings, column)
     if not _enough_readings(table):
         return np.zeros(len(table))
-    quarters = np.array_split(np.arange(timings.columns), 4)
+    quarters = np.array_split(np.arange(table.shape[1]), 4)
     # The least of each quarter, as what is freed again is no leak.
     floors = np.array([np.fmin.reduce(table[:, at], axis=1) for at in quarters], dtype=float)
     grown = floors[-1] - floors[0]
@@ -171,6 +171,11 @@ def _growth(timings: Timings, column: str) -> Floats:
     steady = (np.diff(floors, axis=0) >= grown / 9).all(axis=0) & (in_last >= grown / 9)
     steps = quarters[-1][0] * timings.steps_per_column
     return np.where(steady & (grown + in_last >= MIN_GROWTH_BYTES), grown / steps, 0.0)
+
+
+def _readings(timings: Timings, column: str) -> Floats:
+    """Without the last step's, which may be from after the function has freed what it held."""
+    return timings[column][:, :-1]
 
 
 def _enough_readings(table: Floats) -> bool:
