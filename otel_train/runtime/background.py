@@ -117,7 +117,7 @@ class Background:
             # Whoever waits for the work has no use for the GIL.
             _turn.ends_s = math.inf if self._awaited else time.monotonic() + _SLICE_S
             self._awaited = False
-            with contained(self._thread.name):
+            with contained(threading.current_thread().name):
                 self._work()
             self._finished = self._begun
 
