@@ -143,7 +143,8 @@ def periodic_stall(rank):
 
 
 def frequent_stalls(rank):
-    train(rank, steps=36, load=lambda step: time.sleep(0.3 * (step in (3, 6, 13, 17, 26, 31))))
+    # With over a fifth of the steps slow they are no stalls, and a busy machine adds some.
+    train(rank, steps=72, load=lambda step: time.sleep(0.3 * (step in (3, 6, 13, 17, 26, 31))))
 
 
 def outside_phases(rank):
