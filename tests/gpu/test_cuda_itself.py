@@ -93,7 +93,7 @@ def late_peer(gpu):
     return ended_at_once, start.elapsed_time(end) > 1000
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="the simulated NCCL needs 2.16")
+@devices.needs_nccl
 def test_a_collective_returns_at_once_and_ends_when_the_last_rank_arrives(kind):
     early, late = devices.on_ranks(kind, 2, late_peer)
     assert early == (False, True) and not late[1]

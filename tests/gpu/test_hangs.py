@@ -1,15 +1,14 @@
 """Under NCCL a host goes on past the collective that its GPU waits in."""
 
-import pytest
 import torch
 
 import otel_train as ot
 from otel_train.cli.doctor import workload
-from tests.gpu.devices import started
+from tests.gpu.devices import needs_nccl, started
 from tests.gpu.test_many_gpus import fsdp2_tp
 from tests.hangs.running import AT, TIMEOUT_S, culprits, for_ever, verdict_of
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="the simulated NCCL needs 2.16")
+pytestmark = needs_nccl
 
 
 def stuck_in_its_loader(gpu, parallelize, culprit):

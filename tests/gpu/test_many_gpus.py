@@ -14,10 +14,10 @@ from otel_train.cli.doctor.workload import WIDTH, Workload
 from otel_train.record import readiness
 from otel_train.reports.document import document
 from otel_train.runtime import current
-from tests.gpu.devices import on_ranks, traced
+from tests.gpu.devices import needs_nccl, on_ranks, traced
 from tests.gpu.test_one_gpu import Graphed, queue_steps
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="the simulated NCCL needs 2.16")
+pytestmark = needs_nccl
 
 PHASES = ["dataloading", "forward", "backward", "optimizer_step", "other"]
 STEPS = 14
