@@ -2,7 +2,10 @@
 
 import importlib
 import pickle
+import queue
 import sys
+import time
+from types import ModuleType
 
 import pytest
 import torch
@@ -10,9 +13,11 @@ import torch
 import otel_train as ot
 from otel_train.cli.doctor import surroundings
 from otel_train.cli.doctor.results import Grade
-from otel_train.hooks import patching
+from otel_train.hooks import missing
 from otel_train.runtime import imports
 from otel_train.testing import capture
+from tests import jobs
+from tests.diagnose.scenarios import report_of
 from tests.frameworks.reading import inside
 from tests.models import STEP, loader, setup, update
 
@@ -27,7 +32,7 @@ LIBRARIES = (
 
 @pytest.fixture(autouse=True)
 def none_known(monkeypatch):
-    monkeypatch.setattr(patching, "missing", set())
+    monkeypatch.setattr(missing, "names", set())
 
 
 def test_the_installed_versions_have_all_that_we_hook():
@@ -50,6 +55,83 @@ def test_what_is_missing_is_named_and_training_goes_on(owner, name, monkeypatch,
     assert [name in warning for warning in warned()] == [True]
     result = surroundings.hooks()
     assert result.grade is Grade.FAILED and name in result.detail
+
+
+def without_the_callbacks(monkeypatch):
+    monkeypatch.delattr(torch._dynamo.callback, "CompilationCallbackHandler")
+
+
+def with_another_wrapper(monkeypatch):
+    original = torch._dynamo.eval_frame._TorchDynamoContext.__call__
+    context = torch._dynamo.eval_frame._TorchDynamoContext
+    monkeypatch.setattr(context, "__call__", lambda self, function: original(self, function))
+
+
+def without_skip_code(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("otel_train.hooks.")]:
+        if not name.endswith((".missing", ".leasing")):
+            monkeypatch.delitem(sys.modules, name)
+            monkeypatch.delattr(name)
+    monkeypatch.setitem(
+        sys.modules, "torch._dynamo.eval_frame", ModuleType("torch._dynamo.eval_frame")
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (without_the_callbacks, "torch._dynamo.callback.CompilationCallbackHandler"),
+        (with_another_wrapper, "torch._dynamo.eval_frame._TorchDynamoContext.__call__"),
+        (without_skip_code, "torch._dynamo.eval_frame.skip_code"),
+    ],
+)
+def test_the_verdict_says_which_hook_was_off(change, name, monkeypatch):
+    model, optimizer = setup()
+    change(monkeypatch)
+    ot.instrument(lambda: [update(model, optimizer, batch) for batch in loader(20)])()
+    ot.shutdown()
+    report = report_of("otel_runs")
+    assert report["status"] != "healthy"
+    assert f"Some hooks were off, as the installed versions lack {name}." in report["doubts"][0]
+
+
+class WithBuffers(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+
+def waits_unseen(rank):
+    """Rank 0 waits for longer than rank 1, in a function that has no hook."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    sync_buffers = ddp._sync_buffers
+    del ddp._sync_buffers
+
+    @ot.instrument
+    def train():
+        model = ddp(WithBuffers())
+        model._sync_buffers = lambda: (sync_buffers(model), time.sleep(0.05 * (rank == 0)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for batch in loader(30):
+            update(model, optimizer, batch)
+
+    train()
+
+
+def test_no_rank_is_blamed_for_a_wait_whose_hook_is_off():
+    jobs.run(waits_unseen, 2)
+    report = report_of("otel_runs")
+    assert report["stragglers"] == []
+    assert "_sync_buffers" in report["doubts"][0]
+
+
+def test_a_loop_with_a_loader_leaves_queues_alone():
+    (model, optimizer), plain = setup(), queue.Queue.get
+
+    @ot.instrument
+    def train():
+        return [(update(model, optimizer, batch), queue.Queue.get)[1] for batch in loader(2)]
+
+    assert train() == [plain, plain]
 
 
 def test_a_module_that_is_being_imported_is_patched_once_it_is_whole(tmp_path, monkeypatch):

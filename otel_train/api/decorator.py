@@ -80,9 +80,9 @@ def hooked() -> Iterator[None]:
     lease = None
     if machine is not None and not machine.hooked:
         with contained("installing the hooks"):
-            from otel_train.hooks.install import Lease
+            from otel_train.hooks import leasing
 
-            lease = Lease(machine)
+            lease = leasing.lease(machine)
     try:
         yield
     finally:

@@ -76,6 +76,10 @@ class LiveDiagnosis:
             share = CPU_SHARES[bool(now_ns / 1e9 - self._table.starts_s[window[0].rank] > 60)]
             self._due_ns = now_ns + (time.thread_time_ns() - started_ns) / share
 
+    def note_missing_hooks(self, names: str) -> None:
+        """Rank 0's stand for those of all ranks, which have the same versions."""
+        self._table.ranks.missing_hooks = names
+
     def _add(self, reports: list[RankRows]) -> None:
         table, by_columns = self._table, defaultdict(list)
         for each in reports:

@@ -33,6 +33,8 @@ class Ranks:
     hosts: list[str]
     stages: Ints
     layout_known: bool
+    missing_hooks: str = ""
+    """What some rank could not hook, as its version of torch or of another package lacks it."""
 
     def of_rows(self, rows: Ints) -> "Ranks":
         hosts = [self.hosts[row] for row in rows.tolist()]

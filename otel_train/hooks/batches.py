@@ -1,6 +1,8 @@
-"""Hooks for batches that come from no loader: through a queue, or from the script's function."""
+"""Hooks for batches that come from no loader: through a queue, or from the script's function.
 
-import dis
+A loop that turns out to have a loader keeps none of these hooks after its first backward pass.
+"""
+
 import functools
 import multiprocessing.queues
 import queue
@@ -28,14 +30,21 @@ Line = tuple[CodeType, int]
 
 _queues: dict[Line, bool] = {}
 """The lines that get batches from a queue, and whether the next one begins a pass."""
-_functions = Patches()
+_queue_patches, _functions = Patches(), Patches()
 
 
 def install(patches: Patches) -> None:
-    for owner in (queue.Queue, multiprocessing.queues.Queue):
-        patches.wrap(owner, "get", _queue_get)
+    patches.callback(_queue_patches.close)
     patches.callback(_queues.clear)
     patches.callback(_functions.close)
+    for owner in (queue.Queue, multiprocessing.queues.Queue):
+        _queue_patches.wrap(owner, "get", _queue_get)
+
+
+def stop_looking_for_queues() -> None:
+    """A loader feeds the training. Unless a queue has brought batches too, leave queues alone."""
+    if not _queues:
+        _queue_patches.close()
 
 
 def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,17 +91,15 @@ def _end_get(machine: LoopMachine, line: Line, record: Record | None, batch: Any
 def find_functions(frame: FrameType) -> None:
     """In the first update of a loop without a loader: time its functions like `get_batch`."""
     for caller, _ in traceback.walk_stack(frame):
-        if not (_is_users(caller) and any(map(_NAMES.fullmatch, caller.f_code.co_names))):
+        names = list(filter(_NAMES.fullmatch, caller.f_code.co_names)) if _is_users(caller) else []
+        if not names:
             continue
         # Not its locals: to read those keeps them alive, with the step's tensors.
         values = list(caller.f_globals.values())
         classes = {each if issubclass(type(each), type) else type(each) for each in values}
-        for step in dis.get_instructions(caller.f_code):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                _time_function(sys.modules.get(caller.f_globals["__name__"]), step.argval)
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _NAMES.fullmatch(step.argval):
-                for owner in classes:
-                    _time_function(owner, step.argval)
+        for owner in (sys.modules.get(caller.f_globals["__name__"]), *classes):
+            for name in names:
+                _time_function(owner, name)
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -100,10 +107,12 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _time_function(owner: Any, name: str) -> None:
-    function = getattr(owner, "__dict__", {}).get(name) if _NAMES.fullmatch(name) else None
+    function = getattr(owner, "__dict__", {}).get(name)
     if type(function) is not FunctionType or is_diverted(function):
         return
     if function.__globals__ is not globals():
+        # A module's function is hooked in place. Under a new object with its name, a reference
+        # that the script has kept could no longer be pickled.
         _functions.wrap(owner, name, _fetching)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from otel_train.hooks import layout
+from otel_train.cluster.store import process_group
+from otel_train.hooks import layout, missing
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Begin, Patches, threads
 from otel_train.hooks.unseen import watch
@@ -40,6 +41,12 @@ _RENAMED = (
     ("all_gather_single", "all_gather_into_tensor"),
     ("reduce_scatter_single", "reduce_scatter_tensor"),
 )
+_WAITING_MODULES = (
+    "torch.distributed.",
+    "torch._C._distributed",
+    "torch.nn.parallel.",
+    "deepspeed.",
+)
 
 _will_rebuild: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -61,6 +68,13 @@ def install(patches: Patches) -> None:
     patches.after(dist.device_mesh.DeviceMesh, "__init__", _note_mesh)
     # `destroy_process_group` calls this only when the default group ends.
     patches.time(dist.distributed_c10d, "_update_default_pg", _note_destruction)
+
+
+def waits_are_unhooked() -> bool:
+    """Whether a hook on a wait for other ranks is off, so that the wait would pass for work."""
+    if not missing.names or process_group() is None or dist.get_world_size() == 1:
+        return False
+    return any(name.startswith(_WAITING_MODULES) for name in missing.names)
 
 
 def time_collective(patches: Patches, owner: Any, name: str) -> None:

@@ -13,6 +13,7 @@ from otel_train.hooks import (
     gpu,
     keras,
     loaders,
+    missing,
     optimizers,
     patching,
     pipelines,
@@ -69,8 +70,8 @@ def missing_hooks() -> list[str]:
             if name.startswith("torch."):
                 importlib.import_module(name)
         except ImportError:
-            patching.note_missing(name)
-    return sorted(patching.missing)
+            missing.note(name)
+    return sorted(missing.names)
 
 
 def _install() -> None:

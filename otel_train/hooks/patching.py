@@ -12,11 +12,11 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
-from otel_train.hooks import detours
+from otel_train.hooks import detours, missing
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import imports
-from otel_train.runtime.guard import contain, warn_once
+from otel_train.runtime.guard import contain
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]
@@ -36,8 +36,6 @@ class _Threads(threading.local):
 threads = _Threads()
 in_backward: list[LoopMachine] = []
 """The machines of the threads that are waiting for the autograd engine."""
-missing: set[str] = set()
-"""What we would hook, and the installed version of its package does not have."""
 
 
 def uncompiled(function: F) -> F:
@@ -173,20 +171,16 @@ class Patches:
                 self.close()
                 raise
 
-    def wrap(
-        self, owner: Any, name: str, make: Callable[[Any], Any], *, optional: bool = False
-    ) -> None:
-        """Lead the calls of `owner.name` to `make(original)`. It is `optional` if some versions
-        lack it."""
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> bool:
+        """Lead the calls of `owner.name` to `make(original)`. Return False if there is none."""
         original: Any = getattr(owner, name, None)
         # A second hook on the same name is made each time.
         made = None if self._made is None or (owner, name) in self._in_use else self._made
         patch = made.get((owner, name)) if made else None
         if patch is None or not patch.fits(original):
             if original is None:
-                if not optional:
-                    _note_absent(owner, name)
-                return
+                _note_absent(owner, name)
+                return False
             if isinstance(owner, ModuleType) and detours.is_possible(original):
                 patch = detours.Detour(original, make)
             else:
@@ -195,6 +189,7 @@ class Patches:
             made[owner, name] = patch
             self._in_use.add((owner, name))
         self._use(patch)
+        return True
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """Give that name to `make(original)`, and leave the original as it is."""
@@ -203,22 +198,11 @@ class Patches:
         else:
             self._use(_Replacement(owner, name, original, make))
 
-    def time(
-        self,
-        owner: Any,
-        name: str,
-        begin: Begin,
-        end: End = LoopMachine.end,
-        *,
-        optional: bool = False,
-    ) -> None:
-        make = functools.partial(timed, begin=begin, end=end)
-        self.wrap(owner, name, make, optional=optional)
+    def time(self, owner: Any, name: str, begin: Begin, end: End = LoopMachine.end) -> None:
+        self.wrap(owner, name, functools.partial(timed, begin=begin, end=end))
 
-    def after(
-        self, owner: Any, name: str, listener: Callable[..., None], *, optional: bool = False
-    ) -> None:
-        self.wrap(owner, name, lambda original: followed(original, listener), optional=optional)
+    def after(self, owner: Any, name: str, listener: Callable[..., None]) -> bool:
+        return self.wrap(owner, name, lambda original: followed(original, listener))
 
     def apply(self, patch: Callable[..., None], *arguments: Any) -> None:
         """Call `patch` with these patches. If it fails, all the others still apply."""
@@ -226,7 +210,7 @@ class Patches:
         try:
             patch(self, *arguments)
         except AttributeError as error:
-            note_missing(f"{getattr(error.obj, '__name__', patch_name)}.{error.name}")
+            missing.note(f"{getattr(error.obj, '__name__', patch_name)}.{error.name}")
         except Exception as error:
             contain(patch_name, error)
 
@@ -260,11 +244,6 @@ def is_users(module_name: str) -> bool:
     return module_name.partition(".")[0] not in _NOT_THE_USERS
 
 
-def note_missing(name: str) -> None:
-    missing.add(name)
-    warn_once(name, f"cannot hook {name}, which this version lacks; some spans may be missing")
-
-
 def _imported(name: str, module: Any) -> None:
     if (patch := _awaited.pop(name, None)) is not None:
         patch(module)
@@ -272,4 +251,4 @@ def _imported(name: str, module: Any) -> None:
 
 def _note_absent(owner: Any, name: str) -> None:
     within = f"{owner.__module__}." if isinstance(owner, type) else ""
-    note_missing(f"{within}{getattr(owner, '__name__', owner)}.{name}")
+    missing.note(f"{within}{getattr(owner, '__name__', owner)}.{name}")

@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train import schema
-from otel_train.hooks import batches, compiled, updates
+from otel_train.hooks import batches, compiled, distributed, updates
 from otel_train.hooks.modules import modules
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
 from otel_train.hooks.unseen import watch
@@ -19,29 +19,24 @@ from otel_train.runtime.guard import contained
 
 
 def install(patches: Patches) -> None:
+    # Global module hooks would be the public way, but they break compiled graphs.
     patches.wrap(torch.nn.Module, "__call__", _outermost_call)
+    patches.wrap(torch.autograd.profiler, "_enable_profiler", _with_torchs_call)
     patches.wrap(torch.autograd, "backward", _backward)
 
 
 def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    torchs_own = original is torch.nn.Module._wrapped_call_impl
-
-    # Global module hooks would be the public way, but they break compiled graphs.
+    # The module must be called `self`: a profiler that takes this for torch's function reads that
+    # variable, and crashes without it.
     @functools.wraps(original)
     @uncompiled
-    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (machine := threads.outside_modules) is None:
-            # Doing the work of torch's own wrapper saves a frame for each of hundreds of modules.
-            if torchs_own and module._compiled_call_impl is None:
-                return module._call_impl(*args, **kwargs)
-            return original(module, *args, **kwargs)
-        record = safely(modules.begin_forward, machine, module)
+            return original(self, *args, **kwargs)
+        record = safely(modules.begin_forward, machine, self)
         threads.outside_modules = None
         try:
-            if torchs_own and module._compiled_call_impl is None:
-                result = module._call_impl(*args, **kwargs)
-            else:
-                result = original(module, *args, **kwargs)
+            result = original(self, *args, **kwargs)
         except BaseException as error:
             if record is not None:
                 safely(machine.end, record, error)
@@ -53,6 +48,22 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def _with_torchs_call(enable_profiler: Callable[..., Any]) -> Callable[..., Any]:
+    """The first profiler of a process looks up the code of `Module.__call__`, and every later one
+    finds the modules by that code. So it must see torch's own, which outlasts our hooks."""
+
+    @functools.wraps(enable_profiler)
+    def enable(*args: Any, **kwargs: Any) -> Any:
+        module_class: Any = torch.nn.Module
+        hooked, module_class.__call__ = module_class.__call__, module_class._wrapped_call_impl
+        try:
+            return enable_profiler(*args, **kwargs)
+        finally:
+            module_class.__call__ = hooked
+
+    return enable
 
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,6 +111,10 @@ def _end_backward(
         return
     if error is None and machine.lacks_loader() and not compiled.is_running():
         batches.find_functions(sys._getframe())
+    if machine.iteration is not None and machine.iteration.fetched:
+        batches.stop_looking_for_queues()
+    if distributed.waits_are_unhooked():
+        machine.hide_waits(*set(schema.WORK_PHASES) - {schema.DATALOADING})
     if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
         updates.watch(machine, module)
 

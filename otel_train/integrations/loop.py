@@ -135,12 +135,14 @@ class TrainerLoop:
 
             return timed
 
-        self.patches.wrap(owner, method, make, optional=True)
+        if hasattr(owner, method):
+            self.patches.wrap(owner, method, make)
 
     @guarded
     def after(self, owner: object, method: str, listener: Callable[..., None]) -> None:
         """Give `listener` the method's result, and then its arguments, if `owner` has it."""
-        self.patches.after(owner, method, listener, optional=True)
+        if hasattr(owner, method):
+            self.patches.after(owner, method, listener)
 
     @guarded
     def time_fetches(self, iterator_class: type, counter: str) -> None:

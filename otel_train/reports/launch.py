@@ -86,7 +86,9 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     stages = np.array([each.setting(schema.PIPELINE_STAGE, 0) for each in inputs])
     hosts = [each.host for each in inputs]
     told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
-    return Ranks(np.array([each.rank for each in inputs]), hosts, stages, told or any(stages))
+    missing = max((str(each.resource.get(schema.MISSING_HOOKS, "")) for each in inputs), key=len)
+    numbers = np.array([each.rank for each in inputs])
+    return Ranks(numbers, hosts, stages, told or any(stages), missing)
 
 
 def completed(

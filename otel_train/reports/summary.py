@@ -7,7 +7,7 @@ from dataclasses import replace
 from otel_train.diagnose import goodput, wording
 from otel_train.diagnose.blame import Hang
 from otel_train.diagnose.deaths import Ending
-from otel_train.diagnose.diagnosis import Diagnosis, diagnose
+from otel_train.diagnose.diagnosis import Diagnosis, diagnose, hook_doubts
 from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.hangs import find_hangs
 from otel_train.diagnose.table import StepTable
@@ -56,7 +56,8 @@ class RunReport:
         stalls = [stall for d in diagnoses for stall in d.stalls if stall.step not in hung_steps]
         advice = " Check that the loop runs inside the instrumented function."
         advice = "" if self.hangs or self.failures else advice
-        doubts = diagnoses[-1].doubts if diagnoses else [f"No steps were recorded.{advice}"]
+        no_steps = [*hook_doubts(launches[-1].table), f"No steps were recorded.{advice}"]
+        doubts = diagnoses[-1].doubts if diagnoses else no_steps
         if self.missing_ranks:
             doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]
         found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]

@@ -1,11 +1,14 @@
 """Tracing adds no graph, graph break or recompilation to compiled code."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
 import otel_train as ot
+from otel_train.hooks.patching import uncompiled
 from otel_train.testing import capture
 from tests.frameworks.reading import in_updates, inside, values
 from tests.models import BATCH, STEP, loader, setup, update, weights
@@ -101,8 +104,7 @@ def test_a_submodule_with_hooks_of_its_own_is_compiled_once_under_ours(warmed_up
     with capture() as captured:
         epoch()
         epoch()
-    fits = warmed_up and torch.__version__ < "2.7"
-    assert compiled_so_far() == ((0, 0, 0) if fits else (1, 1, 0))
+    assert compiled_so_far() == (1, 1, 0)
     assert in_updates(captured) == [20] * 4
 
 
@@ -142,6 +144,23 @@ def test_validation_and_failure_in_a_compiled_function():
     retried = ("iteration", ["dataloading", "forward", *STEP[1][1:]])
     assert inside(captured, ["gc", "compile"]) == [STEP, ("validation_loop", [BATCH] * 2), retried]
     assert [span["status"] for span in captured.named("forward")][-2:] == ["ERROR", "UNSET"]
+
+
+def test_compiled_functions_are_still_seen_after_torchs_wrapper_has_raised():
+    layers, optimizer = setup()
+    function = WAYS["function"](layers)
+
+    @ot.instrument
+    def train():
+        # It finds nothing to compile, which newer versions of torch complain of as the call ends.
+        with contextlib.suppress(RuntimeError):
+            torch.compile(uncompiled(lambda: None), **COMPILE)()
+        for batch in loader(3):
+            update(function, optimizer, batch)
+
+    with capture() as captured:
+        train()
+    assert inside(captured, ["gc", "compile"])[-2:] == [STEP] * 2
 
 
 @pytest.mark.parametrize("whole_update", [False, True])

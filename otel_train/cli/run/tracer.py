@@ -14,6 +14,7 @@ import wrapt
 
 from otel_train.cli.run import children, launch, ray, script
 from otel_train.cluster import store
+from otel_train.hooks import leasing
 from otel_train.integrations import huggingface, lightning
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
@@ -126,9 +127,7 @@ class _Tracer:
         self._release()
         self._following |= machine is not None
         if machine is not None and not machine.hooked:
-            from otel_train.hooks.install import Lease
-
-            self._lease = Lease(machine, opens_loop=True)
+            self._lease = leasing.lease(machine, opens_loop=True)
 
     @contained("following the run")
     def forget_if_idle(self) -> None:
