@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from otel_train import settings
 from otel_train.cli.doctor import command, planted, results, surroundings, timing
@@ -21,7 +20,6 @@ def grades(output):
     return dict(re.findall(r"^\| (.+?) +\| (ok|remark|FAILED) +\|", output, re.MULTILINE))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 does not run on a CPU")
 @pytest.mark.slow
 def test_under_torchrun_it_prints_one_table_and_fails_for_a_bad_folder():
     Path("taken").write_text("a file")

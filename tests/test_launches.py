@@ -13,7 +13,6 @@ import otel_train as ot
 from otel_train import settings
 from otel_train.cluster import identity, store
 from otel_train.metrics import gather
-from otel_train.runtime import current
 from tests import jobs
 from tests.hangs.running import TIMEOUT_S, traced, train
 
@@ -44,32 +43,6 @@ def test_each_launch_has_one_id_whatever_its_size_and_each_nodes_count(seed, mon
         assert identity.seats(shared, members[0]).keys() == set(ranks)
     assert len({run_id for run_id, _ in seen}) == 1
     assert len({launch_id for _, launch_id in seen}) == 6
-
-
-def trains_once_connected(rank):
-    store.may_connect_beside_training, store.PATIENCE_S = lambda: False, 60
-    connect, events = store.StoreAddress.connect, []
-
-    def slowly(address):
-        time.sleep(0.3)
-        connection = connect(address)
-        events.append("connected")
-        return connection
-
-    store.StoreAddress.connect = slowly
-    with ot.span("set-up"):
-        pass
-    current.session.worker.catch_up()
-    current.session.worker.catch_up()
-    events.append("set up")
-    for _ in ot.iterations(range(1)):
-        events.append("step")
-    dist.barrier()
-    return events
-
-
-def test_with_a_torch_that_may_crash_of_it_no_connection_is_made_while_the_script_runs():
-    assert jobs.run(trains_once_connected, 2).results == [["set up", "connected", "step"]] * 2
 
 
 def connections():

@@ -1,14 +1,20 @@
 """The user's own OpenTelemetry spans."""
 
+import threading
+import time
+
 import pytest
+import torch.distributed as dist
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import otel_train as ot
+from otel_train.cluster import store
+from otel_train.runtime import current
 from otel_train.testing import capture
 from tests import jobs
 from tests.models import evaluate, loader, setup, update
-from tests.receiver import Receiver
+from tests.receiver import Receiver, eventually
 
 
 @pytest.fixture
@@ -65,6 +71,27 @@ def test_they_keep_their_parent_while_the_hooks_are_in_doubt(tracer):
     ] * 12
     for span in captured.spans:
         assert span["parent_id"] is None or captured.parent(span)["trace_id"] == span["trace_id"]
+
+
+def starts_spans_while_the_store_connects(rank):
+    connect, trained = store.StoreAddress.connect, threading.Event()
+    store.StoreAddress.connect = lambda address: trained.wait() and connect(address)
+    waits, sleep, me = [], time.sleep, threading.current_thread()
+    time.sleep = lambda s: (waits.append(s) if threading.current_thread() is me else None, sleep(s))
+    tracer = TracerProvider(shutdown_on_exit=False).get_tracer("mine")
+    with ot.training_loop():
+        with ot.iteration():
+            early, waited = tracer.start_span("early"), bool(waits)
+        trained.set()
+        eventually(lambda: current.session.membership.identity)
+        with ot.iteration():
+            late = tracer.start_span("late")
+    dist.barrier()
+    return waited, early.parent is not None, late.parent is not None
+
+
+def test_starting_one_never_waits_for_the_store():
+    assert jobs.run(starts_spans_while_the_store_connects, 2).results == [(False, False, True)] * 2
 
 
 def test_large_spans_arrive_beside_small_ones_over_grpc(tracer):

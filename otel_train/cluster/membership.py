@@ -35,7 +35,6 @@ class Membership:
         self._settings, self._ordinal = settings, ordinal
         self._join, self._on_settled = join, on_settled
         self._lock = threading.RLock()
-        self._has_tried = threading.Event()
 
     @property
     def rank(self) -> int:
@@ -51,9 +50,7 @@ class Membership:
             if address is None:
                 self._settle_alone()
             self._join(self._agree)
-        if address is not None and not store.may_connect_beside_training():
-            self._has_tried.wait(store.PATIENCE_S)
-        return self.proposed
+            return self.proposed
 
     def settle_within(self, timeout_s: float) -> None:
         """Have the ids by then, if need be without the other ranks."""
@@ -78,14 +75,12 @@ class Membership:
                     warn_once("alone", _CROWDED.format(limit, proposed.world_size, needed))
             try:
                 connection = self.address.connect()
-                self._has_tried.set()
                 agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
                 self._settle(agreed)
                 connection = None if self.crowded else connection
             except RuntimeError:
                 connection = None
                 warn_once("store", "cannot reach the job's store, so this rank is traced alone")
-        self._has_tried.set()
         return self._settle_alone(), connection
 
     def _settle_alone(self) -> Identity:

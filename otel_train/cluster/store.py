@@ -39,12 +39,6 @@ class StoreAddress:
         return dist.PrefixStore("otel_train", store)
 
 
-def may_connect_beside_training() -> bool:
-    """Before 2.7, torch enters a new `TCPStore` in pybind11's table of objects without the GIL. If
-    another thread uses that table just then, the process aborts (pytorch/pytorch#143593)."""
-    return bool(sys.modules["torch"].__version__ >= "2.7")
-
-
 def process_group() -> Any:
     """`torch.distributed`, if its default group exists."""
     dist = sys.modules.get("torch.distributed")

@@ -23,7 +23,6 @@ from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import Loop, Record, now_ns
 from otel_train.runtime import current
-from otel_train.runtime.background import Deadline
 from otel_train.runtime.flusher import Flusher
 from otel_train.runtime.guard import logger
 from otel_train.runtime.watchdog import Watchdog
@@ -162,9 +161,7 @@ class Session:
         self.flusher.after_loop()
 
     def _context_of(self, record: Record) -> SpanContext | None:
-        if self.worker.encoder is None and self.membership.proposed is not None:
-            # Only in the first iteration, and only for code that starts spans of its own.
-            Deadline(0.5).wait_for(lambda: self.worker.encoder)
+        """None until the ranks have agreed on their ids, for which training never waits."""
         return self.worker.encoder.ids.context(record) if self.worker.encoder else None
 
     # From the background threads
@@ -212,9 +209,7 @@ class Session:
             with contextlib.suppress(IndexError):
                 for _ in range(waiting - _UNSETTLED_RECORDS):
                     self.tape.records.popleft()
-        elif waiting > _UNSETTLED_RECORDS or (
-            waiting and store.process_group() and store.may_connect_beside_training()
-        ):
+        elif waiting > _UNSETTLED_RECORDS or (waiting and store.process_group()):
             self.membership.begin()
         idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)
         if idle and self._has_peers() and self.settings.wandb:

@@ -168,7 +168,6 @@ def waited_in(captured: Spans):
     return {captured.parent(wait)["name"] for wait in late}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 does not run on a CPU")
 def test_all_parallel_loops(ran):
     """One test, as they share a job."""
     for scenario in SCENARIOS:

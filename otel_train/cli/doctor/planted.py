@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 import otel_train as ot
@@ -33,10 +32,7 @@ FAULTS = {
 def stragglers(hardware: Hardware, peers: Any) -> Results:
     """All ranks call this, and rank 0's results count. `peers` is a gloo group of them all."""
     results = {}
-    for layout, parallelize in LAYOUTS.items():
-        if parallelize is workload.fsdp2 and not hardware.gpu and torch.__version__ < "2.7":
-            results[layout] = Result(Grade.REMARK, "not checked: on CPUs it needs torch 2.7")
-            continue
+    for layout in LAYOUTS:
         for fault, phase in FAULTS.items():
             results[f"{layout}, {fault}"] = attempt(_straggler, hardware, layout, phase, peers)
     return results
