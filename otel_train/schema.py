@@ -209,6 +209,9 @@ THROTTLE_REASONS = ("power", *THROTTLE_FAULTS)
 # Values of FIRST_STEP_SOURCE
 GIVEN, FROM_OPTIMIZER, FROM_ZERO = "given", "optimizer", "none"
 
+# The status message of an interrupted span, after each of the two signals
+SIGTERM, CTRL_C = "SIGTERM", "KeyboardInterrupt"
+
 # Values of MODE
 TRAIN = "train"
 VALIDATION = "validation"

@@ -32,7 +32,6 @@ def interrupted(captured):
         ("raise ValueError('mine')", 1, True),
         ("sys.exit(3)", 3, False),
         ("os.kill(os.getpid(), signal.SIGINT)", -signal.SIGINT, False),
-        ("os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM, False),
     ],
 )
 def test_open_spans_are_kept_and_the_status_is_unchanged(style, ending, status, failed, receiver):
@@ -81,24 +80,14 @@ def slow_backward(rank, handler):
     train()
 
 
-@pytest.mark.parametrize(("handler", "status"), [(None, -15), ("before", 42), ("after", 42)])
-def test_sigterm_during_backward(handler, status):
+@pytest.mark.parametrize("handler", ["before", "after"])
+def test_a_handler_of_sigterm_that_exits_keeps_the_open_spans(handler):
     with jobs.Job(slow_backward, 1, handler) as job:
         eventually(Path("ready").exists)
         job.processes[0].terminate()
-        assert job.wait() == [status]
+        assert job.wait() == [42]
     assert interrupted(jobs.recorded()) == OPEN
-    assert Path("handled").exists() == bool(handler)
-
-
-def test_a_second_sigterm_does_not_cut_the_saving_short():
-    with jobs.Job(slow_backward, 1, None) as job:
-        eventually(Path("ready").exists)
-        while job.processes[0].is_alive():
-            job.processes[0].terminate()
-            time.sleep(0.002)
-        assert job.wait() == [-signal.SIGTERM]
-    assert interrupted(jobs.recorded()) == OPEN
+    assert Path("handled").exists()
 
 
 def keeps_its_handler(rank):
@@ -135,7 +124,6 @@ def test_a_rank_stuck_in_a_collective_still_dies():
         job.processes[0].terminate()
         job.processes[0].join(30)
         assert job.processes[0].exitcode == -signal.SIGTERM
-    assert interrupted(jobs.recorded()) == [*OPEN, "gradient_sync"]
 
 
 def endless(rank):

@@ -45,6 +45,16 @@ def test_each_launch_has_one_id_whatever_its_size_and_each_nodes_count(seed, mon
     assert len({launch_id for _, launch_id in seen}) == 6
 
 
+def test_a_restarted_rank_takes_no_seat_in_a_launch_that_was_killed(monkeypatch):
+    shared = dist.HashStore()
+    monkeypatch.setenv("GROUP_RANK", "0")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    [killed] = launch(shared, [0], 2)
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    [restarted] = {each.launch_id for each in launch(shared, [1, 0], 2)}
+    assert restarted != killed.launch_id
+
+
 def connections():
     port = store.find().port
     own = [each for each in psutil.net_connections() if each.pid == os.getpid()]

@@ -94,12 +94,22 @@ def from_store(proposed: Identity, settings: Settings, ordinal: int, store: Any)
     latest = store.compare_set(key, "", own).decode()
     while True:
         size, launch_id = latest.split("/")
-        fits = size == str(proposed.world_size)
+        fits = size == str(proposed.world_size) and _is_same_attempt(proposed, launch_id, store)
         if fits and store.compare_set(f"{launch_id}/seat/{proposed.rank}", "", seat) == seat:
             break
         latest = store.compare_set(key, latest, own).decode()
     run_id = store.compare_set(f"run/{ordinal}", "", proposed.run_id).decode()
     return replace(proposed, run_id=settings.run_id or run_id, launch_id=launch_id)
+
+
+def _is_same_attempt(own: Identity, launch_id: str, store: Any) -> bool:
+    """Whether this node's torchrun has not restarted its ranks since one of them joined that
+    launch. Ranks that were stopped by a signal could not say that the launch is over."""
+    if "GROUP_RANK" not in os.environ:
+        return True
+    key = f"{launch_id}/restarts/{own.host}/{os.environ['GROUP_RANK']}"
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") or "0"
+    return bool(store.compare_set(key, "", restarts).decode() == restarts)
 
 
 def end_launch(own: Identity, ordinal: int, store: Any) -> None:

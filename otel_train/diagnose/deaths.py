@@ -17,9 +17,15 @@ from otel_train.diagnose.table import StepTable
 EXCEPTION, SIGNAL, VANISHED = "exception", "signal", "vanished"
 TOGETHER_S = states.HEARTBEAT_S + 2
 """Ranks whose last signs of life are this close may have died at the same moment."""
+CLEAN_UP_S = 60.0
+"""Within this time after one rank has failed, a launcher has stopped the others."""
 LITTLE_MEMORY_BYTES = 500e6
 LONGEST_MESSAGE = 500
 
+_UNSEEN_END = (
+    "An ordinary stop by SIGTERM, as at a time limit or a preemption, looks like this. So do "
+    "SIGKILL and a crash."
+)
 _LOST_PEER = re.compile(r"gloo[/\\]transport|NCCL|DistBackendError|DistNetworkError")
 
 
@@ -54,7 +60,8 @@ class Ending:
         silent = [r for r, each in progress.items() if each.silent and r not in self.cut_short]
         troubled = self._hangs or any(each.state == states.FAILED for each in progress.values())
         # Launchers such as Ray kill their workers once the training function has returned.
-        self._silent = [r for r in silent if progress[r].state == states.RUNNING or troubled]
+        silent = [r for r in silent if progress[r].state == states.RUNNING or troubled]
+        self._silent = [rank for rank in silent if not self._cleaned_up(rank, written)]
         self.state = self._state()
         self.failures = self._in_order(written)
         """The culprit first."""
@@ -68,6 +75,20 @@ class Ending:
             step = each.step if each.kind == EXCEPTION else None
             alike[each.kind, step, each.message if own else each.lost_peer, later].append(each)
         return [self._statement(group) for group in alike.values()]
+
+    def _cleaned_up(self, rank: int, written: list[RankFailure]) -> bool:
+        """Whether this silent rank went just after another died of an error of its own."""
+        known = self._progress[rank]
+        if known.exists or self._lack_of_memory(rank):
+            return False
+        raised = (each for each in written if each.kind == EXCEPTION and not each.lost_peer)
+        dead = (self._progress[each.rank] for each in raised)
+        return any(
+            each.state == states.FAILED
+            and not each.silent
+            and -TOGETHER_S <= known.written_s - each.written_s <= CLEAN_UP_S
+            for each in dead
+        )
 
     def _state(self) -> str:
         known = (each for rank, each in self._progress.items() if rank not in self.cut_short)
@@ -122,7 +143,7 @@ class Ending:
 
     def _by_the_launcher(self, failure: RankFailure, found: list[RankFailure]) -> bool:
         """Whether this is a SIGTERM that came after the job had gone wrong."""
-        if failure.kind != SIGNAL or failure.message != "SIGTERM":
+        if failure.kind != SIGNAL or failure.message != schema.SIGTERM:
             return False
         if self._hangs:
             culprits = (each for hang in self._hangs for each in hang.culprits)
@@ -185,7 +206,9 @@ class Ending:
         ranks, message = wording.sentence(wording.ranks(numbers)), first.message[:LONGEST_MESSAGE]
         at = "" if first.step is None else f" at step {first.step}"
         if first.kind == SIGNAL:
-            name = "Ctrl-C" if first.message == "KeyboardInterrupt" else first.message
+            name = "Ctrl-C" if first.message == schema.CTRL_C else first.message
+            if first.message == schema.SIGTERM and first.step is not None:
+                at = f" at about step {first.step}"
             verb = "were" if group[1:] else "was"
             return Statement(FAILURE, f"{ranks} {verb} stopped by {name}{at}.")
         if first.lost_peer:
@@ -201,8 +224,10 @@ class Ending:
         subject = f"All {len(group):,} ranks" if whole_job and several else f"{ranks} on {hosts}"
         advice = "Look at that host: dmesg tells of the OOM killer and of a crash, and the "
         advice += "launcher's log has the exit status."
-        if whole_job and not why and self._progress[first.rank].exists is None:
-            advice = "Either the whole job was killed, or this input was copied while it ran."
+        if whole_job and not why and not (exists := self._progress[first.rank].exists):
+            advice = _UNSEEN_END + " The launcher's log has the exit status"
+            advice += ", and says which rank went first." if several else "."
+            advice += " Or this input was copied while the job ran." if exists is None else ""
         headline = f"{subject} vanished at about step {first.step}{why}."
         return Statement(FAILURE, headline, message, advice, self._progress[first.rank].stack)
 

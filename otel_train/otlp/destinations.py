@@ -22,6 +22,10 @@ from otel_train.settings import Settings, run_folder
 _PATIENCE_S = 60.0
 
 
+def journal_folder(run: Path, identity: Identity) -> Path:
+    return run / f"{identity.launch_id}-rank{identity.rank:05d}"
+
+
 class Destinations:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,7 +51,7 @@ class Destinations:
         self._run_folder = run_folder(self._settings.dir, identity.run_id)
         # A thousand ranks need not all say that the collector is down; one for each host does.
         self._speaks = identity.local_rank == 0
-        folder = self._run_folder / f"{identity.launch_id}-rank{identity.rank:05d}"
+        folder = journal_folder(self._run_folder, identity)
         if self._shipper is not None:
             self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
@@ -95,9 +99,9 @@ class Destinations:
         self._writer.close(Deadline(max(deadline.left_s, 0.5)))
         if self.backlog:
             self._advise_push()
-        self.report_losses()
+        self._report_losses()
 
-    def report_losses(self) -> None:
+    def _report_losses(self) -> None:
         """Warn of the spans that are lost if the process ends now."""
         shipper = self._shipper
         unwritten = self._spans - self._writer.end

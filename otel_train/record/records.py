@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_train import schema
-from otel_train.sensors import termination
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 
@@ -34,9 +33,6 @@ class Failure:
     def of(cls, error: BaseException | None) -> "Failure | None":
         if error is None or isinstance(error, StopIteration | GeneratorExit):
             return None
-        if termination.has_come():
-            # The signal has also ended a loader's worker or a peer, of which this is the news.
-            return cls(message="SIGTERM", interrupted=True)
         kind = type(error)
         if isinstance(error, SystemExit):
             return cls(message="sys.exit", interrupted=True, is_error=error.code not in (0, None))

@@ -173,8 +173,11 @@ def _note_event(target: RankInput, span: Span) -> None:
     step, cut_short = whole_number(values.get(schema.STEP)), values.get(schema.INTERRUPTED)
     if fails and not (cut_short and name == schema.ITERATION):
         message = span.status.message
-        kind = SIGNAL if cut_short and message in ("SIGTERM", "KeyboardInterrupt") else EXCEPTION
+        kind = SIGNAL if cut_short and message in (schema.SIGTERM, schema.CTRL_C) else EXCEPTION
         target.failure = target.failure or RankFailure(target.rank, step, message, kind)
+        if kind == SIGNAL and message == schema.SIGTERM:
+            # The rank's parent writes this span, so no sign of life follows it.
+            target.add_sign(Life(progress.FAILED, span.end_time_unix_nano), None)
     elif name == schema.TRAINING_LOOP and not cut_short:
         target.loop_end_s = max(target.loop_end_s, end_s)
     elif name == schema.HANG and schema.HANG_PHASE in values:

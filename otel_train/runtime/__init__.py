@@ -1,1 +1,1 @@
-"""The life of a session: its threads, the guard, signals and the watchdog."""
+"""The life of a session: its threads, the guard and the watchdog."""

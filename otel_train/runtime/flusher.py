@@ -11,7 +11,6 @@ from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Break, Failure
 from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import contained
-from otel_train.runtime.sigterm import Sigterm
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session
@@ -21,7 +20,6 @@ LOOP_END_S = 1.5
 GLANCE_S = 0.1
 EXIT_S = 2.5
 PEERS_S = 10.0
-SIGTERM_S = 1.9
 DEVICE_S = 1.0
 STUCK_DEVICE_S = 30.0
 """Where there is no later chance, we wait for the GPU until it stands still for this long."""
@@ -34,7 +32,6 @@ class Flusher:
     def __init__(self, session: "Session") -> None:
         self._session, self._metrics, self._worker = session, session.metrics, session.worker
         self._gave_up, self._recent = False, Deadline(0)
-        self._sigterm = Sigterm.watch(self._on_sigterm)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
         """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network, and
@@ -56,9 +53,6 @@ class Flusher:
     def after_loop(self) -> None:
         """Wait until the loop is stored and sent. After a recent wait, leave that to our threads:
         a function that is called often must not pay for it each time."""
-        if self._sigterm is not None:
-            # Or an `except` block of the user's could begin a save that it cannot finish.
-            self._sigterm.await_end()
         with contained("the end of the loop"):
             if self._recent.left_s and not (self._session.failed or origin.may_end_abruptly()):
                 self._poll_devices()
@@ -116,8 +110,6 @@ class Flusher:
         metrics.close(deadline)
         remote = "://" in (session.settings.summary_dir or "")
         metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))
-        if self._sigterm is not None:
-            self._sigterm.close()
 
     def _for_peers(self, timeout_s: float) -> Deadline:
         return Deadline(GLANCE_S if self._session.failed else timeout_s)
@@ -159,26 +151,3 @@ class Flusher:
             else:
                 ended = Failure(message="shutdown", interrupted=True, is_error=False)
                 machine.interrupt(uncaught or ended)
-
-    def _on_sigterm(self) -> None:
-        session = self._session
-        session.failed |= session.watchdog.hung or any(m.recorder.stack for m in session.machines)
-        session.closing = True
-        for machine in session.machines:
-            machine.interrupt(Failure(message="SIGTERM", interrupted=True))
-            if (timeline := machine.recorder.timeline) is not None:
-                timeline.give_up()
-        deadline = Deadline(SIGTERM_S)
-        if self._session.used:
-            self._session.membership.settle_within(SIGTERM_S / 4)
-            self._worker.flush(deadline.left_s)
-            self._metrics.send()
-            if session.failed:
-                self._metrics.exchange.errand(
-                    session.membership.end_launch, Deadline(0), urgent=True
-                )
-            self._metrics.exchange.flush(Deadline(GLANCE_S))
-            self._session.destinations.flush(deadline)
-            self._metrics.close(Deadline(min(deadline.left_s, GLANCE_S)))
-            self._metrics.files.flush(deadline)
-            self._session.destinations.report_losses()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import otel_train as ot
 from otel_train.cli import main
 from otel_train.diagnose import progress
+from otel_train.otlp import stops
 from otel_train.reports import silence
 from otel_train.sensors import cgroups, processes
 from tests import jobs
@@ -71,9 +72,12 @@ def waits_for_the_launcher(rank, raises):
 
 
 @pytest.mark.parametrize(
-    ("raises", "expected"), [(True, [(1, "exception")]), (False, [(0, "signal"), (1, "signal")])]
+    ("raises", "state", "expected"),
+    [(True, "failed", [(1, "exception")]), (False, "silent", [(0, "vanished"), (1, "vanished")])],
 )
-def test_sigterm_is_a_failure_only_if_nothing_else_came_first(raises, expected):
+def test_an_unseen_sigterm_is_a_failure_only_if_nothing_else_came_first(
+    raises, state, expected, capsys
+):
     with jobs.Job(waits_for_the_launcher, 2, raises) as job:
         eventually(lambda: len(list(Path().glob("ready-*"))) == 2)
         job.processes[1].join(30 * raises)
@@ -81,8 +85,10 @@ def test_sigterm_is_a_failure_only_if_nothing_else_came_first(raises, expected):
             process.terminate()
         job.wait()
     report = report_of("otel_runs")
-    assert (report["state"], sorted(failures(report))) == ("failed", expected)
-    assert {each["step"] for each in report["failures"]} == {AT}
+    assert (report["state"], sorted(failures(report))) == (state, expected)
+    assert {each["step"] for each in report["failures"]} <= set(range(AT - 2, AT + 1))
+    assert main(["report"]) == 0
+    assert ("An ordinary stop by SIGTERM" in capsys.readouterr().out) != raises
 
 
 def test_an_exception_after_the_loop_is_a_failure():
@@ -174,12 +180,14 @@ def is_preempted(rank):
     for step in ot.iterations(range(1000)):
         time.sleep(0.05)
         if (rank, step) == (1, AT):
+            ot.flush(30)
             os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_a_sigterm_that_came_first_is_the_culprit_and_not_the_rank_that_was_killed_later():
     with jobs.Job(is_preempted, 2) as job:
         job.processes[1].join(60)
+        stops.append_sigterm(next(Path().glob("otel_runs/*/*-rank00001")))
         done = len(jobs.recorded().named("iteration", rank=0))
         eventually(lambda: len(jobs.recorded().named("iteration", rank=0)) > done + 30)
     assert failures(report_of("otel_runs")) == [(1, "signal"), (0, "vanished")]

@@ -214,7 +214,7 @@ def test_a_barrier_after_the_decorated_function_is_watched():
             process.terminate()
         job.wait()
     stopped = report_of("otel_runs")
-    assert (stopped["state"], stopped["hangs"][0]["ended"]) == ("failed", False)
+    assert (stopped["state"], stopped["hangs"][0]["ended"]) == ("silent", False)
     assert Path("evaluated-0").exists()
     assert culprits(report) == [(1, "stuck", "barrier")]
     assert text.startswith("Rank 1 got stuck outside the training loop, while rank 0 waits in barr")

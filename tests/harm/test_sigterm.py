@@ -4,26 +4,20 @@ import asyncio
 import ctypes
 import faulthandler
 import os
+import re
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import pytest
 
 import otel_train as ot
-from otel_train.runtime import current
 from tests import jobs
-from tests.receiver import eventually
+from tests.diagnose.scenarios import report_of
 
 DUMP = "most recent call first"
-
-
-def interrupted():
-    spans = jobs.recorded().spans
-    return [span["name"] for span in spans if span["attributes"].get("train.interrupted")]
 
 
 def terminate_self():
@@ -58,8 +52,6 @@ def test_the_users_faulthandler_stays(when, chain, ended):
         assert job.wait() == [-signal.SIGTERM]
     assert job.output().count(DUMP) == 1
     assert Path("survived").exists() != chain
-    if when == "after":
-        assert "iteration" in interrupted()
 
 
 def has_children(rank, chained):
@@ -125,76 +117,76 @@ def test_a_program_may_block_it_and_wait():
     assert jobs.run(waits_for_it).results == [signal.SIGTERM]
 
 
-def has_busy_threads(rank):
-    def recurse(depth):
-        return depth and sum(recurse(depth - 1) for _ in range(1))
-
-    def churn():
-        while True:
-            recurse(200)
-            time.sleep(0)
-
-    ot.iteration().start()
-    for _ in range(2):
-        threading.Thread(target=churn, daemon=True).start()
-    Path("ready").touch()
-    time.sleep(60)
-
-
-@pytest.mark.parametrize("attempt", range(3))
-def test_a_storm_of_them_while_stacks_change_ends_in_no_other_signal(attempt):
-    with jobs.Job(has_busy_threads) as job:
-        eventually(Path("ready").exists)
-        while job.processes[0].is_alive():
-            job.processes[0].terminate()
-            time.sleep(0.0002)
-        assert job.wait() == [-signal.SIGTERM]
-    assert job.output() == "" or "otel_train: of " in job.output()
-
-
-def ends_at_once(rank):
-    with ot.span("work"):
-        signal.raise_signal(signal.SIGTERM)
-    sys.exit(0)
-
-
-def test_a_program_that_ends_before_we_look_still_dies_of_it():
-    with jobs.Job(ends_at_once) as job:
-        assert job.wait() == [-signal.SIGTERM]
-    assert jobs.recorded().tree() == ["work"]
-
-
-def ends_its_loop(rank):
+def dies_at_once(rank, how):
     with ot.training_loop(), ot.iteration():
-        signal.raise_signal(signal.SIGTERM)
-    Path("went on").touch()
+        assert not handled_signals() >> (signal.SIGTERM - 1) & 1
+        if how == "holding the GIL":
+            ctypes.PyDLL(None).system(b"kill $PPID; exec sleep 0.5")
+        else:
+            signal.raise_signal(signal.SIGTERM)
+        Path("went on").touch()
 
 
-def test_no_code_after_the_training_loop_runs():
-    with jobs.Job(ends_its_loop) as job:
+def handled_signals():
+    return int(re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
+
+
+@pytest.mark.parametrize("how", ["in Python", "holding the GIL"])
+def test_no_further_line_runs(how):
+    with jobs.Job(dies_at_once, 1, how) as job:
         assert job.wait() == [-signal.SIGTERM]
     assert not Path("went on").exists()
 
 
-def loses_its_worker(rank):
-    with ot.training_loop(), ot.iteration():
-        signal.raise_signal(signal.SIGTERM)
-        raise RuntimeError("DataLoader worker is killed by signal")
+JOB = """
+    import os, signal, sys, time
+    import torch
+    import otel_train as ot
+
+    def train(rank):
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(8, 4))):
+            model(batch).mean().backward()
+            optimizer.step()
+        ot.flush(2)
+        open(f"ready-{rank}", "w").close()
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        while not all(os.path.exists(f"ready-{each}") for each in range(ranks)):
+            time.sleep(0.05)
+        if rank == ranks - 1:
+            signal.raise_signal(getattr(signal, sys.argv[1]))
+        time.sleep(100)
+
+    def spawned(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        store = f"file://{os.getcwd()}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        train(rank)
+
+    if __name__ == "__main__" and "spawn" in sys.argv:
+        torch.multiprocessing.start_processes(spawned, nprocs=2, start_method="fork")
+    elif __name__ == "__main__":
+        train(int(os.environ.get("RANK", 0)))
+"""
+RUN = ["-m", "otel_train", "run"]
 
 
-def test_an_exception_that_follows_it_is_not_blamed():
-    with jobs.Job(loses_its_worker) as job:
-        assert job.wait() == [-signal.SIGTERM]
-    assert interrupted() == ["training_loop", "iteration"]
-
-
-def cannot_save(rank):
-    ot.iteration().start()
-    type(current.threads.machine).interrupt = lambda *args: time.sleep(600)
-    signal.raise_signal(signal.SIGTERM)
-    time.sleep(600)
-
-
-def test_it_ends_a_process_whose_saving_is_stuck():
-    with jobs.Job(cannot_save) as job:
-        assert job.wait() == [-signal.SIGTERM]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parent", "number", "expected"),
+    [
+        ("command", "SIGTERM", [(0, "signal")]),
+        ("torchrun", "SIGTERM", [(1, "signal"), (0, "signal")]),
+        ("torchrun", "SIGKILL", [(1, "vanished")]),
+        ("spawn", "SIGKILL", [(1, "vanished")]),
+    ],
+)
+def test_the_ranks_parent_tells_an_ordinary_stop_from_a_kill(parent, number, expected):
+    launcher = {"command": [sys.executable, "-u"], "torchrun": jobs.torchrun(2), "spawn": []}
+    done = jobs.script(JOB, number, parent, launcher=[*RUN, *launcher[parent]])
+    assert "internal error" not in done.stderr
+    report = report_of("otel_runs")
+    assert [(each["rank"], each["kind"]) for each in report["failures"]] == expected
+    assert ("stopped by SIGTERM at about step" in report["verdict"][0]) == (number == "SIGTERM")
+    assert report["notes"] == []

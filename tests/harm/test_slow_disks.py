@@ -3,9 +3,7 @@
 import io
 import os
 import re
-import signal
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from torch.distributed.checkpoint import save as save_sharded
 
 import otel_train as ot
 from otel_train import schema
-from otel_train.runtime import current, sigterm
+from otel_train.runtime import current
 from otel_train.testing import capture
 from tests import jobs
 from tests.receiver import eventually, free_port
@@ -91,11 +89,6 @@ def short_run(rank, endpoint, ending):
     stall(["mkdir", "open"], "/otel_runs")
     for _ in ot.iterations(range(5)):
         pass
-    if ending == "SIGTERM":
-        sigterm.LONGEST_S = 60
-        current.session.worker.flush()
-        signal.raise_signal(signal.SIGTERM)
-        time.sleep(60)
     ot.shutdown(0.1 if ending == "hurried" else None)
 
 
@@ -106,13 +99,11 @@ def test_the_collector_gets_the_spans_all_the_same(receiver):
     assert " spans, " not in job.output()
 
 
-@pytest.mark.parametrize(
-    ("collector", "ending"), [(False, "hurried"), (True, "hurried"), (False, "SIGTERM")]
-)
-def test_spans_that_get_nowhere_are_counted(collector, ending):
+@pytest.mark.parametrize("collector", [False, True])
+def test_spans_that_get_nowhere_are_counted(collector):
     endpoint = f"127.0.0.1:{free_port()}" if collector else "none"
-    with jobs.Job(short_run, 1, endpoint, ending) as job:
-        assert job.wait() == [-signal.SIGTERM if ending == "SIGTERM" else 0]
+    with jobs.Job(short_run, 1, endpoint, "hurried") as job:
+        assert job.wait() == [0]
     counts = re.search(r"of (\d+) spans, (\d+) did not reach the journal", job.output())
     assert counts, job.output()
     assert int(counts[1]) == int(counts[2]) >= 10

@@ -1,4 +1,7 @@
-"""Carries tracing into the ranks that multiprocessing starts, and into none of its helpers."""
+"""Carries tracing into the ranks that multiprocessing starts, and into none of its helpers.
+
+It also notes how the ranks of `mp.spawn` and torchrun end, which they may be unable to say.
+"""
 
 import functools
 import sys
@@ -8,10 +11,12 @@ from typing import Any
 
 import wrapt
 
+from otel_train.cli.run import launch
 from otel_train.runtime import imports
 from otel_train.runtime.guard import contained
 
 _SPAWN = "torch.multiprocessing.spawn"
+_TORCHRUN = "torch.distributed.elastic.multiprocessing.api"
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "wandb"}) - {"__main__"}
 
 
@@ -32,7 +37,12 @@ def install(on_launch: Callable[..., None]) -> None:
 
     def join(original: Callable[..., bool], context: Any, args: Any, kwargs: Any) -> bool:
         on_launch(waits=True)
-        return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            with contained("noting how a rank ended"):
+                for process in context.processes:
+                    launch.note_exit(process.pid, process.exitcode)
 
     @contained("tracing a child")
     def patch_spawn(module: Any) -> None:
@@ -40,6 +50,26 @@ def install(on_launch: Callable[..., None]) -> None:
 
     wrapt.wrap_function_wrapper(BaseProcess, "start", start)
     imports.after_import(_SPAWN, patch_spawn)
+    imports.after_import(_TORCHRUN, _patch_torchrun)
+
+
+@contained("tracing a child")
+def _patch_torchrun(module: Any) -> None:
+    def close(original: Callable[..., None], context: Any, args: Any, kwargs: Any) -> None:
+        # First those that have ended by themselves, and then those that torchrun stops.
+        _note_exits(context)
+        try:
+            original(*args, **kwargs)
+        finally:
+            _note_exits(context)
+
+    wrapt.wrap_function_wrapper(module, "PContext.close", close)
+
+
+@contained("noting how a rank ended")
+def _note_exits(context: Any) -> None:
+    for handler in getattr(context, "subprocess_handlers", {}).values():
+        launch.note_exit(handler.proc.pid, handler.proc.poll())
 
 
 def _may_train(process: Any) -> bool:

@@ -1,12 +1,15 @@
 """One call of `otel-train run`, with all the processes that it leads to."""
 
 import atexit
+import contextlib
 import json
 import os
 import secrets
+import signal
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from otel_train import settings
 from otel_train.cluster.identity import Identity
@@ -22,6 +25,14 @@ MOST_BYTES = 200 << 20
 _hurried = False
 _owner: tuple[int, Path] | None = None
 """The process that has the last word, and the file in which the others note their runs."""
+_stopped: set[int] = set()
+"""The ids of the children whose end by SIGTERM is noted."""
+
+
+class _NotedRun(NamedTuple):
+    pid: int
+    rank: int
+    journal: Path
 
 
 def begin() -> None:
@@ -54,10 +65,33 @@ def variables() -> dict[str, str]:
 
 @contained("noting the run")
 def note_run(identity: Identity, folder: Path) -> None:
+    from otel_train.otlp.destinations import journal_folder
+
     # On another host, the temporary folder may be missing.
     if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
         with open(os.environ[_RUNS], "a", encoding="utf-8") as file:
-            file.write(json.dumps([identity.rank, str(folder)]) + "\n")
+            journal = str(journal_folder(folder, identity))
+            file.write(json.dumps([os.getpid(), identity.rank, journal]) + "\n")
+
+
+@contained("noting how a rank ended")
+def note_exit(pid: int, status: int | None) -> None:
+    """A child of this process has that exit status, or None if it still runs."""
+    if status != -signal.SIGTERM or pid in _stopped or not has_runs():
+        return
+    from otel_train.otlp.stops import append_sigterm
+
+    _stopped.add(pid)
+    for journal in [each.journal for each in _noted(Path(os.environ[_RUNS])) if each.pid == pid][
+        -1:
+    ]:
+        with contextlib.suppress(OSError):
+            append_sigterm(journal)
+
+
+def _noted(runs: Path) -> list[_NotedRun]:
+    lines = runs.read_text(encoding="utf-8").splitlines()
+    return [_NotedRun(pid, rank, Path(journal)) for pid, rank, journal in map(json.loads, lines)]
 
 
 def has_runs() -> bool:
@@ -75,9 +109,8 @@ def conclude() -> None:
     """Print the verdict and the folder of each run."""
     if _owner is None or os.getpid() != _owner[0] or not (runs := _owner[1]).exists():
         return
-    noted = [json.loads(line) for line in runs.read_text(encoding="utf-8").splitlines()]
+    folders = list(dict.fromkeys(each.journal.parent for each in _noted(runs) if each.rank == 0))
     runs.unlink()
-    folders = list(dict.fromkeys(Path(folder) for rank, folder in noted if rank == 0))
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
         shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
         print(f"otel-train: {_verdict(folder)}The run is in {shown}", file=sys.stderr)

@@ -33,6 +33,7 @@ def run_program(command: list[str]) -> int:
         witness.close()
         for number, handler in before.items():
             signal.signal(number, handler)
+    launch.note_exit(child.pid, status)
     if status == 0 and not launch.has_runs():
         print("otel-train: nothing was traced: no process trained with torch", file=sys.stderr)
     if -status in (signal.SIGINT, signal.SIGTERM):
