@@ -183,10 +183,15 @@ class Session:
 
     def _sample(self, seconds: float) -> None:
         machine = self.looping or next((each for each in self.machines if each.hooked), None)
-        if machine is not None:
-            frame = sys._current_frames().get(machine.recorder.thread.ident or 0)
-            if (place := place_of(frame)) is not None:
-                self.metrics.meter.observations.samples.append(machine.sample(place, seconds))
+        if machine is None:
+            return
+        recorder = machine.recorder
+        before = recorder.stack[-1:], recorder.moved_ns
+        place = place_of(sys._current_frames().get(recorder.thread.ident or 0))
+        sample = place and machine.sample(place, seconds)
+        # If training got the GIL meanwhile, the stack and the phase may not belong together.
+        if sample and before == (recorder.stack[-1:], recorder.moved_ns):
+            self.metrics.meter.observations.samples.append(sample)
 
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)

@@ -1,7 +1,6 @@
 """Stack samples and the host's readings, in real jobs."""
 
 import ctypes
-import os
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import otel_train as ot
 from otel_train import schema
 from otel_train.journal import reader
-from otel_train.sensors import sampler
+from otel_train.runtime import current, session
 from tests import jobs
 from tests.diagnose.cases import Net, batches
 from tests.gpu.devices import traced
@@ -95,21 +94,31 @@ def test_a_wait_for_a_worker_goes_to_the_workers_code(start_method):
     assert report["memory"]["workers_bytes"] > 10**7
 
 
-def switch_intervals(rank):
-    sys.setswitchinterval(0.01)
-    for _ in range(1000):
-        with sampler._quick_handover():
-            pass
-    after_many = sys.getswitchinterval()
-    with sampler._quick_handover():
-        if not (child := os.fork()):
-            os._exit(round(sys.getswitchinterval() * 1000))
-        sys.setswitchinterval(0.02)
-    return after_many, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), sys.getswitchinterval()
+def test_pythons_switch_interval_is_never_changed(monkeypatch):
+    changes = []
+    monkeypatch.setattr(sys, "setswitchinterval", changes.append)
+    assert traced(lambda: Net(0.005).fit(batches(30)), "runs")[1]["code"]
+    assert changes == []
 
 
-def test_pythons_switch_interval_stays_the_users():
-    assert jobs.run(switch_intervals).results == [pytest.approx((0.01, 10, 0.02), abs=1e-9)]
+def test_a_sample_is_dropped_if_the_phase_ends_while_its_stack_is_read(monkeypatch):
+    place_of = session.place_of
+
+    def and_training_goes_on(frame):
+        place = place_of(frame)
+        ot.optimizer_step().stop()
+        ot.forward().start()
+        return place
+
+    ot.init(sample_stacks=False)
+    samples = current.session.metrics.meter.observations.samples
+    with ot.iteration():
+        ot.optimizer_step().start()
+        current.session._sample(0.025)
+        monkeypatch.setattr(session, "place_of", and_training_goes_on)
+        current.session._sample(0.025)
+        ot.forward().stop()
+        assert [sample.phase() for sample in samples] == ["optimizer_step"]
 
 
 def with_wandb(rank, endpoint):
