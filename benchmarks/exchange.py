@@ -111,7 +111,7 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     with tempfile.TemporaryDirectory() as folder:
         aggregator = Aggregator(Totals(loaded, resource), rows.append)
         aggregator.files.folder, exchange = Path(folder), Exchange(aggregator)
-        exchange.join(lambda: (identity, address.connect()))
+        exchange.join(lambda: (identity, address.connect()), address.reconnect)
         for window in range(WINDOWS):
             start = time.process_time()
             pipe.send(window)

@@ -1,6 +1,7 @@
 """The pieces of the aggregates: merging, timers, the mailbox and the wait for ranks."""
 
 import base64
+import contextlib
 import json
 import math
 import statistics
@@ -175,6 +176,45 @@ def test_the_mailbox_delivers_each_line_once_and_in_order(actions):
             else:
                 sender.put(action)
                 sent.append(action)
+    assert received == sent
+
+
+class Unreliable:
+    """A store whose requests fail as `faults` says: before they are carried out, or after."""
+
+    def __init__(self, store, faults):
+        self._store, self._faults = store, iter(faults)
+
+    def __getattr__(self, name):
+        def request(*arguments):
+            fault = next(self._faults, None)
+            answer = None if fault == "before" else getattr(self._store, name)(*arguments)
+            if fault:
+                raise RuntimeError("connection reset")
+            return answer
+
+        return request
+
+
+@given(
+    st.lists(st.sampled_from(["send", "receive", b"a", b"aaaaaaaaaaaa", b"1 2"]), max_size=30),
+    st.lists(st.sampled_from([None, None, "before", "after"]), max_size=40),
+)
+def test_it_does_so_whichever_requests_fail(actions, faults):
+    store, sent, received = dist.HashStore(), [], []
+    receiver, sender = mailbox.Receiver(store, "launch", 2), mailbox.Sender(store, "launch", 1)
+    receiver.store = sender.store = Unreliable(store, faults)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mailbox, "CHUNK_BYTES", 4)
+        for action in [*actions, *["send", "receive"] * 160]:
+            with contextlib.suppress(RuntimeError):
+                if action == "send":
+                    sender.send()
+                elif action == "receive":
+                    received += receiver.receive()
+                else:
+                    sender.put(action)
+                    sent.append(action)
     assert received == sent
 
 

@@ -117,6 +117,11 @@ def end_launch(own: Identity, ordinal: int, store: Any) -> None:
     store.compare_set(f"launch/{ordinal}", f"{own.world_size}/{own.launch_id}", "over/")
 
 
+def has_seat(store: Any, own: Identity) -> bool:
+    """Whether this is the store in which the rank has joined its launch."""
+    return bool(store.check([f"{own.launch_id}/seat/{own.rank}"]))
+
+
 def seats(store: Any, own: Identity) -> dict[int, Seat]:
     """Return who has joined this launch, by rank."""
     keys = {rank: f"{own.launch_id}/seat/{rank}" for rank in range(own.world_size)}

@@ -11,8 +11,8 @@ from otel_train.runtime.background import Deadline
 from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings
 
-Join = Callable[[Callable[[], tuple[Identity, Any]]], None]
-"""Calls its argument in a thread that may block."""
+Join = Callable[[Callable[[], tuple[Identity, Any]], Callable[[], Any]], None]
+"""Calls its first argument in a thread that may block, and its second to replace the connection."""
 
 _TURN_SHARE, _TURN_S = 16, 0.1
 _CROWDED = (
@@ -49,7 +49,7 @@ class Membership:
             self.proposed = identity.propose(self._settings)
             if address is None:
                 self._settle_alone()
-            self._join(self._agree)
+            self._join(self._agree, self._reconnect)
             return self.proposed
 
     def settle_within(self, timeout_s: float) -> None:
@@ -74,14 +74,30 @@ class Membership:
                 if proposed.rank == 0:
                     warn_once("alone", _CROWDED.format(limit, proposed.world_size, needed))
             try:
-                connection = self.address.connect()
-                agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
-                self._settle(agreed)
+                connection = self._take_seat(self.address, proposed)
                 connection = None if self.crowded else connection
             except RuntimeError:
                 connection = None
                 warn_once("store", "cannot reach the job's store, so this rank is traced alone")
         return self._settle_alone(), connection
+
+    def _take_seat(self, address: store.StoreAddress, proposed: Identity) -> Any:
+        """Settle the ids, with a second try if the first connection breaks, and return that."""
+        try:
+            connection = address.connect()
+            agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
+        except RuntimeError:
+            if (connection := address.reconnect()) is None:
+                raise
+            agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
+        self._settle(agreed)
+        return connection
+
+    def _reconnect(self) -> Any:
+        """Return a new connection, or None. Another job's store may have taken the port."""
+        if self.address is None or (own := self.identity) is None:
+            return None
+        return self.address.reconnect(lambda connection: identity.has_seat(connection, own))
 
     def _settle_alone(self) -> Identity:
         assert self.proposed is not None

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ TIMEOUT_S = 30.0
 """Long, as a store is slow while a thousand ranks connect. Only our own threads wait for it."""
 PATIENCE_S = 3.0
 """How long a flush or the exit waits for a thread of ours that is inside the store."""
+_RECONNECT_S = 1.0
 _FILES_A_RANK, _OTHER_FILES = 3, 64
 """Of a rank's three connections, two are left to torch."""
 
@@ -26,17 +28,32 @@ class StoreAddress:
     outlives_group: bool = False
     """It is torchrun's. Otherwise it ends with rank 0's process group."""
 
-    def connect(self) -> Any:
+    def connect(self, timeout_s: float = TIMEOUT_S) -> Any:
         """Open a connection. It blocks, so never call this on the training thread."""
         dist = sys.modules["torch.distributed"]
         store = self.shared or dist.TCPStore(
             self.host,
             self.port,
             is_master=False,
-            timeout=timedelta(seconds=TIMEOUT_S),
+            timeout=timedelta(seconds=timeout_s),
             wait_for_workers=False,
         )
         return dist.PrefixStore("otel_train", store)
+
+    def reconnect(self, is_ours: Callable[[Any], bool] = lambda connection: True) -> Any:
+        """Open a connection to a store that may be gone, or return None. It blocks, but for less
+        than the exit waits: torch aborts if a thread comes out of the store while Python exits."""
+        if self.shared is not None:
+            return self.connect()
+        try:
+            # If nobody listens, torch would try again and again, and fill the user's log.
+            socket.create_connection((self.host, self.port), _RECONNECT_S).close()
+            if not is_ours(connection := self.connect(_RECONNECT_S)):
+                return None
+        except (OSError, RuntimeError):
+            return None
+        connection.set_timeout(timedelta(seconds=TIMEOUT_S))
+        return connection
 
 
 def process_group() -> Any:

@@ -24,6 +24,7 @@ class _Open:
 
 class Gather:
     def __init__(self, world_size: int) -> None:
+        self.world_size = world_size
         self._reached: list[Position] = [_NOWHERE] * world_size
         self._open: dict[Position, _Open] = {}
         self._closed: Position = _NOWHERE
