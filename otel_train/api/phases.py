@@ -9,8 +9,8 @@ from otel_train import schema
 from otel_train.api.batches import Iterations
 from otel_train.api.phase import OFF, Phase
 from otel_train.api.run import whole_number
-from otel_train.record.values import shortened
 from otel_train.runtime import current, dynamo
+from otel_train.text import storable
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -131,7 +131,7 @@ def span(name: str, /, **attributes: Any) -> Phase:
     """A span with a name of your own. The name of one of our phases gives that phase."""
     if dynamo.compiling():
         return nullcontext()  # type: ignore[return-value]
-    name = shortened(str(name), 256) or "span"
+    name = storable(str(name), 256) or "span"
     return BY_NAME[name](**attributes) if name in BY_NAME else Phase(name, attributes)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import orjson
 
 from otel_train import schema
-from otel_train.record.values import shortened
 from otel_train.sensors.collectives import Operation, Position
 from otel_train.sensors.places import Place
+from otel_train.text import storable
 
 JOINING = "init_process_group"
 OUTSIDE = "outside_loop"
@@ -72,7 +72,7 @@ class Alarm:
 
 
 def _plain(place: Place) -> list[Any]:
-    return [shortened(each) if isinstance(each, str) else each for each in place]
+    return [storable(each) if isinstance(each, str) else each for each in place]
 
 
 def _places(text: str) -> tuple[Place, ...]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from otel_train.record.values import shortened
 from otel_train.sensors.places import Place
+from otel_train.text import storable
 
 WORKERS = "loader_workers"
 """In place of a phase: the sample is from a loader's worker."""
@@ -117,4 +117,4 @@ def _seconds(ms: Any) -> float:
 
 
 def _texts(values: tuple[Any, ...]) -> list[Any]:
-    return [shortened(each, LONGEST_TEXT) if isinstance(each, str) else each for each in values]
+    return [storable(each, LONGEST_TEXT) if isinstance(each, str) else each for each in values]

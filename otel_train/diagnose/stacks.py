@@ -6,7 +6,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.alarms import Alarm
 from otel_train.diagnose.blame import Hang
 
-LINES = 12
+LINES = 8
 MOST_GROUPS = 4
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from otel_train import schema
 from otel_train.metrics.summary import DatasetNames, Stats
-from otel_train.record.values import arrived, shortened
+from otel_train.record.values import arrived
 from otel_train.runtime.guard import warn_once
+from otel_train.text import storable
 
 MAX_NUMBERS = 128
 MAX_NAME = 200
@@ -56,7 +57,8 @@ class Batch:
 
     def hashed_keys(self) -> bytes:
         return b"".join(
-            hashlib.blake2b(str(key).encode(), digest_size=8).digest() for key in self.keys
+            hashlib.blake2b(str(key).encode(errors="backslashreplace"), digest_size=8).digest()
+            for key in self.keys
         )
 
 
@@ -95,12 +97,12 @@ class Reader:
             elif name == "samples":
                 batch.samples, _ = _count(name, value)
             elif name == "dataset":
-                names = (shortened(str(each), MAX_NAME).strip() for each in _listed(value))
+                names = (storable(str(each), MAX_NAME).strip() for each in _listed(value))
                 batch.datasets = [self._datasets.admit(each or "default") for each in names]
             elif name == "keys":
                 batch.keys = _listed(value)
             elif (numbers := _numbers(name, value)) and self._admits(name):
-                batch.numbers[shortened(name, MAX_NAME)] = sum(numbers) / len(numbers)
+                batch.numbers[storable(name, MAX_NAME)] = sum(numbers) / len(numbers)
         if batch.samples is None and batch.lengths:
             batch.samples = len(batch.lengths)
         return batch

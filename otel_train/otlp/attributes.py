@@ -6,7 +6,8 @@ from typing import Any
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from otel_train.record.values import arrived, shortened
+from otel_train.record.values import arrived
+from otel_train.text import storable
 
 _MAX_KEY = 256
 _INT64 = 1 << 63
@@ -16,7 +17,7 @@ def fill(attributes: Any, values: Mapping[str, Any]) -> None:
     """Add `values` to a message's attributes. Unknown ones, which are None, are left out."""
     for key, given in values.items():
         if (value := arrived(given)) is not None:
-            _set(attributes.add(key=shortened(key, _MAX_KEY)).value, value)
+            _set(attributes.add(key=storable(key, _MAX_KEY)).value, value)
 
 
 def as_dict(attributes: Iterable[KeyValue]) -> dict[str, Any]:
@@ -32,12 +33,14 @@ def make_safe(attributes: Iterable[KeyValue], max_text: int) -> None:
 def _make_safe(target: AnyValue, max_text: int) -> None:
     kind = target.WhichOneof("value")
     if kind == "string_value":
-        target.string_value = shortened(target.string_value, max_text)
+        target.string_value = storable(target.string_value, max_text)
     elif kind == "double_value":
         _set(target, target.double_value)
     elif kind == "array_value":
         for item in target.array_value.values:
             _make_safe(item, max_text)
+    elif kind == "kvlist_value":
+        make_safe(target.kvlist_value.values, max_text)
 
 
 def _set(target: AnyValue, value: Any) -> None:
@@ -59,7 +62,7 @@ def _set(target: AnyValue, value: Any) -> None:
         for item in value:
             _set(target.array_value.values.add(), item)
     else:
-        target.string_value = shortened(str(value))
+        target.string_value = storable(str(value))
 
 
 def _get(value: AnyValue) -> Any:

@@ -24,8 +24,8 @@ from otel_train.record.records import (
     Validation,
     ValidationPart,
 )
-from otel_train.record.values import shortened
 from otel_train.settings import Settings
+from otel_train.text import storable
 
 MAX_COLLECTIVES = 8
 MAX_STACK_TEXT = 32 << 10
@@ -280,7 +280,7 @@ def _describe_failure(failure: Failure, span: Span) -> None:
     if failure.is_error:
         kind = f"{failure.exception_type}: " if failure.exception_type else ""
         span.status.code = Status.STATUS_CODE_ERROR
-        span.status.message = shortened(kind + failure.message, 512)
+        span.status.message = storable(kind + failure.message, 512)
     if failure.exception_type:
         event = span.events.add(name="exception", time_unix_nano=span.end_time_unix_nano)
         details = {"exception.type": failure.exception_type, "exception.message": failure.message}
@@ -289,4 +289,4 @@ def _describe_failure(failure: Failure, span: Span) -> None:
 
 
 def _add_text(target: Any, key: str, text: str) -> None:
-    target.add(key=key).value.string_value = shortened(text, MAX_STACK_TEXT)
+    target.add(key=key).value.string_value = storable(text, MAX_STACK_TEXT)

@@ -19,9 +19,9 @@ from otel_train.journal.writer import BUFFER_BYTES
 from otel_train.otlp import attributes
 from otel_train.otlp.encoder import MAX_STACK_TEXT
 from otel_train.otlp.trace_ids import span_context
-from otel_train.record.values import shortened
 from otel_train.runtime.background import Background, Backlog, Deadline
 from otel_train.runtime.guard import contain, contained, warn_once
+from otel_train.text import storable
 
 MAX_WAITING = 20_000
 _MAX_SPAN_BYTES = 1 << 20
@@ -141,9 +141,11 @@ def _call(exporter: SpanExporter, method: str, *args: Any) -> None:
 def _limit(span: Span, rank: int) -> None:
     if all(attribute.key != schema.RANK for attribute in span.attributes):
         attributes.fill(span.attributes, {schema.RANK: rank})
-    span.name = shortened(span.name, 256)
+    span.name = storable(span.name, 256)
     if span.status.message:
-        span.status.message = shortened(span.status.message)
+        span.status.message = storable(span.status.message)
+    for event in span.events:
+        event.name = storable(event.name, 256)
     holders: list[Any] = [span, *span.events, *span.links]
     for holder in holders:
         attributes.make_safe(holder.attributes, MAX_STACK_TEXT)

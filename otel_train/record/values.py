@@ -9,11 +9,11 @@ from typing import Any
 
 from otel_train.runtime.guard import warn_once
 from otel_train.sensors.cuda import Mark
+from otel_train.text import MAX_TEXT, storable
 
 MAX_KEYS = 128
 MAX_ATTRIBUTE_ITEMS = 128
 MAX_LOGGED_ITEMS = 1 << 20
-MAX_TEXT = 4096
 
 Fetch = Callable[[Any], Mark | None]
 """Starts the copy of a device's tensor to the host; None if that cannot be done."""
@@ -74,15 +74,9 @@ def count_packed_tokens(batch: Any, depth: int = 3) -> int | None:
     return int(shape[0]) if len(shape) == 1 else None
 
 
-def shortened(text: str, limit: int = MAX_TEXT) -> str:
-    """Return `text`, visibly cut in the middle if it is over the limit."""
-    if not text.isascii():
-        # File names can hold lone surrogates, which protobuf refuses.
-        text = text.encode(errors="backslashreplace").decode()
-    if len(text) <= limit:
-        return text
-    half = limit // 2 - 20
-    return f"{text[:half]}[{len(text) - 2 * half:,} characters cut]{text[-half:]}"
+def _bounded(text: str) -> str:
+    """Short text stays whole until it is stored: it may be a path to measure, or a sample's key."""
+    return text if len(text) <= MAX_TEXT else storable(text)
 
 
 def _copy(value: Any, max_items: int, fetch: Fetch) -> Any:
@@ -92,15 +86,15 @@ def _copy(value: Any, max_items: int, fetch: Fetch) -> Any:
         items = [_copy(item, 0, fetch) for item in value]
         return None if any(item is None or type(item) is list for item in items) else items
     if isinstance(value, str):
-        return shortened(str.__str__(value))
+        return _bounded(str.__str__(value))
     if isinstance(value, bool):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, os.PathLike):
-        return shortened(os.fsdecode(value))
+        return _bounded(os.fsdecode(value))
     if isinstance(value, bytes):
-        return shortened(value.decode(errors="backslashreplace"))
+        return _bounded(value.decode(errors="backslashreplace"))
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.Tensor):
         return copy_tensor(value, max_items, fetch)

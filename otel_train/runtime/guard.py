@@ -12,8 +12,22 @@ from itertools import pairwise
 from types import FrameType
 
 from otel_train import schema
+from otel_train.text import storable
+
+_LONGEST_MESSAGE = 1 << 20
+
+
+def _without_credentials(record: logging.LogRecord) -> bool:
+    """Our messages quote the user's exceptions, paths and names."""
+    text = record.getMessage()
+    if record.exc_info:
+        text += "\n" + "".join(traceback.format_exception(*record.exc_info)).rstrip()
+    record.msg, record.args, record.exc_info = storable(text, _LONGEST_MESSAGE), None, None
+    return True
+
 
 logger = logging.getLogger(schema.SCOPE)
+logger.addFilter(_without_credentials)
 
 MAX_WARNINGS = 200
 """Causes can come from users' data, so their number needs a bound."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from opentelemetry.trace import SpanContext
 
-from otel_train import origin, schema
+from otel_train import origin, schema, text
 from otel_train.cluster import pools, store
 from otel_train.cluster.identity import Identity
 from otel_train.cluster.membership import Membership
@@ -40,6 +40,7 @@ _ordinals = itertools.count()
 
 class Session:
     def __init__(self, settings: Settings) -> None:
+        text.remember_secrets()
         self.settings = settings
         self.first_step = settings.first_step
         self.between_iterations: Callable[[], None] | None = None

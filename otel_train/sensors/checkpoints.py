@@ -1,7 +1,6 @@
 """The size of a checkpoint on disk. Folders are read in the background, as a disk may be slow."""
 
 import os
-import re
 import stat
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +14,6 @@ GLANCE_S = 0.05
 """The training thread's wait for a folder, which the script may rename or delete next."""
 PATIENCE_S = 1.0
 """After this long the span goes without its size, as all later spans wait behind it."""
-
-_URL_SECRETS = re.compile(r"(?<=://)[^/:]*:[^/]*@|\?.*")
 
 Sizes = dict[str, int]
 
@@ -74,13 +71,11 @@ def is_ready(name: str, attributes: dict[str, Any]) -> bool:
 
 
 def measure(name: str, attributes: dict[str, Any], tell: Callable[[int], None]) -> None:
-    """Put the size into a span's attributes, and take secrets out of its path.
+    """Put the size into a span's attributes.
 
     `tell` gets the size of what was saved, if need be later and in another thread.
     """
     path, size = str(attributes[schema.CHECKPOINT_PATH]), attributes.get(schema.CHECKPOINT_BYTES)
-    if "://" in path:
-        attributes[schema.CHECKPOINT_PATH] = _URL_SECRETS.sub("", path)
     if size is None and is_ready(name, attributes):
         (size := Size()).add_later(path)
     saved = name != schema.CHECKPOINT_LOAD

@@ -86,6 +86,7 @@ def stack_of(pid: int) -> str:
 
 
 def formatted(frames: list[tuple[str, int, str]]) -> str:
-    """Take file, line and function, the outermost first."""
-    theirs = [(*frame, None) for frame in frames if not is_our_file(frame[0])]
+    """Take file, line and function, the outermost first. The source is left out, as it may hold
+    a credential."""
+    theirs = [(*frame, "") for frame in frames if not is_our_file(frame[0])]
     return "".join(traceback.format_list(theirs))

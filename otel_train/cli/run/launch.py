@@ -82,11 +82,9 @@ def note_exit(pid: int, status: int | None) -> None:
     from otel_train.otlp.stops import append_sigterm
 
     _stopped.add(pid)
-    for journal in [each.journal for each in _noted(Path(os.environ[_RUNS])) if each.pid == pid][
-        -1:
-    ]:
+    if runs := [each for each in _noted(Path(os.environ[_RUNS])) if each.pid == pid]:
         with contextlib.suppress(OSError):
-            append_sigterm(journal)
+            append_sigterm(runs[-1].journal)
 
 
 def _noted(runs: Path) -> list[_NotedRun]:
