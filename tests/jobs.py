@@ -97,12 +97,13 @@ def recorded(folder="otel_runs"):
     return Captured().load(Path(folder))
 
 
-def script(text, *args, launcher=(), env=None, name="script.py", timeout_s=120):
+def script(text, *args, launcher=(), env=None, name="script.py", folder=".", timeout_s=120):
     """Run `text` in a new interpreter, for what only a real start and exit can show."""
-    Path(name).write_text(textwrap.dedent(text))
+    Path(folder, name).write_text(textwrap.dedent(text))
     return subprocess.run(
         [sys.executable, *launcher, name, *args],
         env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=timeout_s,
