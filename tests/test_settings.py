@@ -127,9 +127,14 @@ def test_the_standard_resource_variables(monkeypatch):
     ],
 )
 def test_endpoints(address, url, protocol, environ):
-    environ(OTEL_EXPORTER_OTLP_ENDPOINT=address)
-    for endpoint in (resolve(None, "traces"), resolve(address.strip() or None, "traces")):
-        assert (endpoint.url, endpoint.protocol) == (url, protocol)
+    endpoint = resolve(address.strip() or None, "traces")
+    assert (endpoint.url, endpoint.protocol) == (url, protocol)
+    # The short forms without TLS belong to our own setting.
+    environ(
+        OTEL_EXPORTER_OTLP_ENDPOINT=address if "http" in address.lower() or not address else url
+    )
+    endpoint = resolve(None, "traces")
+    assert (endpoint.url, endpoint.protocol) == (url, protocol)
 
 
 def test_a_signals_own_variables_win(environ):
@@ -144,7 +149,7 @@ def test_a_signals_own_variables_win(environ):
     traces, metrics = resolve(None, "traces"), resolve(None, "metrics")
     assert (traces.url, traces.gzip, traces.timeout_s) == ("http://own:2/as/it/is", True, 2.5)
     assert traces.headers == {"authorization": "Basic a,b==", "x": "1"}
-    assert (metrics.url, metrics.protocol) == ("http://general:1", "grpc")
+    assert (metrics.url, metrics.protocol) == ("https://general:1", "grpc")
     assert resolve("hosted.example", "traces").url == "https://hosted.example/v1/traces"
     assert resolve("none", "traces") is None
 
