@@ -29,11 +29,17 @@ def eventually(condition, timeout_s=30):
 
 
 class Receiver:
-    """`answer(body)` may sleep, and returns None to accept, or `(status, headers, body)`."""
+    """`answer(body)` may sleep, and returns None to accept, or `(status, headers, body)`.
+    `answer_metrics` does the same for metrics.
+
+    Over HTTP, an answer's body may be an iterator of bytes, which are sent as they come. With a
+    status of None they are the whole answer. Over gRPC, the header `Content-Encoding` packs it.
+    """
 
     def __init__(self, protocol="http", port=0, answer=None, tls=None, host="127.0.0.1"):
         self.host = host
         self.answer = answer or (lambda body: None)
+        self.answer_metrics = lambda body: None
         self.requests, self.metrics, self.calls = [], [], []
         self.closing = threading.Event()
         self.port = (self._serve_grpc if protocol == "grpc" else self._serve_http)(port, tls)
@@ -53,13 +59,13 @@ class Receiver:
         if "metrics" in path.lower():
             if "json" not in headers.get("content-type", ""):
                 self.metrics.append(ExportMetricsServiceRequest.FromString(body))
-            return None
+            return self.answer_metrics(body)
         self.calls.append({"path": path, "headers": headers, "time": time.monotonic()})
         reply = self.answer(body)
         if reply is None or reply[0] == 200:
             as_json = "json" in headers.get("content-type", "")
             parse = otlp_json.loads if as_json else ExportTraceServiceRequest.FromString
-            self.requests.append(parse(body))
+            self.requests.append(parse(body.decode() if as_json else body))
         return reply
 
     def _serve_http(self, port, tls):
@@ -72,11 +78,17 @@ class Receiver:
                 if headers.get("content-encoding") == "gzip":
                     body = gzip.decompress(body)
                 status, extra, reply = receiver._take(self.path, headers, body) or (200, {}, b"")
-                self.send_response(status)
-                for name, value in {**extra, "Content-Length": len(reply)}.items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(reply)
+                if isinstance(reply, bytes):
+                    extra, reply = {**extra, "Content-Length": len(reply)}, [reply]
+                if status is not None:
+                    self.send_response(status)
+                    for name, value in extra.items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                for piece in reply:
+                    if receiver.closing.is_set():
+                        break
+                    self.wfile.write(piece)
 
             def log_message(self, *args):
                 pass
@@ -98,6 +110,8 @@ class Receiver:
                 if reply and reply[0] != 200:
                     context.set_trailing_metadata(tuple(reply[1].items()))
                     context.abort(grpc.StatusCode[reply[0]], "scripted")
+                if reply and "Content-Encoding" in reply[1]:
+                    context.set_compression(grpc.Compression.Gzip)
                 return reply[2] if reply else b""
 
             methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}

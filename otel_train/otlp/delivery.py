@@ -39,7 +39,7 @@ class Delivery:
                 self.reason = outcome.reason
             elif outcome.rejected:
                 self.rejected += min(outcome.rejected, part.count)
-                self.reason = "partial success"
+                self.reason = outcome.reason
         return None
 
 

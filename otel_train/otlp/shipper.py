@@ -18,13 +18,12 @@ class Shipper:
     def __init__(self, endpoint: Endpoint, writer: Writer) -> None:
         self.endpoint = endpoint
         self.receipts: Receipts | None = None
-        self.problem: str | None = None
-        """Why the last attempt failed; None if it did not."""
         self.failing_since: float | None = None
         self.refused = 0
         self.missed = 0
         """Spans that were neither in memory nor in the journal when their turn came."""
         self._writer = writer
+        self._failure: transport.Outcome | None = None
         self._transport = transport.connect(endpoint)
         self._recent: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._upcoming: Frame | None = None
@@ -40,6 +39,12 @@ class Shipper:
     def backlog(self) -> int:
         return self._end - self._done
 
+    @property
+    def problem(self) -> str | None:
+        """Why the last attempt failed, in words for the user; None if it did not."""
+        failure = self._failure
+        return failure.reason if failure else None
+
     def put(self, frame: Frame) -> None:
         if frame.count:
             self._recent.put(frame)
@@ -53,7 +58,7 @@ class Shipper:
             self._retry_at = self._forbidden_until
             if not self._thread.run(deadline) or self._done >= end:
                 break
-            unreachable = self.problem in ("no connection", "gRPC UNAVAILABLE", "TLS failed")
+            unreachable = (failure := self._failure) is not None and failure.unreachable
             if unreachable or self._forbidden_until - time.monotonic() > deadline.left_s:
                 break
             time.sleep(min(0.1, deadline.left_s))
@@ -83,12 +88,12 @@ class Shipper:
                 self._finish(self._delivery)
             else:
                 now, delay_s = time.monotonic(), self._backoff.next_s(failure)
-                self.problem, self.failing_since = failure.reason, self.failing_since or now
+                self._failure, self.failing_since = failure, self.failing_since or now
                 self._retry_at = now + delay_s
                 self._forbidden_until = self._retry_at if failure.retry_after_s else 0.0
 
     def _finish(self, delivery: Delivery) -> None:
-        self.problem = self.failing_since = self._delivery = None
+        self._failure = self.failing_since = self._delivery = None
         self._backoff.reset()
         if delivery.reason:
             self.refused += delivery.refused + delivery.rejected

@@ -20,7 +20,6 @@ from otel_train.settings import Settings
 from otel_train.testing import capture
 
 COLLECTOR_TIMEOUT_S = 5.0
-_ABSENT = ("no connection", "no answer", "gRPC UNAVAILABLE", "gRPC DEADLINE_EXCEEDED")
 
 
 def hooks() -> Result:
@@ -79,8 +78,8 @@ def collector(settings: Settings) -> Result:
         outcome = connection.send(request.SerializeToString())
     finally:
         connection.close()
-    if outcome.reason in _ABSENT:
-        return Result(Grade.REMARK, f"{outcome.reason} at {target}, so spans stay in the folder")
+    if outcome.fault in (transport.Fault.NO_CONNECTION, transport.Fault.TIMEOUT):
+        return Result(Grade.REMARK, f"{target} ({outcome.reason}), so spans stay in the folder")
     accepted = outcome.verdict is transport.Verdict.ACCEPTED
     return judged(accepted, f"{target} " + ("takes spans" if accepted else f"({outcome.reason})"))
 

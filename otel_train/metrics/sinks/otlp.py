@@ -1,4 +1,7 @@
-"""Sends one rank's running totals as OTLP metrics. They are cumulative, so none is retried."""
+"""Sends one rank's running totals as OTLP metrics.
+
+The totals are cumulative, so a retry sends the newest ones, and nothing has to be kept for it.
+"""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,9 +13,13 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_C
 from otel_train import schema
 from otel_train.metrics.totals import BUCKETS_S, Totals
 from otel_train.otlp import attributes, endpoint, transport
+from otel_train.otlp.delivery import Backoff
 from otel_train.runtime.background import Background, Deadline
+from otel_train.runtime.guard import warn_once
 
 _MOST_CULPRITS = 8
+_PATIENCE_S = 60.0
+_RETRIES_AT_CLOSE = 2
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
     schema.METRIC_HIDDEN_WAITS: "{state}",
@@ -52,19 +59,65 @@ class OtlpSink(Background):
         self, target: endpoint.Endpoint, totals: Totals, health: Callable[[], Mapping[str, float]]
     ) -> None:
         self._totals, self._health = totals, health
-        self._transport = transport.connect(target)
+        self._target, self._transport = target, transport.connect(target)
         self._start_ns = time.time_ns()
-        period_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
-        super().__init__("otlp-metrics", self._send, period_s)
+        self._interval_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
+        self._backoff = Backoff()
+        self._failure: transport.Outcome | None = None
+        """The last outcome, if it calls for a retry."""
+        self._failing_since: float | None = None
+        self._forbidden_until = 0.0
+        super().__init__("otlp-metrics", self._send, self._interval_s)
 
     def close(self, deadline: Deadline) -> None:
-        self.run(deadline)
+        for attempt in range(1 + _RETRIES_AT_CLOSE):
+            wait_s = max(self._forbidden_until - time.monotonic(), 0.1 if attempt else 0.0)
+            if wait_s > deadline.left_s:
+                break
+            time.sleep(wait_s)
+            self.run(deadline)
+            if (failure := self._failure) is None or failure.fault is not None:
+                break
+        self._warn_of_failure()
         self._transport.close()
         self.stop()
 
     def _send(self) -> None:
-        if schema.RUN_ID in self._totals.resource.attributes:
-            self._transport.send(self._request().SerializeToString())
+        if schema.RUN_ID not in self._totals.resource.attributes:
+            return
+        if (wait_s := self._forbidden_until - time.monotonic()) > 0:
+            self.period_s = wait_s
+            return
+        outcome = self._transport.send(self._request().SerializeToString())
+        if outcome.verdict is transport.Verdict.RETRY:
+            self._plan_retry(outcome)
+            return
+        self._failure = self._failing_since = None
+        self._backoff.reset()
+        self.period_s = self._interval_s
+        if outcome.rejected or outcome.verdict is not transport.Verdict.ACCEPTED:
+            self._warn("metrics refused", f"refuses metrics ({outcome.reason})")
+
+    def _plan_retry(self, failure: transport.Outcome) -> None:
+        now, delay_s = time.monotonic(), self._backoff.next_s(failure)
+        self._failure, self._failing_since = failure, self._failing_since or now
+        self._forbidden_until = now + delay_s if failure.retry_after_s else 0.0
+        # Many jobs have no collector, and should not pay for extra attempts.
+        self.period_s = delay_s if failure.fault is None else self._interval_s
+        if now - self._failing_since > _PATIENCE_S:
+            self._warn_of_failure()
+
+    def _warn_of_failure(self) -> None:
+        if (failure := self._failure) is None:
+            return
+        # For a collector that is just absent, the warning about the spans is enough.
+        if failure.fault in (None, transport.Fault.TLS) or self._target.advice:
+            self._warn("metrics failed", f"has not taken the latest metrics ({failure.reason})")
+
+    def _warn(self, cause: str, problem: str) -> None:
+        # Every rank gets the same answer, so one for each host says it.
+        if not self._totals.resource.attributes.get(schema.LOCAL_RANK):
+            warn_once(cause, f"{self._target} {problem}")
 
     def _request(self) -> ExportMetricsServiceRequest:
         resource, totals = self._totals.resource.current(), self._totals
