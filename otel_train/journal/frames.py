@@ -6,20 +6,27 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import zstandard
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_train.journal.limits import Expansion, ExpansionCheck
+
 VERSION = 2
 MAX_BYTES = 64 << 20
 """No frame is near this size, so a header that claims more is damaged."""
+EXPANSION = Expansion(packed_bytes=16 << 10, most_bytes=MAX_BYTES, most_values=2_000_000)
 
 _MAGIC = b"\x89OTJ"
 _CHECKSUM = struct.Struct("<4sI")
 _FIELDS = {1: struct.Struct("<QIQI"), 2: struct.Struct("<QIQII?")}
 _SCAN_BYTES = 1 << 16
 _SMALL_BYTES = 16 << 10
+_MOST_SEARCHED_BYTES = 1 << 30
+"""False headers can overlap, so that checking all of them would read a file over and over."""
+_NOT_CONTROL = bytes(range(0x20, 0x100))
 
 # Each frame repeats the resource so that it can be read alone; the dictionaries make that cheap.
 # They are part of the format: changing one byte needs a new VERSION.
@@ -81,12 +88,22 @@ def unpack(
     version: int = VERSION,
     *,
     heads: bool = False,
+    check: ExpansionCheck | None = None,
 ) -> Iterator[Frame]:
     """Yield every sound frame of `file`. With `heads`, a payload is only what the report needs.
 
     `on_damage` gets the size of each stretch that was passed over, and whether it ends the file.
+    With `check`, frames that expand too far raise Unreadable.
     """
-    return Unpacker(version).opened(packed_frames(file, on_damage, version), on_damage, heads=heads)
+    packed = packed_frames(file, on_damage, version)
+    return Unpacker(version).opened(packed, on_damage, heads=heads, check=check)
+
+
+def expansion_check(folder: Path) -> ExpansionCheck:
+    """Return the check for one reading of the journal in `folder`."""
+    return ExpansionCheck(
+        EXPANSION, f"{folder} is refused: its frames unpack to far more than real spans do."
+    )
 
 
 class Unpacker:
@@ -96,30 +113,56 @@ class Unpacker:
         self._decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARIES[version])
 
     def opened(
-        self, packed: Iterable[Frame], on_damage: Callable[[int, bool], None], *, heads: bool
+        self,
+        packed: Iterable[Frame],
+        on_damage: Callable[[int, bool], None],
+        *,
+        heads: bool,
+        check: ExpansionCheck | None,
     ) -> Iterator[Frame]:
         """Take frames from `packed_frames`, and yield them as `unpack` does."""
         held: list[Frame] = []
         for frame in packed:
             # After a gap, the frame that repeats the held ones may be among the lost.
             if held and frame.first != held[-1].end:
-                yield from (self._open(each, on_damage, heads) for each in held)
+                yield from (self._open(each, on_damage, heads, check) for each in held)
                 held.clear()
             if heads and frame.interim:
                 held.append(frame)
                 continue
             yield from (Frame(b"", each.first, each.count, each.dropped) for each in held)
             held.clear()
-            yield self._open(frame, on_damage, heads)
-        yield from (self._open(each, on_damage, heads) for each in held)
+            yield self._open(frame, on_damage, heads, check)
+        yield from (self._open(each, on_damage, heads, check) for each in held)
 
-    def _open(self, frame: Frame, on_damage: Callable[[int, bool], None], heads: bool) -> Frame:
+    def _open(
+        self,
+        frame: Frame,
+        on_damage: Callable[[int, bool], None],
+        heads: bool,
+        check: ExpansionCheck | None,
+    ) -> Frame:
         with contextlib.suppress(zstandard.ZstdError):
-            if zstandard.frame_content_size(frame.payload) <= MAX_BYTES:
+            if (size := zstandard.frame_content_size(frame.payload)) <= MAX_BYTES:
+                if check is not None:
+                    # Beforehand, as a body can fail after it has been unpacked.
+                    check.add(0, max(size, 0), 0)
                 end = frame.head if heads and frame.head else None
-                return Frame(self._decompressor.decompress(frame.payload)[:end], *frame[1:])
+                payload = self._decompressor.decompress(frame.payload)[:end]
+                if check is not None:
+                    check.add(len(frame.payload), 0, _count_values(payload))
+                return Frame(payload, *frame[1:])
         on_damage(len(frame.payload), False)
         return frame._replace(payload=b"", count=0)
+
+
+def _count_values(payload: bytes) -> int:
+    """Estimate the fields of a protobuf message without parsing it.
+
+    Each short field has a byte below 0x20 for its length, and text has few such bytes. Zeros in a
+    row belong to numbers, of which the table of steps is full.
+    """
+    return len(payload.translate(None, _NOT_CONTROL)) - 2 * payload.count(b"\0\0")
 
 
 def packed_frames(
@@ -130,6 +173,7 @@ def packed_frames(
     fields = _FIELDS[version]
     size, header_bytes = file.seek(0, os.SEEK_END), _CHECKSUM.size + fields.size
     offset = sound_until = file.seek(start)
+    searched_bytes = 0
     while offset + header_bytes <= size and len(header := file.read(header_bytes)) == header_bytes:
         magic, checksum = _CHECKSUM.unpack_from(header)
         first, count, dropped, length, *more = fields.unpack_from(header, _CHECKSUM.size)
@@ -141,6 +185,10 @@ def packed_frames(
                 offset = sound_until = offset + header_bytes + length
                 yield Frame(body, first, count, dropped, *more)
                 continue
+            searched_bytes += length
+        searched_bytes += _SCAN_BYTES
+        if searched_bytes > _MOST_SEARCHED_BYTES:
+            break
         offset = file.seek(_next_magic(file, offset + 1, size))
     if size > sound_until:
         on_damage(size - sound_until, True)

@@ -40,7 +40,7 @@ class Receipts:
         try:
             stored = json.loads(self._path.read_bytes())
             self._ranges = self._saved = [(int(first), int(end)) for first, end in stored]
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, OverflowError, RecursionError):
             self._ranges = []
 
     def save(self) -> None:

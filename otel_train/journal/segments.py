@@ -9,13 +9,10 @@ from typing import BinaryIO
 
 from otel_train.journal import frames
 from otel_train.journal.frames import Frame
+from otel_train.journal.limits import Unreadable as Unreadable
 
 _SEGMENT_NAME = re.compile(r"(\d+)\.v(\d+)\.journal")
 _SEGMENTS_PER_CAP = 16
-
-
-class Unreadable(Exception):
-    """A path holds no spans that we can read; the message says why."""
 
 
 @dataclass(slots=True)
@@ -84,9 +81,18 @@ def segments(folder: Path) -> list[tuple[int, int, Path]]:
 
 
 def read(
-    folder: Path, note: Callable[[str], None], start: int = 0, *, heads: bool = False
+    folder: Path,
+    note: Callable[[str], None],
+    start: int = 0,
+    *,
+    heads: bool = False,
+    own: bool = False,
 ) -> Iterator[Frame]:
-    """Yield the sound frames in `folder`, from the segment with span `start`, and `note` damage."""
+    """Yield the sound frames in `folder`, from the segment with span `start`, and `note` damage.
+
+    Raises Unreadable if they expand too far, unless the journal is this process's `own`.
+    """
+    check = None if own else frames.expansion_check(folder)
 
     def on_damage(size: int, at_end: bool) -> None:
         kind = "a torn or unfinished end" if at_end else "damage"
@@ -98,7 +104,7 @@ def read(
     for _, version, path in found:
         try:
             with path.open("rb") as file:
-                yield from frames.unpack(file, on_damage, version, heads=heads)
+                yield from frames.unpack(file, on_damage, version, heads=heads, check=check)
         except OSError as error:
             # A live run's cap may have removed it since it was listed.
             note(f"{folder.name}/{path.name} could not be read: {error.strerror}.")

@@ -22,6 +22,7 @@ class Tail:
         self.behind = True
         """Whether the last `read` stopped before the journal's end."""
         self._unpacker, self._note = unpacker, note
+        self._check = frames.expansion_check(folder)
         self._segment: Path | None = None
         self._first, self._offset = -1, 0
         """The number in that segment's name, and how far it has been read."""
@@ -30,7 +31,7 @@ class Tail:
     def read(self) -> list[Frame]:
         """Return the next frames up to the end of a batch, with only what the report needs.
 
-        Raises Unreadable for a newer format.
+        Raises Unreadable for a newer format, and for frames that expand too far.
         """
         packed = self._packed()
         # A segment that has grown is the last one, or the next call will find out.
@@ -42,7 +43,7 @@ class Tail:
             (self._first, self._segment), self._offset = self._later.pop(0), 0
             packed = self._packed()
         self.behind = bool(packed) and (not packed[-1].interim or bool(self._later))
-        opened = self._unpacker.opened(packed, self._on_damage, heads=True)
+        opened = self._unpacker.opened(packed, self._on_damage, heads=True, check=self._check)
         return [frame for frame in opened if frame.payload]
 
     def changed_s(self) -> float:

@@ -42,7 +42,7 @@ class Growth:
             with contextlib.suppress(OSError), path.open("rb") as file:
                 # A file that has shrunk is a new one: the Collector has moved the old one aside.
                 file.seek(self._sizes[path] if self._sizes[path] <= _stat(path)[0] else 0)
-                while (line := file.readline()).endswith(b"\n"):
+                while (line := file.readline(otlp_json.MAX_CHARACTERS)).endswith(b"\n"):
                     self._sizes[path] = file.tell()
                     self._take(line)
         return self._writers

@@ -8,6 +8,27 @@ from typing import Any
 from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+MAX_CHARACTERS = 128 << 20
+MAX_VALUES = 8_000_000
+"""Both are limits of one request. The largest that a Collector takes, of 20 MiB as protobuf, has
+about 60 MB and 3 million values as JSON."""
+
+_MANY_OBJECTS = 1000
+_LEAST_OBJECT_CHARACTERS = 8
+
+
+def count_values(text: str) -> int:
+    """Estimate the values in JSON without parsing it. The estimate is never too low."""
+    return sum(map(text.count, "{[,"))
+
+
+def check_cost(text: str) -> None:
+    """Raise ValueError for a request that would take too much time or memory to parse."""
+    if len(text) > MAX_VALUES and count_values(text) > MAX_VALUES:
+        raise ValueError(f"it has over {MAX_VALUES:,} values")
+    if text.count("{") > max(_MANY_OBJECTS, len(text) / _LEAST_OBJECT_CHARACTERS):
+        raise ValueError("it is mostly empty objects")
+
 
 def dumps(request: ExportTraceServiceRequest) -> str:
     """Return `request` as one line."""
@@ -18,6 +39,7 @@ def dumps(request: ExportTraceServiceRequest) -> str:
 
 def loads(line: str) -> ExportTraceServiceRequest:
     """Parse one request, or raise ValueError."""
+    check_cost(line)
     try:
         # Python writes a bare NaN, where protobuf wants the word in quotes.
         return from_document(json.loads(line, parse_constant=str))

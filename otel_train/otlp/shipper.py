@@ -119,6 +119,6 @@ class Shipper:
             return None
         frame = next((f for f in self._stored if f.count and f.first >= self._done), None)
         if frame is None:
-            self._stored = segments.read(folder, lambda note: None, self._done)
+            self._stored = segments.read(folder, lambda note: None, self._done, own=True)
             frame = next((f for f in self._stored if f.count and f.first >= self._done), None)
         return frame
