@@ -19,7 +19,16 @@ class OfflineRun:
         self.config = {}
         for record in records:
             self.config |= _items(record.config.update)
-        self.finished = any(record.HasField("exit") for record in records)
+        exits = [record.exit for record in records if record.HasField("exit")]
+        self.finished = bool(exits)
+        self.exit_code = exits[0].exit_code if exits else None
+
+    def values(self, key):
+        return [row[key] for row in self.having(key)]
+
+    def axes(self, key):
+        """The x-axis in each definition of the key, in order; "" is wandb's step."""
+        return [metric.step_metric for metric in self.metrics if metric.name == key]
 
     def having(self, key):
         return [row for row in self.rows if key in row]

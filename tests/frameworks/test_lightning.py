@@ -81,3 +81,31 @@ def test_validate_alone_and_test_not_at_all(lit):
         trainer.validate(module, language.batches(2), verbose=False)
         trainer.test(module, language.batches(2), verbose=False)
     assert captured.tree() == [VALIDATION]
+
+
+def test_the_loggers_own_wandb_charts_are_as_untraced(lit):
+    import wandb
+    from lightning.pytorch.loggers import WandbLogger
+
+    from tests.wandb_files import offline_runs
+
+    class Logging(lit.Module):
+        def validation_step(self, batch, index):
+            self.log("val/loss", 100.0 + self.current_epoch, batch_size=1)
+            return super().validation_step(batch, index)
+
+    for callbacks in ([], [TelemetryCallback(log_every=2)]):
+        with capture(wandb="auto"):
+            options = {"logger": WandbLogger(), "max_epochs": 2, "enable_checkpointing": False}
+            fitting = lit.trainer(callbacks, **options)
+            fitting.fit(Logging(), trainers.batches(4), trainers.batches(2))
+            wandb.finish()
+    wandb.teardown()
+    plain, traced = offline_runs()
+    for run in (plain, traced):
+        rows = run.having("val/loss")
+        points = [(row["_step"], row["trainer/global_step"], row["val/loss"]) for row in rows]
+        assert points == [(0, 3, 100), (1, 7, 101)]
+    assert traced.axes("val/loss") == plain.axes("val/loss")
+    assert [row["iteration"] for row in traced.having("profiler/val/loss")] == [4, 8]
+    assert traced.axes("profiler/val/loss") == ["iteration"]

@@ -9,6 +9,7 @@ import atexit
 import json
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -16,100 +17,133 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from otel_train import schema
 from otel_train.metrics.rows import X_AXIS, Row
-from otel_train.metrics.sinks import wandb_charts
+from otel_train.metrics.sinks import wandb_charts, wandb_keys
+from otel_train.metrics.sinks.wandb_run import (
+    CONFIG_KEY,
+    PendingRow,
+    TrackedRun,
+    is_live,
+    live_run,
+    track,
+)
 from otel_train.metrics.totals import Totals
 from otel_train.otlp import endpoint
 from otel_train.runtime.guard import pass_on_if_users, warn_once
 
 MAX_QUEUED = 10_000
-_NAG_AT = 10
-_MAX_PAUSE = 64
-# Patterns only where the names are ours alone: a pattern would also move the user's own charts.
-_PATTERNS = ("profiler/", "data_stats_", "val/loss_per_dataset/")
+_LONG_BACKLOG = 10
+_INTERRUPTED = 255
+"""The exit code that wandb gives a run after Ctrl-C."""
 
 
 class WandbSink:
     def __init__(self, totals: Totals, before_finish: Callable[[], list[Row]]) -> None:
         """`before_finish` brings the rows up to date, and returns those of the open window."""
         self.only: frozenset[str] | None = None
-        """If set, the only keys to write."""
+        """If set, the only keys to write, by the names that they have in our files."""
         self._totals = totals
         self._drives = self._may_start = totals.settings.wandb is True
         self._before_finish: Callable[[], list[Row]] | None = before_finish
         self._rows: deque[Row] = deque(maxlen=MAX_QUEUED)
-        self._run: Any = None
+        self._tracked: TrackedRun | None = None
         self._own_run: Any = None
-        self._user_logs = False
-        self._configured = self._over = False
-        """Over: the run has finished or failed, and gets no more rows."""
-        self._defined: set[str] = set()
-        self._rider: tuple[int, int, set[str]] | None = None
-        """The step that our uncommitted row is on, its iteration and its keys."""
-        self._pause = self._skips = 0
+        self._over = False
+        """The run has finished or failed, and gets no more rows."""
+        self._configured: frozenset[str] | None = None
+        """The user's keys as they were when we last wrote the run's config."""
+        self._exit_code = 0
+        """Not 0 if an exception has ended the loop, and training has not gone on since."""
         self._pid = os.getpid()
 
     def put(self, row: Row) -> None:
         """Any thread may call this."""
-        if self._run is not None or self._may_start or _live_run() is not None:
+        if self._tracked is not None or self._may_start or live_run() is not None:
             self._rows.append(row)
-            self._skips = 0
 
     def pump(self) -> None:
-        """Follow the live run, and write what is safe now. Cheap when there is nothing to do."""
-        if self._skips:
-            self._skips -= 1
-        elif self._rows or self._may_start or _live_run() is not self._run:
+        """Write what is safe now. Call it after each iteration: it never waits for wandb's
+        service, and is cheap when there is nothing to do."""
+        self._exit_code = 0
+        if self._tracked is not None or self._may_start or live_run() is not None:
             self._safely(self._pump)
 
     def flush(self) -> None:
-        self._skips = 0
-        self.pump()
+        """Write what is safe now. At a loop's end, this also notes the exception that ends it."""
+        self._exit_code = _exit_code_of(sys.exc_info()[1]) or self._exit_code
+        self._safely(self._pump)
 
     def close(self, *, exiting: bool) -> None:
         """What is still queued in a run of the user's is written when that run finishes."""
         self._before_finish, self._may_start = None, False
         self.flush()
-        if self._own_run is not None and self._own_run is self._run and not self._over:
-            self._safely(self._own_run.finish)
+        if not threading.main_thread().is_alive():
+            self._at_exit()
+        elif self._in_own_run() and not self._over:
+            self._finish_own_run()
         elif exiting:
-            self._finishing(self._run)
+            self._finishing(self._tracked)
+
+    def _at_exit(self) -> None:
+        """Python tells exit handlers no exit status. wandb has hooks that learn it, so we leave
+        our run for wandb to finish unless we know of a failure."""
+        usable = not self._over
+        self._finishing(self._tracked)
+        if usable and self._exit_code and self._in_own_run():
+            self._finish_own_run()
+
+    def _in_own_run(self) -> bool:
+        ours = self._tracked is not None and self._tracked.run is self._own_run
+        return ours and os.getpid() == self._pid
+
+    def _finish_own_run(self) -> None:
+        # With an exit code of 0, wandb deletes the file that `resume="auto"` needs.
+        self._safely(lambda: self._own_run.finish(exit_code=self._exit_code))
 
     def _pump(self) -> None:
         if self._may_start:
             self._may_start = False
-            if _live_run() is None:
+            if live_run() is None:
                 import wandb
 
                 self._own_run = wandb.init(name=self._totals.settings.run_name)
-        if (run := _live_run()) is not self._run:
+        if (run := live_run()) is not (self._tracked and self._tracked.run):
             self._follow(run)
-        if run is None or self._over:
+        if (tracked := self._tracked) is None or self._over:
             self._rows.clear()
             return
-        if not self._configured and (run_id := self._totals.resource.attributes.get(schema.RUN_ID)):
-            self._configured = True
-            config = {"run_id": run_id, "traces": self._link(run_id)}
-            run.config.update({"otel_train": config}, allow_val_change=True)
-        if self._drives or _shared(run):
-            self._commit(run)
-        elif self._rows:
-            self._ride(run)
+        if tracked.error is not None:
+            raise tracked.error
+        if self._configured is not tracked.user_keys.contested:
+            self._configure(tracked)
+        if self._rows:
+            self._write(tracked)
+        if self._rows or tracked.needs_answer:
+            tracked.ask_in_background()
 
     def _follow(self, run: Any) -> None:
-        self._run, self._rider, self._user_logs = run, None, False
-        self._configured = self._over = False
-        self._defined.clear()
+        self._tracked, self._configured, self._over = None, None, False
         if run is None:
             return
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-        run._teardown_hooks.append(TeardownHook(lambda: self._finishing(run), TeardownStage.EARLY))
+        self._tracked = tracked = track(run)
+        hook = TeardownHook(lambda: self._finishing(tracked), TeardownStage.EARLY)
+        run._teardown_hooks.append(hook)
         # At exit wandb skips those hooks. Ours is registered after its handler, so runs before it.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
         url = None if run.offline else run.url
         self._totals.wandb_run = {"id": run.id, "name": run.name, "url": url}
         self._totals.resource.attributes |= {schema.WANDB_RUN_ID: run.id, schema.WANDB_RUN_URL: url}
+
+    def _configure(self, tracked: TrackedRun) -> None:
+        # A later launch takes a run with our config to hold a full list of the user's keys.
+        if tracked.writable and (run_id := self._totals.resource.attributes.get(schema.RUN_ID)):
+            self._configured = user_keys = tracked.user_keys.contested
+            config: dict[str, Any] = {"run_id": run_id, "traces": self._link(run_id)}
+            if user_keys:
+                config["user_keys"] = sorted(user_keys)
+            tracked.run.config.update({CONFIG_KEY: config}, allow_val_change=True)
 
     def _link(self, run_id: str) -> str:
         if template := self._totals.settings.trace_url:
@@ -120,76 +154,92 @@ class WandbSink:
         query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
         return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
 
-    def _at_exit(self) -> None:
-        self._finishing(self._run)
-
-    def _finishing(self, run: Any) -> None:
-        if run is not None and run is self._run and not self._over and os.getpid() == self._pid:
-            self._safely(lambda: self._finish(run))
-            self._over = True
-
-    def _finish(self, run: Any) -> None:
-        if self._before_finish is not None:
-            self._rows.extend(self._before_finish())
-        if not self._over and not getattr(run, "_is_finished", False):
-            self._pump()
-            resumable = run.settings.resume not in (None, False, "never")
-            if resumable and self._user_logs and len(self._rows) >= _NAG_AT:
-                # Each would take a step, and wandb would drop as many of a resumed job's rows.
-                warn_once("resume", f"{len(self._rows)} rows are only in metrics.jsonl, not wandb")
-                self._rows.clear()
-            self._commit(run)
-
-    def _ride(self, run: Any) -> None:
-        step, wrote = run.step, False
-        while self._rows:
-            row = self._rows[0]
-            if self._rider is None or self._rider[0] != step:
-                self._user_logs |= self._rider is not None
-                self._rider = (step, row.iteration, set())
-            _, iteration, keys = self._rider
-            if iteration != row.iteration or not keys.isdisjoint(row.values):
-                break
-            keys.update(row.values.keys() - {X_AXIS})
-            run.log(self._prepare(run, self._rows.popleft()), commit=False)
-            wrote = True
-        # Asking for the step is a round trip to wandb's service, so ask less and less often.
-        self._pause = 0 if wrote else min(2 * self._pause + 1, _MAX_PAUSE)
-        self._skips = self._pause if self._rows else 0
-        if len(self._rows) >= _NAG_AT:
+    def _write(self, tracked: TrackedRun) -> None:
+        if self._drives or tracked.shared:
+            while self._rows and tracked.writable:
+                self._commit(tracked)
+            return
+        if tracked.knows_keys:
+            self._ride(tracked)
+        if len(self._rows) >= _LONG_BACKLOG:
             warn_once(
                 "guest",
                 "metrics reach wandb only as often as you log to it, and the rest when the run "
                 "finishes. If you log nothing yourself, pass wandb=True to see them live.",
             )
 
-    def _commit(self, run: Any) -> None:
-        if not self._rows:
-            return
-        if _shared(run):
-            while self._rows:
-                run.log(self._prepare(run, self._rows.popleft()))
-            return
-        step = run.step
-        if self._rider is not None and self._rider[0] == step:
-            step += 1
-        while self._rows:
-            row = self._rows.popleft()
-            step = max(step, row.iteration) if self._drives else step
-            run.log(self._prepare(run, row), step=step, commit=True)
-            step += 1
+    def _finishing(self, tracked: TrackedRun | None) -> None:
+        ours = tracked is self._tracked and os.getpid() == self._pid
+        if tracked is not None and ours and not self._over:
+            self._safely(lambda: self._write_the_rest(tracked))
+            self._over = True
 
-    def _prepare(self, run: Any, row: Row) -> dict[str, Any]:
+    def _write_the_rest(self, tracked: TrackedRun) -> None:
+        if self._before_finish is not None:
+            self._rows.extend(self._before_finish())
+        if self._over or not is_live(tracked.run):
+            return
+        tracked.ask_now()
+        self._configure(tracked)
+        if not (self._drives or tracked.shared):
+            if self._would_take_users_steps(tracked):
+                self._ride_with_the_newest(tracked)
+                return
+            self._ride(tracked)
+            if self._rows and tracked.pending is not None:
+                tracked.log({}, commit=True)
+        while self._rows:
+            self._commit(tracked)
+
+    def _would_take_users_steps(self, tracked: TrackedRun) -> bool:
+        """Each row that we commit takes a step, and wandb drops a resumed job's row for that step.
+        We allow that only for a few rows, where the user logs often and has not set `resume`."""
+        if not tracked.user_sets_steps:
+            return False
+        resumable = tracked.run.settings.resume not in (None, False, "never")
+        logs_rarely = tracked.user_logs < tracked.written + len(self._rows)
+        return resumable or logs_rarely or len(self._rows) >= _LONG_BACKLOG
+
+    def _ride_with_the_newest(self, tracked: TrackedRun) -> None:
+        queued = list(self._rows)
+        while self._rows and self._rows[0].iteration != queued[-1].iteration:
+            self._rows.popleft()
+        written = tracked.written
+        self._ride(tracked)
+        self._rows.clear()
+        if left := len(queued) - (tracked.written - written):
+            warn_once(
+                "resume",
+                f"{left} of our rows are only in metrics.jsonl: in wandb they would take steps "
+                "that you may need after a resume",
+            )
+
+    def _ride(self, tracked: TrackedRun) -> None:
+        """Add rows to the uncommitted step for as long as none overwrites another."""
+        while self._rows and tracked.writable:
+            row = self._rows[0]
+            pending = tracked.pending = tracked.pending or PendingRow(row.iteration, set())
+            if pending.iteration != row.iteration or not pending.keys.isdisjoint(row.values):
+                return
+            pending.keys.update(row.values.keys() - {X_AXIS})
+            tracked.log(self._prepare(tracked, self._rows.popleft()), commit=False)
+
+    def _commit(self, tracked: TrackedRun) -> None:
+        row = self._rows.popleft()
+        # Without a step, wandb uses the run's current one, and so never drops the row.
+        ahead = self._drives and not tracked.shared and row.iteration > tracked.step
+        tracked.log(self._prepare(tracked, row), step=row.iteration if ahead else None, commit=True)
+
+    def _prepare(self, tracked: TrackedRun, row: Row) -> dict[str, Any]:
+        """Return the row as it goes to wandb, having put its keys on our x-axis."""
         values: dict[str, Any] = {**row.values, **wandb_charts.media(row, sys.modules["wandb"])}
         if self.only is not None:
             values = {k: v for k, v in values.items() if k in self.only or k == X_AXIS}
-        for key in row.values.keys() & values.keys():
-            name = next((f"{start}*" for start in _PATTERNS if key.startswith(start)), key)
-            if name not in self._defined:
-                self._defined.add(name)
-                axis = {} if name == X_AXIS else {"step_metric": X_AXIS, "step_sync": False}
-                run.define_metric(name, **axis)
-        return values
+        names = {key: key if self._drives else tracked.user_keys.guest_name(key) for key in values}
+        tracked.define(axis := names[X_AXIS], None)
+        for key in row.values.keys() & values.keys() - {X_AXIS}:
+            tracked.define(wandb_keys.pattern_of(key) if self._drives else names[key], axis)
+        return {names[key]: value for key, value in values.items()}
 
     def _safely(self, call: Callable[[], object]) -> None:
         try:
@@ -201,11 +251,9 @@ class WandbSink:
             warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")
 
 
-def _live_run() -> Any:
-    run = getattr(sys.modules.get("wandb"), "run", None)
-    return None if run is None or run.disabled or getattr(run, "_is_finished", False) else run
-
-
-def _shared(run: Any) -> bool:
-    """In shared mode wandb has no step to ask for, and none to get wrong."""
-    return bool(run.settings.mode == "shared")
+def _exit_code_of(error: BaseException | None) -> int:
+    if error is None or isinstance(error, StopIteration | GeneratorExit):
+        return 0
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
