@@ -5,6 +5,11 @@ x-service: &service
   restart: unless-stopped
   logging:
     driver: local
+  depends_on:
+    chown:
+      condition: service_completed_successfully
+    config:
+      condition: service_completed_successfully
 
 x-probe: &probe
   interval: 5s
@@ -23,6 +28,32 @@ services:
       - collector:/volumes/collector
       - jaeger:/volumes/jaeger
 
+  # No server runs as the user who owns the clone, so none could read one made under umask 077.
+  # Each gets a readable copy of its configuration, which every `docker compose up` renews.
+  config:
+    image: jaegertracing/jaeger:2.12.0
+    user: "0:0"
+    working_dir: /config
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        rm -rf copies/*/*
+        cp -R clone/* copies
+        chmod -R a+rX copies
+    network_mode: none
+    volumes:
+      - ./collector:/config/clone/collector:ro
+      - ./collector/prometheus:/config/clone/prometheus:ro
+      - ./collector/grafana/datasources:/config/clone/datasources:ro
+      - ./collector/grafana/dashboards:/config/clone/providers:ro
+      - ./dashboards/json:/config/clone/dashboards:ro
+      - config-collector:/config/copies/collector
+      - config-prometheus:/config/copies/prometheus
+      - config-datasources:/config/copies/datasources
+      - config-providers:/config/copies/providers
+      - config-dashboards:/config/copies/dashboards
+
   # This image holds one binary and no shell, so nothing in it can run a health check.
   collector:
     <<: *service
@@ -38,11 +69,8 @@ services:
       - ${OTLP_BIND:-127.0.0.1}:${OTLP_HTTP_PORT:-4318}:4318
       - 127.0.0.1:${COLLECTOR_HEALTH_PORT:-13133}:13133
     volumes:
-      - ./collector:/etc/otel-train:ro
+      - config-collector:/etc/otel-train:ro
       - collector:/data
-    depends_on:
-      chown:
-        condition: service_completed_successfully
 
   jaeger:
     <<: *service
@@ -55,14 +83,11 @@ services:
     ports:
       - ${UI_BIND:-127.0.0.1}:${JAEGER_PORT:-16686}:16686
     volumes:
-      - ./collector:/etc/otel-train:ro
+      - config-collector:/etc/otel-train:ro
       - jaeger:/data
     healthcheck:
       <<: *probe
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:16686/api/services"]
-    depends_on:
-      chown:
-        condition: service_completed_successfully
 
   prometheus:
     <<: *service
@@ -73,7 +98,7 @@ services:
     ports:
       - ${UI_BIND:-127.0.0.1}:${PROMETHEUS_PORT:-9090}:9090
     volumes:
-      - ./collector/prometheus:/etc/otel-train:ro
+      - config-prometheus:/etc/otel-train:ro
       - prometheus:/prometheus
     healthcheck:
       <<: *probe
@@ -81,6 +106,7 @@ services:
 
   grafana:
     <<: *service
+    # Up to 13.1, the Jaeger and Prometheus data sources are built in, and need no download.
     image: grafana/grafana:13.1.0
     environment:
       # Anyone who reaches the port may look. Editing takes a login as admin.
@@ -92,12 +118,14 @@ services:
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
       GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
     ports:
       - ${UI_BIND:-127.0.0.1}:${GRAFANA_PORT:-3000}:3000
     volumes:
-      - ./collector/grafana/datasources:/etc/grafana/provisioning/datasources:ro
-      - ./collector/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
-      - ./dashboards/json:/etc/grafana/dashboards:ro
+      - config-datasources:/etc/grafana/provisioning/datasources:ro
+      - config-providers:/etc/grafana/provisioning/dashboards:ro
+      - config-dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     healthcheck:
       <<: *probe
@@ -108,3 +136,8 @@ volumes:
   jaeger:
   prometheus:
   grafana:
+  config-collector:
+  config-prometheus:
+  config-datasources:
+  config-providers:
+  config-dashboards:
