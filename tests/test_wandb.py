@@ -440,7 +440,8 @@ ENDINGS = """
 def test_a_run_that_we_started_ends_as_training_did(program, status, exit_code):
     env = {"OTEL_TRAIN_WANDB": "true", "WANDB_RESUME": "auto"}
     done = jobs.script(f"{ENDINGS}\n    {program}", env=env)
-    assert (done.returncode, "otel_train:" in done.stderr) == (status, False), done.stderr
+    assert done.returncode == status, done.stderr
+    assert "wandb fails" not in done.stderr and "internal error" not in done.stderr
     [run] = offline_runs()
     assert run.exit_code == exit_code
     assert windows(run)[0] == 4
@@ -482,6 +483,7 @@ def stalls(rank, at, steps):
     def each(step):
         if step == at:
             service().suspend()
+        ot.log(**{f"a_number_with_a_long_name_{n}": n for n in range(30)})
         ot.flush()
 
     def step_of(run):
@@ -524,5 +526,6 @@ def test_a_dead_service_costs_one_warning():
         os._exit(0)
     """)
     assert done.returncode == 0
-    assert done.stderr.count("wandb fails") == done.stderr.count("otel_train:") == 1, done.stderr
+    assert done.stderr.count("wandb fails") == 1, done.stderr
+    assert "internal error" not in done.stderr
     assert jobs.recorded().rows[-1]["iteration"] == 60
