@@ -1,6 +1,7 @@
 """Whether the samples name a planted function, and what they and the host's readings cost."""
 
 import ctypes
+import itertools
 import multiprocessing
 import tempfile
 import threading
@@ -61,8 +62,9 @@ class Model(torch.nn.Module):
         return self.layers[4](x)
 
 
-def planted_function(planted) -> tuple[str, float, float]:
-    """Return the first place of the forward pass, its share of a step, and the step."""
+def planted_function(planted, batch_size: int) -> tuple[str, float, float, float]:
+    """Return the forward pass's first place; and the planted function's seconds in the report,
+    its true seconds, and those of a step."""
     torch.set_num_threads(1)
     model = Model(planted)
     optimizer = torch.optim.Adam(model.parameters())
@@ -70,7 +72,7 @@ def planted_function(planted) -> tuple[str, float, float]:
     def train(seconds: float) -> float:
         start, count = time.monotonic(), 0
         while time.monotonic() - start < seconds:
-            model(torch.ones(128, 512)).square().mean().backward()
+            model(torch.ones(batch_size, 512)).square().mean().backward()
             optimizer.step()
             count += 1
         return seconds / count
@@ -80,8 +82,9 @@ def planted_function(planted) -> tuple[str, float, float]:
         ot.instrument(endpoint="none", dir=folder)(train)(RUN_S)
         ot.shutdown()
         report = document(RunReport(read_run(Path(folder))))
-    first, step_s = report["code"]["forward"][0], sum(p["mean"] for p in report["phases"].values())
-    return first["function"], first["seconds_per_step"] / step_s, model.seconds / step_s
+    places, step_s = report["code"]["forward"], sum(p["mean"] for p in report["phases"].values())
+    found_s = sum(p["seconds_per_step"] for p in places if p["function"] == planted.__name__)
+    return places[0]["function"], found_s, model.seconds, step_s
 
 
 def cpu_s(*names: str) -> float:
@@ -148,10 +151,11 @@ def sent_bytes(folder: Path, start_ns: int, end_ns: int) -> int:
 
 def main() -> None:
     print(f"A function that takes a tenth of a step, in a run of {RUN_S} s")
-    for planted in (sleeps, computes, holds_the_gil):
-        name, share, true_share = in_new_process(planted_function, planted)
+    for planted, batch_size in itertools.product((sleeps, computes, holds_the_gil), (128, 2048)):
+        name, found_s, true_s, step_s = in_new_process(planted_function, planted, batch_size)
         met = verdict(name == planted.__name__, "it is the first place")
-        print(f"  it {planted.__name__}: {name}, {share:.1%} of a step for {true_share:.1%} {met}")
+        shares = f"{found_s / step_s:.1%} of a step for {true_s / step_s:.1%}"
+        print(f"  it {planted.__name__} for {true_s * 1e3:.1f} ms: {shares} {met}")
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         on, off = pool.map(long_run, (True, False))

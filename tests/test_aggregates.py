@@ -62,7 +62,8 @@ def job(rank, ranks_per_replica):
 def logged_rows():
     [run] = offline_runs()
     first, second = run.having("profiler/loss")
-    [validation] = run.having("val/loss")
+    [validation] = run.having("profiler/val/loss")
+    validation = {key.removeprefix("profiler/"): value for key, value in validation.items()}
     for stored, mirrored in zip(jobs.recorded().rows, (first, second, validation), strict=True):
         assert stored.items() <= mirrored.items()
     return first, second, validation

@@ -44,7 +44,7 @@ class Connection:
         self._asked_s = time.monotonic()
         try:
             yield
-            self._lost_s = 0.0 if self.store is not None else self._lost_s
+            self._lost_s = 0.0
         except RuntimeError:
             self.store = None
             self._plan_retry()
@@ -55,7 +55,9 @@ class Connection:
         """Connect again, if the connection is lost and the time for the next try has come."""
         if self._reconnect is None or self.retry_in_s != 0:
             return
-        if (store := self._reconnect()) is not None:
+        self._asked_s = time.monotonic()
+        store, self._asked_s = self._reconnect(), None
+        if store is not None:
             self._use(store)
             return
         self._plan_retry()

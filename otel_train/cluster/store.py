@@ -41,8 +41,7 @@ class StoreAddress:
         return dist.PrefixStore("otel_train", store)
 
     def reconnect(self, is_ours: Callable[[Any], bool] = lambda connection: True) -> Any:
-        """Open a connection to a store that may be gone, or return None. It blocks, but for less
-        than the exit waits: torch aborts if a thread comes out of the store while Python exits."""
+        """Open a connection to a store that may be gone, or return None. It blocks."""
         if self.shared is not None:
             return self.connect()
         try:

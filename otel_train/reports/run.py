@@ -59,7 +59,8 @@ def read_run(
             source.read(notes, heads=True), again, notes, source.name, run_id, growth, progress
         )
     except Unreadable as error:
-        if run_id is not None or any(map(Path.is_file, paths)) or (source and source.journals):
+        has_files = any(path.is_file() or path.is_fifo() for path in paths)
+        if run_id is not None or has_files or (source and source.journals):
             raise
         raise Unreadable(
             f"{str(error).rstrip('.')}. No steps were recorded there. If the job has run, check "
