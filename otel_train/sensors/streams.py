@@ -4,8 +4,14 @@ FSDP and its like start a collective on a side stream, and later make the traini
 for an event of that stream. That later call is where the time is lost.
 """
 
-import weakref
 from typing import Any
+
+_NOTE = "_otel_train_follows_collective"
+"""An attribute of the events that follow a collective, until the training has waited for them.
+
+It goes when the event goes. A set of ours would keep events alive, a weak one crashes some versions
+of torch from 2.10 on, and a set of ids would take a new event for a freed one.
+"""
 
 
 class Streams:
@@ -13,8 +19,8 @@ class Streams:
         self.training = self._default = cuda.default_stream(index)
         self._cuda, self._index = cuda, index
         self._communicating: set[Any] = set()
-        self._events: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Those that follow a collective, and that the training has not waited for yet."""
+        self._token = object()
+        """The value of our notes, which tells them from those of an earlier run."""
         self._joined = False
         self._in_flight = False
         """A collective has been started that the training has not waited for."""
@@ -46,7 +52,7 @@ class Streams:
         wait for other ranks."""
         if not self._in_flight:
             return False
-        if waits := target is None or target in self._events or target in self._communicating:
+        if waits := target is None or self._is_noted(target) or target in self._communicating:
             self._in_flight, self._joined = False, True
         return waits
 
@@ -54,20 +60,23 @@ class Streams:
         if not self._communicating:
             return
         if self._is_aside(stream := stream or self._current()) and stream in self._communicating:
-            self._events.add(event)
-        else:
-            self._events.discard(event)
+            setattr(event, _NOTE, self._token)
+        elif self._is_noted(event):
+            delattr(event, _NOTE)
 
     def note_wait(self, event: Any, stream: Any) -> bool:
         """`stream` will wait for `event`. Say if that is the training waiting for other ranks."""
-        if event not in self._events:
+        if not self._is_noted(event):
             return False
         if self._is_aside(stream := stream or self._current()):
             self._communicating.add(stream)
             return False
-        self._events.discard(event)
+        delattr(event, _NOTE)
         self._in_flight, self._joined = False, True
         return True
+
+    def _is_noted(self, event: Any) -> bool:
+        return getattr(event, _NOTE, None) is self._token
 
     def _is_aside(self, stream: Any) -> bool:
         return not (stream == self.training or stream == self._default)
