@@ -38,6 +38,8 @@ def install(patches: Patches) -> None:
         patches.wrap(graph, "capture_begin", _beginning_capture)
         patches.wrap(graph, "capture_end", _ending_capture)
         patches.time(graph, "replay", _begin_replay)
+    # Without the hooks, the end of a capture would go unseen.
+    patches.callback(cuda.captures.graphs.clear)
 
 
 def _note_record(machine: LoopMachine, event: Any, stream: Any = None) -> None:
@@ -87,9 +89,11 @@ def _begin_capture(graph: Any) -> None:
         _contents[graph] = content = GraphContent()
         _capture.collectives_before = unseen.collectives_started()
         _capture.record = machine.begin_capture(content)
+    cuda.captures.begin(id(graph))
 
 
 def _end_capture(graph: Any) -> None:
+    cuda.captures.end(id(graph))
     if (machine := current_machine()) is not None and graph in _contents:
         _contents[graph].has_collectives = (
             unseen.collectives_started() > _capture.collectives_before

@@ -77,6 +77,8 @@ class Recorder:
         self._context_of = context_of
         self._bridge: Bridge | None = None
         self._timing: cuda.DeviceTimeline | None = None
+        self._failed: cuda.DeviceTimeline | None = None
+        """The timeline that last met a CUDA error."""
         self._nvtx = nvtx
         self._ranges: dict[int, int] = {}
         self._on_device = nvtx
@@ -197,7 +199,7 @@ class Recorder:
 
     def use_device(self, *, timed: bool) -> cuda.DeviceTimeline | None:
         """Start following the GPU, if this process has begun to use one."""
-        if self.timeline is None and (index := cuda.device_in_use()) is not None:
+        if self.timeline is None and (index := self._usable_device()) is not None:
             self.timeline = cuda.DeviceTimeline(index)
         if timed and self.timeline is not None:
             self._timing, self._on_device = self.timeline, True
@@ -269,11 +271,20 @@ class Recorder:
         return None
 
     def _fetch(self, tensor: Any) -> Mark | None:
-        timeline = self.use_device(timed=False)
-        mark = timeline.fetch(tensor) if timeline else None
-        if mark is not None:
+        timeline, mark = self.use_device(timed=False), None
+        try:
+            mark = timeline.fetch(tensor) if timeline else None
+        except RuntimeError as error:
+            self._lose_device(error)
+        if self.timeline is None and self._failed is not None:
+            # No value will come, and the tensor is not at fault.
+            return Mark()
+        if mark is not None and mark.time_ns is None:
             self._awaited.append(mark)
         return mark
+
+    def _usable_device(self) -> int | None:
+        return cuda.device_in_use() if self._failed is None or self._failed.works() else None
 
     def _start_on_device(self, record: Record) -> None:
         if self._nvtx:
@@ -301,8 +312,8 @@ class Recorder:
     def _lose_device(self, error: Exception) -> None:
         pass_on_if_users(error)
         # A CUDA error is sticky: the user's next call raises it too, and their spans must survive.
-        # Destroying an event would raise it as well, so the timeline is not closed.
         if self.timeline is not None:
-            self.timeline.give_up()
+            self.timeline.abandon()
+            self._failed = self.timeline
         self.timeline = self._timing = None
         warn_once("cuda", "CUDA reports an error; spans have the host's times from here on")

@@ -300,8 +300,9 @@ class LoopState:
     def _describe_device(self, iteration: Iteration) -> None:
         recorder = self.recorder
         if recorder.timeline is not None:
-            iteration.allocated_bytes, peak_bytes = recorder.timeline.memory()
-            iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
+            if (memory := recorder.timeline.memory()) is not None:
+                iteration.allocated_bytes, peak_bytes = memory
+                iteration.set(schema.GPU_MEMORY_PEAK, peak_bytes)
             if not recorder.times_device:
                 recorder.poll_device()
         if recorder.timeline is not None and self._world_size > 1:

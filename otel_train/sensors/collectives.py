@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from otel_train.sensors import cuda
+
 _PAIR = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _MOST_GROUPS = _MOST_TRANSFERS = 32
@@ -67,7 +69,10 @@ class Position(NamedTuple):
 
 
 def position() -> Position | None:
-    """Return None if the recorder is off or empty. It holds the GIL for up to 0.1 s."""
+    """Return None if the recorder is off or empty, or while a CUDA graph is captured.
+
+    It holds the GIL for up to 0.1 s.
+    """
     if not (entries := _entries(only_active=False)):
         return None
     pending, members = _pending(entries), _members()
@@ -92,6 +97,14 @@ def longest_wait() -> tuple[int, float] | None:
 
 
 def _entries(*, only_active: bool) -> list[dict[str, Any]]:
+    # A dump queries the CUDA events of the collectives that have not ended.
+    with cuda.background_queries() as allowed:
+        dumps = _dumps(only_active=only_active) if allowed else []
+    entries = (entry for dump in dumps for entry in orjson.loads(dump).get("entries", ()))
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
+def _dumps(*, only_active: bool) -> list[bytes]:
     c10d = sys.modules["torch"]._C._distributed_c10d
     dumps = []
     if hasattr(c10d, "_dump_nccl_trace_json"):
@@ -104,8 +117,7 @@ def _entries(*, only_active: bool) -> list[dict[str, Any]]:
         dumps += [c10d._dump_fr_trace_json(True, only_active, name) for name in names]
     elif hasattr(c10d, "_dump_fr_trace_json"):
         dumps.append(c10d._dump_fr_trace_json(True, only_active))
-    entries = (entry for dump in dumps for entry in orjson.loads(dump).get("entries", ()))
-    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+    return dumps
 
 
 def _pending(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -37,6 +37,10 @@ class Gpu:
         tensor = torch.full((), value, device=self.device)
         return tensor if tensor.is_cuda else tensor.as_subclass(self.cuda.DeviceTensor)
 
+    def tensor(self, values):
+        tensor = torch.tensor(values, device=self.device)
+        return tensor if tensor.is_cuda else tensor.as_subclass(self.cuda.DeviceTensor)
+
 
 @contextlib.contextmanager
 def attached(kind, rank=0):

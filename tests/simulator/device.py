@@ -15,10 +15,12 @@ class Op:
     """It starts once it is launched, its stream is free, and the op that it is `after` has ended.
 
     A collective has a `meet` function instead of a duration: given its start, that returns its end.
+    A copy `to_host` also waits for those of all other streams. [meta-pytorch/torchrec#4303]
     """
 
-    def __init__(self, duration_ns=0, *, after=None, meet=None):
+    def __init__(self, duration_ns=0, *, after=None, meet=None, to_host=False):
         self.duration_ns, self.after, self.meet = duration_ns, after, meet
+        self.to_host = to_host
         self.launched_ns = now_ns()
         self.start_ns = self.end_ns = None
 
@@ -45,6 +47,7 @@ class Device:
         self._kernels = deque(maxlen=100_000)
         self._changed = threading.Condition()
         self._advancing = False
+        self._copies_end_ns = 0
 
     def new_lane(self):
         self._lanes.append(lane := Lane())
@@ -113,6 +116,9 @@ class Device:
         if op.start_ns is None and (op.after is None or op.after.end_ns is not None):
             op.start_ns = max(op.launched_ns, lane.free_ns, op.after.end_ns if op.after else 0)
             op.after = None
+            if op.to_host:
+                op.start_ns = max(op.start_ns, self._copies_end_ns)
+                self._copies_end_ns = op.start_ns + op.duration_ns
             if op.meet:
                 threading.Thread(target=self._meet, args=(op,), daemon=True).start()
             else:

@@ -2,16 +2,18 @@
 
 import contextlib
 import os
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
 import pynvml
 import torch
 
+from otel_train.sensors import copies
 from otel_train.sensors import cuda as seam
 from tests.simulator import cuda, nccl
-from tests.simulator.device import Device
+from tests.simulator.device import Device, Op
 
 UUIDS = [f"0000000{n}-aaaa-bbbb-cccc-dddddddddddd" for n in range(4)]
 UTILIZATION_WINDOW_NS = 500_000_000
@@ -27,6 +29,11 @@ class SimulatedGpu:
     ):
         self.name, self.temperature, self.throttle_bits = name, temperature, throttle_bits
         self.index = self.current = index
+        self.thread = threading.current_thread()
+        """The thread whose device is `current`."""
+        self.contexts = {index}
+        """The devices on which the process has a CUDA context."""
+        self.pluggable_allocator = self.out_of_memory = False
         self.clock_rate = clock_rate
         self.allocated_bytes = self.peak_bytes = 1 << 30
         self.device, self.calls, self.ranges = Device(), Counter(), []
@@ -38,6 +45,10 @@ class SimulatedGpu:
         """Launch a kernel that takes that long."""
         cuda._sleep(seconds * cuda.CLOCK_HZ)
 
+    def offload(self, seconds):
+        """Start a copy to the host that takes that long, on a stream of its own."""
+        cuda.Stream().launch(Op(round(seconds * 1e9), to_host=True))
+
     @contextlib.contextmanager
     def installed(self, nvml=True):
         # FSDP takes its streams from the module of its tensors' device.
@@ -46,8 +57,13 @@ class SimulatedGpu:
         with (
             mock.patch.object(cuda, "gpu", self),
             mock.patch.object(seam, "driver", lambda: cuda),
+            mock.patch.object(copies, "idle", defaultdict(list)),
             mock.patch.multiple(torch.cpu, **{name: getattr(cuda, name) for name in for_fsdp}),
-            mock.patch.object(torch.Tensor, "item", cuda.item),
+            mock.patch.object(cuda.graph, "default_capture_stream", None),
+            mock.patch.multiple(torch.Tensor, item=cuda.item, pin_memory=cuda.pin_memory),
+            mock.patch.object(
+                torch._C, "_cuda_hasPrimaryContext", self.contexts.__contains__, create=True
+            ),
             mock.patch.object(
                 torch._C._distributed_c10d, "_dump_nccl_trace_json", nccl.dump_trace, create=True
             ),

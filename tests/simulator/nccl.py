@@ -5,6 +5,7 @@ floating-point results are made from this rank's data alone. Other tensors hold 
 reads, such as sizes and pickles: they are really exchanged, and the host waits, as it would.
 """
 
+import contextlib
 import json
 import time
 from collections import deque
@@ -162,8 +163,12 @@ class _Nccl(Backend):
 
 def dump_trace(include_collectives=True, only_active=False):
     """An entry is made when the host queues a collective, and is completed when the device has
-    ended it. [FlightRecorderDetail.hpp, record and update_state]"""
+    ended it. The dump queries the events of the others, and only logs an error from that.
+    [FlightRecorderDetail.hpp, record and update_state]"""
     states = [(entry, op.done) for entry, op in _recorded.copy()]
+    if not all(done for _, done in states):
+        with contextlib.suppress(RuntimeError):
+            cuda.query_event()
     entries = [
         entry | {"state": "completed" if done else "scheduled", "retired": done}
         for entry, done in states
