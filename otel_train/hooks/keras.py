@@ -18,7 +18,7 @@ def install(patches: Patches) -> None:
 
 def _install_optimizers(patches: Patches, module: Any) -> None:
     patches.time(module.BaseOptimizer, "apply", _step)
-    patches.after(module.BaseOptimizer, "load_own_variables", resumes.after_load(_updates))
+    patches.after(module.BaseOptimizer, "load_own_variables", resumes.after_load(_counters))
 
 
 def _install_scaler(patches: Patches, module: Any) -> None:
@@ -47,9 +47,9 @@ def _install_trainer(patches: Patches, module: Any) -> None:
 
 
 def _step(machine: LoopMachine, optimizer: Any, /, *args: Any, **kwargs: Any) -> Record | None:
-    resumes.before_step(machine, optimizer, _updates)
+    resumes.before_step(machine, optimizer, _counters)
     return machine.begin_own_step(id(optimizer))
 
 
-def _updates(optimizer: Any) -> int | None:
-    return int(optimizer._iterations.value) or None
+def _counters(optimizer: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+    return [optimizer._iterations.value]

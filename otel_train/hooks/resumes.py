@@ -1,7 +1,7 @@
 """Reads the step of a resumed run off its optimizers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -15,28 +15,29 @@ _MOST_WEIGHTS = 64
 _RESTARTS = ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT")
 
 
-Count = Callable[[Any], int | None]
-"""Returns the updates that an optimizer has made, by its state."""
+Counters = Callable[..., list[Any]]
+"""Returns an optimizer's counts of its updates, as numbers or tensors, and reads no tensor."""
 
 
 def install(patches: Patches) -> None:
-    patches.after(torch.optim.Optimizer, "load_state_dict", after_load(_updates))
+    patches.after(torch.optim.Optimizer, "load_state_dict", after_load(_loaded_counters))
 
 
-def after_load(count: Count) -> Callable[..., None]:
-    """Return a listener for the method that loads an optimizer's state."""
+def after_load(counters: Counters) -> Callable[..., None]:
+    """Return a listener for the method that loads a state. `counters` gets the same arguments."""
 
     def loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         if (machine := threads.machine) is not None and machine.may_be_resumed():
-            machine.resumed(id(optimizer), count(optimizer))
+            machine.resumed(id(optimizer), counters(optimizer, *args, **kwargs))
 
     return loaded
 
 
-def before_step(machine: LoopMachine, optimizer: Any, count: Count | None = None) -> None:
+def before_step(machine: LoopMachine, optimizer: Any, counters: Counters | None = None) -> None:
     """Its state may have been loaded before the hooks were in place, or in place of its tensors."""
     if machine.may_be_resumed(id(optimizer)):
-        machine.resumed(id(optimizer), (count or _updates)(optimizer) if _run_may_go_on() else None)
+        found = (counters or _own_counters)(optimizer) if _run_may_go_on() else []
+        machine.resumed(id(optimizer), found)
 
 
 def _run_may_go_on() -> bool:
@@ -45,11 +46,27 @@ def _run_may_go_on() -> bool:
     return named or any(os.environ.get(name, "0").strip() not in ("", "0") for name in _RESTARTS)
 
 
-def _updates(optimizer: Any) -> int | None:
+def _own_counters(optimizer: Any) -> list[Any]:
+    return _counters(optimizer.param_groups, optimizer.state)
+
+
+def _loaded_counters(optimizer: Any, state_dict: Any) -> list[Any]:
+    """A fused or capturable optimizer moves its counters to the GPU. What it was given may still
+    have them on the host."""
+    if _on_host(own := _own_counters(optimizer)):
+        return own
+    given = _counters(state_dict.get("param_groups", ()), state_dict.get("state", {}))
+    return given if given and _on_host(given) else own
+
+
+def _counters(groups: Iterable[Any], state: Mapping[Any, Any]) -> list[Any]:
     """Adam and most others count for each weight, some for each group, and SGD not at all."""
-    states = [*optimizer.param_groups, *islice(optimizer.state.values(), _MOST_WEIGHTS)]
+    states = [*groups, *islice(state.values(), _MOST_WEIGHTS)]
     steps = [each.get("step") for each in states if isinstance(each, dict)]
-    steps = [
-        each.item() if type(each) is torch.Tensor and each.numel() == 1 else each for each in steps
-    ]
-    return max((int(each) for each in steps if isinstance(each, int | float)), default=0) or None
+    tensors = [each for each in steps if isinstance(each, torch.Tensor) and each.numel() == 1]
+    numbers = [each for each in steps if isinstance(each, int | float)]
+    return [*numbers, *(each.detach().reshape(()) for each in tensors)]
+
+
+def _on_host(counters: list[Any]) -> bool:
+    return all(each.is_cpu for each in counters if isinstance(each, torch.Tensor))

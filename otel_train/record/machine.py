@@ -258,15 +258,19 @@ class LoopMachine(LoopRules):
         """A backward pass has ended. From now on, `moved` says if an update has followed."""
         self._weights_moved = moved
 
-    def resumed(self, optimizer: int, updates: int | None) -> None:
-        """By its state, an optimizer has made that many updates before this run."""
-        self._loaded_steps[optimizer] = updates
-        if known := [each for each in self._loaded_steps.values() if each is not None]:
-            # One that steps several times in an iteration has counted more.
-            self.next_step = min(known)
-            for record in self.recorder.stack:
-                if type(record) is Iteration and record.validation is None:
-                    record.step = self.next_step
+    def resumed(self, optimizer: int, counters: list[Any]) -> None:
+        """The largest of these numbers or tensors is an optimizer's updates before this run.
+
+        Those on a GPU count only if they reach the host before the first iteration ends.
+        """
+        self._loaded_steps[optimizer] = None
+        counts = [
+            each if isinstance(each, int | float) else self.recorder.read_soon(each)
+            for each in counters
+        ]
+        # A mark without a value stands for one that cannot be read.
+        self._coming_steps[optimizer] = [Mark() if each is None else each for each in counts]
+        self._receive_steps()
 
     def recompiled(self, function: Place, guard: str) -> None:
         if (iteration := self.iteration) is not None and len(iteration.recompiles) < MAX_HELD:

@@ -197,6 +197,12 @@ class Recorder:
             record.awaited = (self._awaited.pop(),)
         return value
 
+    def read_soon(self, number: Any) -> Any:
+        """Return the same as `read`, but let no record wait for it."""
+        value = values.copy_tensor(number, 1, self._fetch)
+        self._awaited.clear()
+        return value
+
     def use_device(self, *, timed: bool) -> cuda.DeviceTimeline | None:
         """Start following the GPU, if this process has begun to use one."""
         if self.timeline is None and (index := self._usable_device()) is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from otel_train import schema
-from otel_train.record import files, traces
+from otel_train.record import files, traces, values
 from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
@@ -19,6 +19,7 @@ from otel_train.record.records import (
     Validation,
     now_ns,
 )
+from otel_train.runtime.guard import warn_once
 from otel_train.settings import Settings
 
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
@@ -63,6 +64,8 @@ class LoopState:
     _step_given: bool = False
     _loaded_steps: dict[int, int | None] = field(default_factory=dict)
     """The updates that each optimizer had made before this run, by its own state."""
+    _coming_steps: dict[int, list[Any]] = field(default_factory=dict)
+    """The counters of each optimizer, while some of them are on their way from the GPU."""
     _updates: int = 0
     _cut_short: int = 0
     """Iterations that ended before the user's block did."""
@@ -96,6 +99,8 @@ class LoopState:
         """With `auto` it is undecided. Such a one may start inside another, and merge with it."""
         if self._searches < _DEVICE_SEARCHES:
             self._prepare()
+        if self._coming_steps:
+            self._receive_steps()
         recorder, validation, outer = self.recorder, self.validation, self.iteration
         if validation is None and self.window is None:
             self._open_loop(auto=True)
@@ -159,6 +164,26 @@ class LoopState:
             self.dormant = False
             if self.iteration is not None:
                 self._prepare()
+
+    def _receive_steps(self) -> None:
+        """Go on from the count of each optimizer whose counters have all reached the host."""
+        if self._step_given:
+            self._coming_steps.clear()
+        if any(values.arrived(each) is None for each in self._coming_steps.values()):
+            self.recorder.poll_device()
+        for optimizer, counters in list(self._coming_steps.items()):
+            if (counts := values.arrived(counters)) is not None:
+                del self._coming_steps[optimizer]
+                self._resume(optimizer, int(max(counts, default=0)) or None)
+
+    def _resume(self, optimizer: int, updates: int | None) -> None:
+        self._loaded_steps[optimizer] = updates
+        if known := [each for each in self._loaded_steps.values() if each is not None]:
+            # One that steps several times in an iteration has counted more.
+            self.next_step = min(known)
+            for record in self.recorder.stack:
+                if type(record) is Iteration and record.validation is None:
+                    record.step = self.next_step
 
     # Deciding what an undecided iteration is
 
@@ -278,6 +303,8 @@ class LoopState:
         """What is still open inside it is moved out of it, and stays open."""
         recorder, stack = self.recorder, self.recorder.stack
         self._paused.end()
+        if self._coming_steps:
+            self._receive_steps()
         if recorder.timeline is not None:
             self._describe_device(iteration)
         above = stack[stack.index(iteration) + 1 :] if stack[-1] is not iteration else None
@@ -317,6 +344,14 @@ class LoopState:
         if not self._updates:
             # An optimizer does not count the steps that a scaler has skipped.
             agreed = len({*self._loaded_steps.values()} - {None}) == 1 and not iteration.scaled
+            if self._coming_steps:
+                self._coming_steps.clear()
+                agreed = False
+                warn_once(
+                    "step count",
+                    "the optimizer's step count could not be read from the GPU without waiting. "
+                    "If this run is resumed, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP",
+                )
             counted = schema.FROM_OPTIMIZER if agreed else schema.FROM_ZERO
             iteration.step_source = schema.GIVEN if self._step_given else counted
         self._updates += 1
