@@ -4,7 +4,7 @@ FSDP and its like start a collective on a side stream, and later make the traini
 for an event of that stream. That later call is where the time is lost.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 _NOTE = "_otel_train_follows_collective"
 """An attribute of the events that follow a collective, until the training has waited for them.
@@ -12,23 +12,37 @@ _NOTE = "_otel_train_follows_collective"
 It goes when the event goes. A set of ours would keep events alive, a weak one crashes some versions
 of torch from 2.10 on, and a set of ids would take a new event for a freed one.
 """
+_NONE: frozenset[Any] = frozenset()
+
+
+class _Note(NamedTuple):
+    run: object
+    """This tells our notes from those of an earlier run."""
+    sources: frozenset[Any]
+    """The side streams whose collectives the event follows."""
 
 
 class Streams:
     def __init__(self, cuda: Any, index: int) -> None:
         self.training = self._default = cuda.default_stream(index)
         self._cuda, self._index = cuda, index
-        self._communicating: set[Any] = set()
-        self._token = object()
-        """The value of our notes, which tells them from those of an earlier run."""
-        self._joined = False
+        self._communicating: dict[Any, frozenset[Any]] = {}
+        """The side streams that follow a collective, each with the streams that ran those."""
+        self._run = object()
+        self._blocked: set[Any] = set()
+        """The side streams that have waited for a collective of their own."""
+        self._joined: set[Any] = set()
+        """The side streams whose collectives the training has been seen to wait for."""
         self._in_flight = False
         """A collective has been started that the training has not waited for."""
 
     @property
     def waits_unseen(self) -> bool:
-        """Whether collectives run on side streams, and we never saw the training wait for one."""
-        return bool(self._communicating) and not self._joined
+        """Whether a side stream runs collectives, and we never saw the training wait for them."""
+        if not self._joined:
+            return bool(self._communicating)
+        # A stream that only starts collectives may leave the waiting to `Work.wait`, which we see.
+        return not self._blocked <= self._joined
 
     def follow(self, computes: bool) -> Any:
         """Return the training's stream: the default one, or that on which the model last ran."""
@@ -43,7 +57,9 @@ class Streams:
         A call that returns `at_once` does not make that stream wait.
         """
         if aside := self._is_aside(current := self._current()):
-            self._communicating.add(current)
+            self._add_sources(current, frozenset({current}))
+            if not at_once:
+                self._blocked.add(current)
         self._in_flight = aside or at_once
         return aside
 
@@ -52,31 +68,44 @@ class Streams:
         wait for other ranks."""
         if not self._in_flight:
             return False
-        if waits := target is None or self._is_noted(target) or target in self._communicating:
-            self._in_flight, self._joined = False, True
-        return waits
+        if target is None:
+            # This also covers a collective that was started on the training's own stream.
+            sources = frozenset({self.training, *self._communicating})
+        else:
+            sources = self._sources(target) or self._communicating.get(target, _NONE)
+        if sources:
+            self._join(sources)
+        return bool(sources)
 
     def note_record(self, event: Any, stream: Any) -> None:
         if not self._communicating:
             return
         if self._is_aside(stream := stream or self._current()) and stream in self._communicating:
-            setattr(event, _NOTE, self._token)
-        elif self._is_noted(event):
+            setattr(event, _NOTE, _Note(self._run, self._communicating[stream]))
+        elif self._sources(event):
             delattr(event, _NOTE)
 
     def note_wait(self, event: Any, stream: Any) -> bool:
         """`stream` will wait for `event`. Say if that is the training waiting for other ranks."""
-        if not self._is_noted(event):
+        if not (sources := self._sources(event)):
             return False
         if self._is_aside(stream := stream or self._current()):
-            self._communicating.add(stream)
+            self._add_sources(stream, sources)
             return False
         delattr(event, _NOTE)
-        self._in_flight, self._joined = False, True
+        self._join(sources)
         return True
 
-    def _is_noted(self, event: Any) -> bool:
-        return getattr(event, _NOTE, None) is self._token
+    def _sources(self, event: Any) -> frozenset[Any]:
+        note: _Note | None = getattr(event, _NOTE, None)
+        return note.sources if note is not None and note.run is self._run else _NONE
+
+    def _add_sources(self, stream: Any, sources: frozenset[Any]) -> None:
+        self._communicating[stream] = self._communicating.get(stream, _NONE) | sources
+
+    def _join(self, sources: frozenset[Any]) -> None:
+        self._in_flight = False
+        self._joined |= sources
 
     def _is_aside(self, stream: Any) -> bool:
         return not (stream == self.training or stream == self._default)

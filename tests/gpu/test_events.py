@@ -40,3 +40,20 @@ def test_an_event_means_only_its_last_record_in_this_run(gpu, streams):
     assert not Streams(gpu.cuda, 0).note_wait(event, None)
     streams.note_record(event, None)
     assert not streams.note_wait(event, None)
+
+
+def test_a_seen_wait_for_one_stream_does_not_vouch_for_another(gpu, streams):
+    seen, polled = after_a_collective(gpu, streams), after_a_collective(gpu, streams)
+    streams.note_wait(seen, None)
+    assert streams.waits_unseen
+    streams.note_wait(polled, None)
+    assert not streams.waits_unseen
+
+
+def test_a_wait_is_followed_through_a_second_side_stream(gpu, streams):
+    second, event = gpu.cuda.Stream(), gpu.cuda.Event()
+    assert not streams.note_wait(after_a_collective(gpu, streams), second)
+    streams.note_record(event, second)
+    assert streams.waits_unseen
+    assert streams.note_wait(event, None)
+    assert not streams.waits_unseen
