@@ -16,18 +16,18 @@ import psutil
 
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
-from otel_train import settings
-from otel_train.cluster.identity import Identity
-from otel_train.cluster.mailbox import Sender
-from otel_train.cluster.resource import Resource
-from otel_train.cluster.store import StoreAddress
-from otel_train.metrics.aggregator import Aggregator
-from otel_train.metrics.exchange import Exchange
-from otel_train.metrics.rows import Row
-from otel_train.metrics.summary import RankSummary
-from otel_train.metrics.totals import Totals
+from otel_train.base import settings
+from otel_train.base.background import Deadline
+from otel_train.base.identity import Identity
+from otel_train.export.metrics.aggregator import Aggregator
+from otel_train.export.metrics.rows import Row
+from otel_train.export.metrics.summary import RankSummary
+from otel_train.export.metrics.totals import Totals
+from otel_train.export.resource import Resource
 from otel_train.runtime import current
-from otel_train.runtime.background import Deadline
+from otel_train.runtime.ranks.exchange import Exchange
+from otel_train.runtime.ranks.mailbox import Sender
+from otel_train.runtime.ranks.store import StoreAddress
 
 WINDOWS = 24
 KEYS = 1_000_000

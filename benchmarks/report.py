@@ -20,7 +20,7 @@ from pathlib import Path
 from benchmarks.measuring import verdict
 from benchmarks.runs import SPANS_PER_STEP, write_run
 from otel_train.cli.report import report
-from otel_train.otlp import stored
+from otel_train.store.reader import stored
 from tests.diagnose.synthetic import Job
 from tests.report.spans import ranks_of, write_journals
 

@@ -4,16 +4,16 @@ import itertools
 from collections import deque
 from pathlib import Path
 
-from otel_train import schema, settings
-from otel_train.cluster.identity import Identity
-from otel_train.cluster.resource import Resource
-from otel_train.diagnose.accounting import Accounting
-from otel_train.diagnose.progress import FINISHED, RUNNING
-from otel_train.otlp import steps
-from otel_train.otlp.destinations import Destinations
-from otel_train.otlp.encoder import Encoder
+from otel_train.base import schema, settings
+from otel_train.base.background import Deadline
+from otel_train.base.identity import Identity
+from otel_train.diagnose.failures.progress import FINISHED, RUNNING
+from otel_train.diagnose.table.accounting import Accounting
+from otel_train.export.otlp.destinations import Destinations
+from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.resource import Resource
 from otel_train.record.records import Iteration, Loop, Record, TraceWindow
-from otel_train.runtime.background import Deadline
+from otel_train.store.otlp import steps
 from tests.diagnose.synthetic import Job
 
 SPANS_PER_STEP = 6

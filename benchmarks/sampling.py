@@ -14,14 +14,14 @@ from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
 from benchmarks.measuring import in_new_process, verdict
-from otel_train import schema
-from otel_train.diagnose import rows
-from otel_train.journal import reader
-from otel_train.otlp import steps
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.base import schema
+from otel_train.diagnose.table import rows
 from otel_train.sensors import sampler
+from otel_train.store.journal import reader
+from otel_train.store.otlp import steps
+from otel_train.store.reader.run import read_run
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 
 RUN_S = 60
 GROWN_S = sampler.LONGEST_PERIOD_S * sampler.SAMPLES_PER_AGE

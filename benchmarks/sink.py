@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.schema import STEPS_SCOPE
+from otel_train.base.schema import STEPS_SCOPE
 
 
 class Sink:

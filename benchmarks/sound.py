@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import verdict
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.reader.run import read_run
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests import jobs
 
 JOBS = {"distilgpt2": 1, "resnet": 1, "huggingface": 1, "lightning": 1, "ddp": 2}

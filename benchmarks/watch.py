@@ -27,17 +27,17 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from benchmarks.measuring import verdict
 from benchmarks.report import slow_job
-from otel_train import schema, settings
+from otel_train.base import schema, settings
+from otel_train.base.identity import Identity
 from otel_train.cli.watch.command import REFRESH_S
-from otel_train.cluster.identity import Identity
-from otel_train.cluster.resource import Resource
-from otel_train.diagnose import rows
-from otel_train.diagnose.notes import Notes, StepNotes
-from otel_train.diagnose.progress import RUNNING
-from otel_train.diagnose.timings import NONFINITE
-from otel_train.journal.frames import VERSION, Frame, Packer
-from otel_train.otlp import attributes, steps
+from otel_train.diagnose.failures.progress import RUNNING
+from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.notes import Notes, StepNotes
+from otel_train.diagnose.table.timings import NONFINITE
+from otel_train.export.resource import Resource
 from otel_train.sensors.places import Place
+from otel_train.store.journal.frames import VERSION, Frame, Packer
+from otel_train.store.otlp import attributes, steps
 from tests.diagnose.synthetic import USUAL_S, Job
 
 SHARE_TARGET = 0.2

@@ -15,7 +15,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 
-from otel_train import schema
+from otel_train.base import schema
 
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 TAG = "otel_train"

@@ -1,6 +1,6 @@
 """The PromQL of the dashboards, about the run that the variable `run` names."""
 
-from otel_train import schema
+from otel_train.base import schema
 
 RECENT = "$__rate_interval"
 SHOWN = "$__range"

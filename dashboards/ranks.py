@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards import queries
 from dashboards.panels import frame, lines, rank_bars, rank_heat_map
-from otel_train import schema
+from otel_train.base import schema
 
 GPU_READINGS = [
     ("GPU temperature", "celsius", "hw_temperature_celsius"),

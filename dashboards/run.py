@@ -5,7 +5,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from dashboards import queries
 from dashboards.panels import by_phase, frame, lines, names, number, stacked
 from dashboards.queries import latest
-from otel_train import schema
+from otel_train.base import schema
 
 
 def build() -> Dashboard:

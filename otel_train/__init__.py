@@ -19,7 +19,7 @@ from otel_train.api.phases import (
     validation,
 )
 from otel_train.api.run import flush, init, log, set_layout, set_step, shutdown, span_processor
-from otel_train.settings import SettingError
+from otel_train.base.settings import SettingError
 
 __all__ = [
     "Phase",

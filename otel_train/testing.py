@@ -15,11 +15,11 @@ from typing import Any
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from typing_extensions import Unpack
 
-from otel_train import schema, settings
-from otel_train.journal import reader
-from otel_train.otlp import attributes
-from otel_train.runtime import current, guard
-from otel_train.settings import SettingKeywords
+from otel_train.base import guard, schema, settings
+from otel_train.base.settings import SettingKeywords
+from otel_train.runtime import current
+from otel_train.store.journal import reader
+from otel_train.store.otlp import attributes
 
 Span = dict[str, Any]
 

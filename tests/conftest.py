@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import otel_train as ot
-from otel_train.runtime import guard
+from otel_train.base import guard
 from tests.receiver import Receiver
 
 pytest.register_assert_rewrite("tests.diagnose.scenarios", "tests.hangs.running")

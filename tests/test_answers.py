@@ -13,9 +13,9 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 )
 
 import otel_train as ot
-from otel_train.otlp import transport
-from otel_train.otlp.endpoint import resolve
-from otel_train.otlp.transport import Fault, Verdict
+from otel_train.export.otlp import transport
+from otel_train.export.otlp.endpoint import resolve
+from otel_train.export.otlp.transport import Fault, Verdict
 from tests.receiver import Receiver, eventually, free_port
 from tests.tls import Tls
 

@@ -15,8 +15,9 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train as ot
+from otel_train.base import guard
 from otel_train.record.records import Record
-from otel_train.runtime import current, guard
+from otel_train.runtime import current
 from otel_train.testing import capture
 from tests import jobs
 from tests.models import BATCH, STEP
@@ -439,10 +440,10 @@ def test_exporters_get_the_same_spans_and_may_fail(warned):
         "otel_train.record.machine.LoopMachine.log",
         "otel_train.record.machine.LoopMachine._close_iteration",
         "otel_train.record.machine.LoopMachine.begin_forward",
-        "otel_train.metrics.meter.Meter.add",
-        "otel_train.otlp.encoder.Encoder.take",
-        "otel_train.journal.segments.Journal.append",
-        "otel_train.metrics.aggregator.Aggregator.add",
+        "otel_train.export.metrics.meter.Meter.add",
+        "otel_train.export.otlp.encoder.Encoder.take",
+        "otel_train.store.journal.segments.Journal.append",
+        "otel_train.export.metrics.aggregator.Aggregator.add",
     ],
 )
 def test_a_bug_of_ours_warns_and_training_goes_on(broken, monkeypatch, warned):

@@ -2,7 +2,7 @@
 
 import threading
 
-from otel_train.runtime import background
+from otel_train.base import background
 
 
 def test_work_may_come_due_before_the_thread_that_asked_for_it_goes_on(monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.cli.doctor import command, planted, results, surroundings, timing
 from otel_train.cli.doctor.results import Grade, Result
 from otel_train.cli.ranks import Hardware

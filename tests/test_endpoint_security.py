@@ -8,10 +8,10 @@ import grpc
 import pytest
 
 import otel_train as ot
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.cli import main
 from otel_train.cli.doctor import surroundings
-from otel_train.otlp.endpoint import resolve
+from otel_train.export.otlp.endpoint import resolve
 from tests.receiver import Receiver
 from tests.tls import Tls
 
@@ -158,7 +158,7 @@ def test_an_address_without_a_scheme_reaches_a_collector_with_tls(protocol, otlp
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_plain_collector_gets_no_key_and_we_say_what_to_write(protocol, otlp, warned, capsys):
     with Receiver(protocol[:4]) as receiver, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("otel_train.otlp.delivery._FIRST_DELAY_S", 0.001)
+        patch.setattr("otel_train.export.otlp.delivery._FIRST_DELAY_S", 0.001)
         plain = f"http://127.0.0.1:{receiver.port}"
         otlp(ENDPOINT=f"127.0.0.1:{receiver.port}", PROTOCOL=protocol, HEADERS="key=secret")
         train()

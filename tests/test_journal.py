@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.cli import main
-from otel_train.journal import frames
-from otel_train.journal.frames import Frame
-from otel_train.journal.segments import Journal
-from otel_train.otlp import attributes, otlp_json, stored
-from otel_train.otlp.delivery import halves
+from otel_train.export.otlp.delivery import halves
+from otel_train.store.journal import frames
+from otel_train.store.journal.frames import Frame
+from otel_train.store.journal.segments import Journal
+from otel_train.store.otlp import attributes, otlp_json
+from otel_train.store.reader import stored
 from otel_train.testing import Spans
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -10,9 +10,9 @@ import pytest
 import torch.distributed as dist
 
 import otel_train as ot
-from otel_train import settings
-from otel_train.cluster import identity, store
-from otel_train.metrics import gather
+from otel_train.base import settings
+from otel_train.export.metrics import gather
+from otel_train.runtime.ranks import identity, store
 from tests import jobs
 from tests.hangs.running import TIMEOUT_S, traced, train
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otel_train
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import otel_train as ot
+from otel_train.base import imports
 from otel_train.cli.doctor import surroundings
 from otel_train.cli.doctor.results import Grade
 from otel_train.hooks import missing
-from otel_train.runtime import imports
 from otel_train.testing import capture
 from tests import jobs
 from tests.diagnose.scenarios import report_of

@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_train as ot
-from otel_train import settings
-from otel_train.cluster import identity
-from otel_train.cluster.identity import Identity
-from otel_train.cluster.mesh import place_in
-from otel_train.otlp.trace_ids import TraceIds
+from otel_train.base import settings
+from otel_train.base.identity import Identity
+from otel_train.export.otlp.trace_ids import TraceIds
 from otel_train.record.records import Loop, TraceWindow
+from otel_train.runtime.ranks import identity
+from otel_train.runtime.ranks.mesh import place_in
 from tests import jobs
 from tests.models import Slow, loader, setup, update, weights
 

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import otel_train as ot
-from otel_train.otlp import otlp_json
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.otlp import otlp_json
+from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
+from otel_train.views.summary import RunReport
 from tests.frameworks.reading import UNFED, column, inside, updates, values
 from tests.models import BATCH, STEP, Slow, evaluate, loader, setup, update
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import otel_train as ot
-from otel_train import settings
-from otel_train.otlp.endpoint import resolve
+from otel_train.base import settings
+from otel_train.export.otlp.endpoint import resolve
 from otel_train.testing import capture
 
 

@@ -12,8 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import otel_train as ot
 from otel_train.cli import main
-from otel_train.otlp import attributes, steps, stored
 from otel_train.runtime import current
+from otel_train.store.otlp import attributes, steps
+from otel_train.store.reader import stored
 from tests import jobs
 from tests.receiver import Receiver, eventually, free_port
 from tests.tls import Tls
@@ -168,7 +169,7 @@ def test_a_partial_success_is_counted_and_never_sent_again(warned, capsys):
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_the_backlog_drains_from_disk_when_the_collector_returns(protocol, monkeypatch, warned):
-    monkeypatch.setattr("otel_train.otlp.shipper.BUFFER_BYTES", 5000)
+    monkeypatch.setattr("otel_train.export.otlp.shipper.BUFFER_BYTES", 5000)
     port = free_port()
     ot.init(endpoint=f"{protocol}://127.0.0.1:{port}", steps_per_trace=0)
     train(200, flush_every=10)
@@ -207,7 +208,7 @@ def test_spans_that_outrun_the_worker_are_counted(monkeypatch, receiver, warned)
 
 
 def test_a_slow_collector_and_a_small_journal_lose_only_what_is_reported(monkeypatch, warned):
-    monkeypatch.setattr("otel_train.otlp.shipper.BUFFER_BYTES", 100_000)
+    monkeypatch.setattr("otel_train.export.otlp.shipper.BUFFER_BYTES", 100_000)
     tables, encode = [], steps.encode
     monkeypatch.setattr(steps, "encode", lambda *args: tables.append(1) or encode(*args))
     with Receiver() as receiver:
@@ -280,7 +281,7 @@ def test_with_no_collector_one_line_says_how_to_push(warned, capsys):
 
 
 def test_an_interrupted_push_goes_on(receiver, monkeypatch, capsys):
-    monkeypatch.setattr("otel_train.otlp.delivery._FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr("otel_train.export.otlp.delivery._FIRST_DELAY_S", 0.001)
     run("none", 30, flush_every=10)
     receiver.answer = lambda body: (503, {}, b"") if len(receiver.requests) == 2 else None
     assert main(["push", "otel_runs", "--endpoint", receiver.url]) == 1

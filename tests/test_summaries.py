@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import otel_train as ot
-from otel_train.cluster import mailbox
-from otel_train.metrics import gather, logged, rows
-from otel_train.metrics.sinks import wandb_charts
-from otel_train.metrics.summary import DatasetNames, RankSummary, Stats, merge
-from otel_train.metrics.timers import Timer
+from otel_train.export.metrics import gather, logged, rows
+from otel_train.export.metrics.summary import DatasetNames, RankSummary, Stats, merge
+from otel_train.export.metrics.timers import Timer
+from otel_train.export.wandb import charts as wandb_charts
+from otel_train.runtime.ranks import mailbox
 from otel_train.testing import capture
 
 entries = st.fixed_dictionaries(

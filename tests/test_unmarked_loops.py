@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import otel_train as ot
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests.frameworks.reading import MICRO, UNFED, inside, updates
 from tests.models import BATCH, STEP, evaluate, loader, setup, update
 

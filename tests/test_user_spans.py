@@ -9,8 +9,8 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import otel_train as ot
-from otel_train.cluster import store
 from otel_train.runtime import current
+from otel_train.runtime.ranks import store
 from otel_train.testing import capture
 from tests import jobs
 from tests.models import evaluate, loader, setup, update

@@ -12,7 +12,7 @@ import wandb
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_train as ot
-from otel_train.metrics.sinks.wandb_run import MAX_UNCONFIRMED
+from otel_train.export.wandb.run import MAX_UNCONFIRMED
 from tests import jobs
 from tests.models import evaluate, loader, setup, update
 from tests.wandb_files import offline_runs

@@ -10,21 +10,22 @@ import pytest
 from rich.console import Console
 
 from benchmarks.watch import Journals
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.cli.watch import view, watch
 from otel_train.cli.watch.status import status_of
-from otel_train.diagnose.alarms import Alarm
 from otel_train.diagnose.diagnosis import diagnose
-from otel_train.diagnose.progress import FINISHED, SILENT_S
-from otel_train.journal import frames, reader
-from otel_train.journal.finder import Finder
-from otel_train.journal.segments import Unreadable
-from otel_train.reports import launch, verdict
-from otel_train.reports.follow import launch as followed
-from otel_train.reports.follow import run
-from otel_train.reports.follow.run import Follower
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.progress import FINISHED, SILENT_S
+from otel_train.store.journal import frames, reader
+from otel_train.store.journal.finder import Finder
+from otel_train.store.journal.segments import Unreadable
+from otel_train.store.reader import launch
+from otel_train.store.reader.follow import launch as followed
+from otel_train.store.reader.run import read_run
+from otel_train.views import verdict
+from otel_train.views.follow import run
+from otel_train.views.follow.run import Follower
+from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job
 
 RUNS = Path("otel_runs")

@@ -11,7 +11,7 @@ import torch
 
 import otel_train as ot
 from benchmarks.watch import Journals, Terminal
-from otel_train.diagnose.progress import FINISHED
+from otel_train.diagnose.failures.progress import FINISHED
 from tests import jobs
 from tests.diagnose.cases import Net
 from tests.diagnose.scenarios import report_of

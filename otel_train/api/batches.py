@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from otel_train.base.guard import contain
 from otel_train.record.records import LoaderPass
 from otel_train.runtime import current
-from otel_train.runtime.guard import contain
 
 if TYPE_CHECKING:
     from otel_train.record.machine import LoopMachine

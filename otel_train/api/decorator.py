@@ -9,12 +9,12 @@ from typing import Any, TypeVar, overload
 
 from typing_extensions import Unpack
 
-from otel_train import origin, settings
 from otel_train.api import phases
 from otel_train.api.phase import Phase, require_plain
+from otel_train.base import origin, settings
+from otel_train.base.guard import contained
+from otel_train.base.settings import SettingError, SettingKeywords
 from otel_train.runtime import current
-from otel_train.runtime.guard import contained
-from otel_train.settings import SettingError, SettingKeywords
 
 T = TypeVar("T", bound=Callable[..., Any])
 

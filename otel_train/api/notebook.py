@@ -37,9 +37,10 @@ def report(
     By default it is this process's run, or else the newest in `otel_runs`. Raises
     FileNotFoundError if there is none to read.
     """
-    from otel_train.journal.segments import Unreadable
-    from otel_train.reports import page, verdict
-    from otel_train.reports.request import read_report
+    from otel_train.store.journal.segments import Unreadable
+    from otel_train.views import verdict
+    from otel_train.views.page import page
+    from otel_train.views.request import read_report
 
     flush()
     if run is None and current.last_folder is not None and current.last_folder.exists():

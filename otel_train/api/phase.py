@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from otel_train.runtime import current, dynamo
-from otel_train.runtime.guard import contain, contained
+from otel_train.base import dynamo
+from otel_train.base.guard import contain, contained
+from otel_train.runtime import current
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = TypeVar("P", bound="Phase")

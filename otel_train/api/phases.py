@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Literal, TypeVar
 
-from otel_train import schema
 from otel_train.api.batches import Iterations
 from otel_train.api.phase import OFF, Phase
 from otel_train.api.run import whole_number
-from otel_train.runtime import current, dynamo
-from otel_train.text import storable
+from otel_train.base import dynamo, schema
+from otel_train.base.text import storable
+from otel_train.runtime import current
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

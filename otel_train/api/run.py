@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
-from otel_train.runtime import current, dynamo
-from otel_train.runtime.guard import contain, contained
-from otel_train.settings import SettingKeywords
+from otel_train.base import dynamo
+from otel_train.base.guard import contain, contained
+from otel_train.base.settings import SettingKeywords
+from otel_train.runtime import current
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
@@ -91,7 +92,7 @@ def set_layout(
 
     Pass a `DeviceMesh` with the usual dimension names, or this rank's two numbers.
     """
-    from otel_train.cluster.mesh import place_in
+    from otel_train.runtime.ranks.mesh import place_in
 
     if mesh is not None:
         if replica is not None or pipeline_stage is not None:
@@ -105,7 +106,7 @@ def set_layout(
 
 def span_processor() -> "SpanProcessor":
     """A processor for your own `TracerProvider` that sends its spans through our journal."""
-    from otel_train.otlp.sdk import JournalProcessor
+    from otel_train.export.otlp.sdk import JournalProcessor
 
     def add(span: "ReadableSpan") -> None:
         if (session := current.session) is not None:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from otel_train.journal.locations import locate
-from otel_train.journal.segments import Unreadable
-from otel_train.settings import SettingError
+from otel_train.base.settings import SettingError
+from otel_train.store.journal.locations import locate
+from otel_train.store.journal.segments import Unreadable
 
 _PATH = "a run's id or folder, or the folder above it for the newest run (default: otel_runs)"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import otel_train as ot
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.cli import ranks
 from otel_train.cli.report import report
 

@@ -8,12 +8,13 @@ from typing import BinaryIO
 
 import orjson
 
-from otel_train.journal.frames import count_spans
-from otel_train.journal.segments import Unreadable
-from otel_train.otlp import otlp_json, stored
-from otel_train.reports.run import read_run
-from otel_train.reports.timeline import Timeline
-from otel_train.settings import SettingError
+from otel_train.base.settings import SettingError
+from otel_train.store.journal.frames import count_spans
+from otel_train.store.journal.segments import Unreadable
+from otel_train.store.otlp import otlp_json
+from otel_train.store.reader import stored
+from otel_train.store.reader.run import read_run
+from otel_train.views.timeline import Timeline
 
 
 def export(path: Path, output: Path, kind: str = "otlp", steps: range | None = None) -> None:

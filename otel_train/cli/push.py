@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from otel_train import settings
-from otel_train.otlp.endpoint import resolve
-from otel_train.otlp.push import push_run
+from otel_train.base import settings
+from otel_train.export.otlp.endpoint import resolve
+from otel_train.export.otlp.push import push_run
 
 
 def push(path: Path, endpoint: str | None, everything: bool) -> int:

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from otel_train.journal.segments import Unreadable
-from otel_train.reports import gate, page, terminal
-from otel_train.reports.baseline import TOLERANCE
-from otel_train.reports.document import document
-from otel_train.reports.request import read_report
+from otel_train.store.journal.segments import Unreadable
+from otel_train.views import gate, terminal
+from otel_train.views.baseline import TOLERANCE
+from otel_train.views.document import document
+from otel_train.views.page import page
+from otel_train.views.request import read_report
 
 FAILED = 3
 """The exit status when `--fail-on` finds something."""

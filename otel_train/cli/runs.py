@@ -6,13 +6,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from otel_train.diagnose import progress, wording
-from otel_train.journal import reader
-from otel_train.journal.segments import Unreadable
-from otel_train.reports import terminal, verdict
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
-from otel_train.reports.tables import Grid
+from otel_train.diagnose import wording
+from otel_train.diagnose.failures import progress
+from otel_train.store.journal import reader
+from otel_train.store.journal.segments import Unreadable
+from otel_train.store.reader.run import read_run
+from otel_train.views import terminal, verdict
+from otel_train.views.summary import RunReport
+from otel_train.views.tables import Grid
 
 _FIELDS = ("run_name", "start", "seconds", "world_size", "iterations", "launches", "status")
 

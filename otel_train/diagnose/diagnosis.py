@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import cores, episodes, findings, ranking, wording
+from otel_train.base import schema
+from otel_train.diagnose import findings, ranking, wording
 from otel_train.diagnose.checks import (
     balance,
     cpu,
@@ -22,9 +22,10 @@ from otel_train.diagnose.checks import (
 )
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Found, Stall, Statement, Straggler
-from otel_train.diagnose.rows import CAUGHT_UP
-from otel_train.diagnose.table import RECENT_STEPS, StepTable
-from otel_train.diagnose.timings import GPU_MEMORY, MARKED_PHASES, NONFINITE, Timings
+from otel_train.diagnose.stragglers import cores, episodes
+from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.table import RECENT_STEPS, StepTable
+from otel_train.diagnose.table.timings import GPU_MEMORY, MARKED_PHASES, NONFINITE, Timings
 
 
 class Check(NamedTuple):

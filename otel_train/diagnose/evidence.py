@@ -5,14 +5,16 @@ from collections.abc import Collection
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import ahead, code, cores, robust, rollouts, wording
-from otel_train.diagnose.code import CodePlace, Steps
-from otel_train.diagnose.groups import peer_groups
+from otel_train.base import schema
+from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.patterns import find_patterns
-from otel_train.diagnose.suspects import Suspect, find_suspects
-from otel_train.diagnose.table import StepTable
-from otel_train.diagnose.timings import MARKED_PHASES, Floats, Timings
+from otel_train.diagnose.stragglers import ahead, cores
+from otel_train.diagnose.stragglers.groups import peer_groups
+from otel_train.diagnose.stragglers.suspects import Suspect, find_suspects
+from otel_train.diagnose.table import code
+from otel_train.diagnose.table.code import CodePlace, Steps
+from otel_train.diagnose.table.table import StepTable
+from otel_train.diagnose.table.timings import MARKED_PHASES, Floats, Timings
 
 
 class Evidence:

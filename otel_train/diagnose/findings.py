@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from otel_train.diagnose import wording
-from otel_train.diagnose.code import CodePlace, sentence
+from otel_train.diagnose.table.code import CodePlace, sentence
 
 # The statuses, gravest first.
 HANG = "hang"

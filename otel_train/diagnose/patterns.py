@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import robust, rows
-from otel_train.diagnose.timings import Flags, Floats, Ints, Timings
+from otel_train.base import schema
+from otel_train.diagnose import robust
+from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
 
 LARGE = (2.0, 0.1)
 SMALL = (0.5, 0.02)

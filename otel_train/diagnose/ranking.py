@@ -1,6 +1,6 @@
 """Names the cause and not its symptoms: drops what another finding already explains."""
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.diagnose.findings import Finding, Found, Stall
 
 EXPLAINED_SHARE = 0.6

@@ -7,8 +7,8 @@ diagnosis gives way to the training thread.
 
 import numpy as np
 
-from otel_train.diagnose.timings import Floats
-from otel_train.runtime.background import give_way
+from otel_train.base.background import give_way
+from otel_train.diagnose.table.timings import Floats
 
 MAD_TO_SIGMA = 1.4826
 """Turns a median absolute deviation into the standard deviation of a normal distribution."""

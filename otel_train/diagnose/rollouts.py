@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import episodes, robust
-from otel_train.diagnose.episodes import Episode
-from otel_train.diagnose.timings import Flags, Floats, Ints, Timings
+from otel_train.base import schema
+from otel_train.diagnose import robust
+from otel_train.diagnose.stragglers import episodes
+from otel_train.diagnose.stragglers.episodes import Episode
+from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
 
 DENSE = 0.75
 """If this share of the steps has a rollout, it is a phase like any other."""

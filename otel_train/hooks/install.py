@@ -4,26 +4,24 @@ import importlib
 import os
 import threading
 
-from otel_train.hooks import (
+from otel_train.hooks import missing, patching
+from otel_train.hooks.frameworks import deepspeed, keras
+from otel_train.hooks.patching import Patches, in_backward, threads
+from otel_train.hooks.torch import (
     batches,
     checkpoints,
     compiled,
-    deepspeed,
     distributed,
     gpu,
-    keras,
     loaders,
-    missing,
     optimizers,
-    patching,
     pipelines,
     resumes,
     rollouts,
     training,
 )
-from otel_train.hooks.modules import modules
-from otel_train.hooks.patching import Patches, in_backward, threads
-from otel_train.hooks.pauses import Collections
+from otel_train.hooks.torch.modules import modules
+from otel_train.hooks.torch.pauses import Collections
 from otel_train.record.machine import LoopMachine
 
 _MODULES = (

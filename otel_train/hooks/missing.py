@@ -5,9 +5,9 @@ This module imports nothing of torch, so it also works when no hook can be impor
 
 import re
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import warn_once
 from otel_train.runtime import current
-from otel_train.runtime.guard import warn_once
 
 names: set[str] = set()
 

@@ -12,11 +12,11 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
+from otel_train.base import imports
+from otel_train.base.guard import contain
 from otel_train.hooks import detours, missing
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
-from otel_train.runtime import imports
-from otel_train.runtime.guard import contain
 
 F = TypeVar("F", bound=Callable[..., Any])
 Begin = Callable[..., Record | None]

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from typing_extensions import Unpack
 
 from otel_train.api import phases
+from otel_train.base.settings import SettingKeywords, check
 from otel_train.integrations import counts
 from otel_train.integrations.loop import TrainerLoop, Write, guarded
-from otel_train.settings import SettingKeywords, check
 
 __all__ = ["Callback", "ConfiguredCallback", "TrainerLoop", "Write", "counts", "guarded", "phases"]
 

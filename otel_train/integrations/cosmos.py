@@ -6,9 +6,9 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.settings import SettingKeywords
 from otel_train.integrations.base import ConfiguredCallback, Write, counts, guarded, phases
-from otel_train.settings import SettingKeywords
 
 _MAX_WRITES = 8
 

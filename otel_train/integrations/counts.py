@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train.api import run
+from otel_train.base.guard import contained
 from otel_train.record.values import count_samples
 from otel_train.runtime import current
-from otel_train.runtime.guard import contained
 
 _IGNORED_LABEL = -100
 

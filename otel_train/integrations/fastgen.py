@@ -5,9 +5,9 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.settings import SettingKeywords, check
 from otel_train.integrations.base import ConfiguredCallback, counts, guarded, phases
-from otel_train.settings import SettingKeywords, check
 
 _BRIEF = frozenset({"profiler/avg_iteration_time"})
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from otel_train.base.settings import SettingKeywords
 from otel_train.integrations import trl
 from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
-from otel_train.settings import SettingKeywords
 
 _followed: set[type] = set()
 _for_every_trainer = False

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any, TypeVar
 
-from otel_train import schema
 from otel_train.api import phases, run
 from otel_train.api.decorator import hooked
 from otel_train.api.phase import Phase
+from otel_train.base import schema
+from otel_train.base.guard import contained
 from otel_train.record.machine import LoopMachine
 from otel_train.record.writes import Write
 from otel_train.runtime import current
-from otel_train.runtime.guard import contained
 
 T = TypeVar("T")
 
@@ -147,7 +147,7 @@ class TrainerLoop:
     @guarded
     def time_fetches(self, iterator_class: type, counter: str) -> None:
         """Make each `next` of these iterators a fetch. `counter` is 0 at the start of a pass."""
-        from otel_train.hooks.loaders import time_fetches
+        from otel_train.hooks.torch.loaders import time_fetches
 
         time_fetches(self.patches, iterator_class, counter)
 

@@ -4,9 +4,9 @@ import os
 import sys
 from typing import Any
 
+from otel_train.base.settings import check
 from otel_train.integrations import huggingface
 from otel_train.integrations.base import TrainerLoop, counts, guarded, phases
-from otel_train.settings import check
 
 _OWN_TRAINER = "oumi.core.trainers.oumi_trainer"
 

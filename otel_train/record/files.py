@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.records import Record, now_ns
 from otel_train.sensors.checkpoints import MAX_FILES, Size, is_ready
 

@@ -1,6 +1,6 @@
 """Joins calls into one span: a model and its loss into a forward, many more into a rollout."""
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import Record, now_ns
 from otel_train.sensors.cuda import Mark

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import UNBALANCED, warn_once
 from otel_train.record import files, garbage, rollouts, values
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
@@ -22,7 +23,6 @@ from otel_train.record.rules import (
 from otel_train.record.samples import Sample
 from otel_train.record.state import CHECKPOINTS
 from otel_train.record.writes import Write
-from otel_train.runtime.guard import UNBALANCED, warn_once
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 from otel_train.sensors.streams import Streams

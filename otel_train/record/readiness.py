@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import warn_once
 from otel_train.record.records import Iteration, Record
-from otel_train.runtime.guard import warn_once
 from otel_train.sensors.cuda import Mark
 
 _LATE_LOG_NS = 400_000_000

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from opentelemetry.trace import SpanContext
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import contained, pass_on_if_users, warn_once
 from otel_train.record import values
 from otel_train.record.bridge import Bridge
 from otel_train.record.records import Record, now_ns
-from otel_train.runtime.guard import contained, pass_on_if_users, warn_once
 from otel_train.sensors import cuda
 from otel_train.sensors.cuda import Mark
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 

@@ -1,6 +1,6 @@
 """Tells sampling that an update will learn from, from sampling that only shows the progress."""
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.records import Record
 
 CALLS, CALLS_ON_A_BATCH = 4, 16

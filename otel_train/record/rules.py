@@ -6,13 +6,13 @@ docs/hooks.md states these rules for users.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import UNBALANCED, warn_once
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
 from otel_train.record.rollouts import Sampling
 from otel_train.record.state import CHECKPOINTS, LoopState
-from otel_train.runtime.guard import UNBALANCED, warn_once
 
 PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
 _OPAQUE = frozenset(

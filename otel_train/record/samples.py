@@ -5,7 +5,7 @@ import linecache
 import re
 from typing import NamedTuple
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.records import Iteration, Record
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place

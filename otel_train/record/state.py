@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from otel_train import schema
+from otel_train.base import schema
+from otel_train.base.guard import warn_once
+from otel_train.base.settings import Settings
 from otel_train.record import files, traces, values
 from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
@@ -19,8 +21,6 @@ from otel_train.record.records import (
     Validation,
     now_ns,
 )
-from otel_train.runtime.guard import warn_once
-from otel_train.settings import Settings
 
 CHECKPOINTS = (schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
-from otel_train.runtime.guard import warn_once
+from otel_train.base.guard import warn_once
+from otel_train.base.text import MAX_TEXT, storable
 from otel_train.sensors.cuda import Mark
-from otel_train.text import MAX_TEXT, storable
 
 MAX_KEYS = 128
 MAX_ATTRIBUTE_ITEMS = 128

@@ -1,6 +1,6 @@
 """The span of an asynchronous checkpoint's write, which outlives the save that started it."""
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import Failure, Record, now_ns
 

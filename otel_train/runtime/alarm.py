@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from otel_train import schema
-from otel_train.cluster import identity
-from otel_train.cluster import store as stores
-from otel_train.cluster.resource import Resource
-from otel_train.cluster.rollcall import Answers, RollCall
-from otel_train.diagnose import hangs
-from otel_train.diagnose.alarms import Alarm
-from otel_train.diagnose.blame import WAITING
-from otel_train.diagnose.code import CodePlace
-from otel_train.diagnose.progress import RUNNING, Progress
-from otel_train.diagnose.stacks import grouped, innermost
-from otel_train.diagnose.stalled import step_of
-from otel_train.otlp.destinations import Destinations
-from otel_train.otlp.encoder import Encoder
+from otel_train.base import schema
+from otel_train.base.background import Deadline
+from otel_train.base.guard import contained, logger
+from otel_train.diagnose.failures import hangs
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.blame import WAITING
+from otel_train.diagnose.failures.progress import RUNNING, Progress
+from otel_train.diagnose.failures.stacks import grouped, innermost
+from otel_train.diagnose.failures.stalled import step_of
+from otel_train.diagnose.table.code import CodePlace
+from otel_train.export.otlp.destinations import Destinations
+from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
-from otel_train.runtime.background import Deadline
 from otel_train.runtime.flusher import EXIT_S
-from otel_train.runtime.guard import contained, logger
+from otel_train.runtime.ranks import identity
+from otel_train.runtime.ranks import store as stores
+from otel_train.runtime.ranks.rollcall import Answers, RollCall
 from otel_train.sensors import collectives, processes, workers
 from otel_train.sensors.places import place_of
 

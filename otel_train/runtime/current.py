@@ -8,13 +8,12 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from otel_train import settings
-from otel_train.runtime import guard
+from otel_train.base import guard, settings
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from otel_train.cluster.identity import Identity
+    from otel_train.base.identity import Identity
     from otel_train.record.machine import LoopMachine
     from otel_train.runtime.session import Session
 

@@ -4,13 +4,13 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from otel_train import origin
-from otel_train.cluster import store
-from otel_train.metrics.rows import Row
+from otel_train.base import origin
+from otel_train.base.background import Deadline
+from otel_train.base.guard import contained
+from otel_train.export.metrics.rows import Row
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Break, Failure
-from otel_train.runtime.background import Deadline
-from otel_train.runtime.guard import contained
+from otel_train.runtime.ranks import store
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session

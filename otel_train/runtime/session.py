@@ -9,28 +9,28 @@ from collections.abc import Callable
 
 from opentelemetry.trace import SpanContext
 
-from otel_train import origin, schema, text
-from otel_train.cluster import pools, store
-from otel_train.cluster.identity import Identity
-from otel_train.cluster.membership import Membership
-from otel_train.cluster.resource import Resource
-from otel_train.diagnose import progress
-from otel_train.metrics.pipeline import MetricsPipeline
-from otel_train.otlp.destinations import Destinations
-from otel_train.otlp.encoder import Encoder
-from otel_train.otlp.steps import Life
+from otel_train.base import origin, schema, text
+from otel_train.base.guard import logger
+from otel_train.base.identity import Identity
+from otel_train.base.settings import Settings, run_folder
+from otel_train.diagnose.failures import progress
+from otel_train.export.otlp.destinations import Destinations
+from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, Tape
 from otel_train.record.records import Loop, Record, now_ns
 from otel_train.runtime import current
 from otel_train.runtime.flusher import Flusher
-from otel_train.runtime.guard import logger
+from otel_train.runtime.pipeline import MetricsPipeline
+from otel_train.runtime.ranks import pools, store
+from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
 from otel_train.sensors import cuda
 from otel_train.sensors.places import place_of
 from otel_train.sensors.sampler import Sampler
-from otel_train.settings import Settings, run_folder
+from otel_train.store.otlp.steps import Life
 
 _UNSETTLED_RECORDS = 1000
 _IDLE_NS = 400_000_000

@@ -7,13 +7,13 @@ import sys
 import traceback
 from typing import TYPE_CHECKING
 
-from otel_train import schema
-from otel_train.cluster import store as stores
-from otel_train.diagnose.alarms import JOINING, OUTSIDE
+from otel_train.base import schema
+from otel_train.base.background import Background
+from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.alarm import Alarms
-from otel_train.runtime.background import Background
+from otel_train.runtime.ranks import store as stores
 from otel_train.sensors import collectives
 
 if TYPE_CHECKING:

@@ -4,17 +4,17 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from otel_train.cluster.resource import Resource
-from otel_train.metrics.meter import Meter
-from otel_train.otlp.destinations import Destinations
-from otel_train.otlp.encoder import Encoder
-from otel_train.otlp.sdk import UserSpans
-from otel_train.otlp.steps import Life
+from otel_train.base.background import Background, Deadline, give_way
+from otel_train.base.guard import contain, contained
+from otel_train.export.metrics.meter import Meter
+from otel_train.export.otlp.destinations import Destinations
+from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.otlp.sdk import UserSpans
+from otel_train.export.resource import Resource
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import Tape
 from otel_train.record.records import Iteration, Record, TraceWindow, now_ns
-from otel_train.runtime.background import Background, Deadline, give_way
-from otel_train.runtime.guard import contain, contained
+from otel_train.store.otlp.steps import Life
 
 PERIOD_S = 1.0
 WAIT_S = 30.0

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.sensors.disk import Lookup
 
 MAX_FILES = 2000

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from time import perf_counter_ns as now_ns
 from typing import Any, NamedTuple, Protocol
 
-from otel_train.runtime.guard import warn_once
+from otel_train.base.guard import warn_once
 
 MAX_BYTES = 64 << 20
 """The GPU's memory that the clones may take."""

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from time import perf_counter_ns as now_ns
 from typing import Any, NamedTuple
 
-from otel_train import schema
-from otel_train.runtime.guard import pass_on_if_users, warn_once
+from otel_train.base import schema
+from otel_train.base.guard import pass_on_if_users, warn_once
 from otel_train.sensors.copies import Copier, keep_forever
 from otel_train.sensors.streams import Streams
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
-from otel_train.runtime.background import start_thread
-from otel_train.runtime.guard import contained
+from otel_train.base.background import start_thread
+from otel_train.base.guard import contained
 
 T = TypeVar("T")
 

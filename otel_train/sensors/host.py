@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from otel_train import schema
-from otel_train.runtime.background import Background, give_way, is_ours
+from otel_train.base import schema
+from otel_train.base.background import Background, give_way, is_ours
 from otel_train.sensors import processes
 from otel_train.sensors.cgroups import Limits
 

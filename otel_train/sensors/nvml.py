@@ -8,8 +8,8 @@ from typing import Any
 
 import pynvml
 
-from otel_train.runtime.background import Background
-from otel_train.runtime.guard import logger
+from otel_train.base.background import Background
+from otel_train.base.guard import logger
 
 PERIOD_S = 2.0
 EARLY_PERIOD_S, EARLY_READINGS = 0.5, 40

@@ -17,7 +17,7 @@ from pathlib import Path
 import orjson
 import psutil
 
-from otel_train.runtime.background import is_ours
+from otel_train.base.background import is_ours
 from otel_train.sensors.places import MOST_FRAMES, frames_of, is_our_file
 
 _SPY_S = 1.5

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable
 
-from otel_train.runtime.background import Background
+from otel_train.base.background import Background
 
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.025, 0.25
 SAMPLES_PER_AGE = 600

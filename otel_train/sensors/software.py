@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.sensors.disk import Lookup
 
 _PATIENCE_S = 0.5

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from otel_train.runtime.guard import contained
+from otel_train.base.guard import contained
 from otel_train.sensors.places import Place, frames_of, place_of
 from otel_train.sensors.sampler import Sampler
 

@@ -20,11 +20,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import otel_train as ot
-from otel_train.diagnose import live
 from otel_train.diagnose.diagnosis import CHECKS
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.reader.run import read_run
+from otel_train.views import live
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests import jobs
 from tests.receiver import eventually
 from tests.simulator import SimulatedGpu

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import diagnosis, rows
-from otel_train.diagnose.live import RankRows
-from otel_train.diagnose.table import StepTable
-from otel_train.diagnose.timings import Ranks, Timings
+from otel_train.base import schema
+from otel_train.diagnose import diagnosis
+from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.table import StepTable
+from otel_train.diagnose.table.timings import Ranks, Timings
+from otel_train.views.live import RankRows
 
 USUAL_S = {
     "dataloading": 0.005,

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from otel_train.diagnose import live as live_module
-from otel_train.diagnose.live import LiveDiagnosis
+from otel_train.views import live as live_module
+from otel_train.views.live import LiveDiagnosis
 from tests.diagnose.synthetic import Job, windows
 
 

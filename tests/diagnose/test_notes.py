@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_train.diagnose import notes as limits
-from otel_train.diagnose.code import Code, KeptNotes
-from otel_train.diagnose.notes import Notes, Recompile, StepNotes
+from otel_train.diagnose.table import notes as limits
+from otel_train.diagnose.table.code import Code, KeptNotes
+from otel_train.diagnose.table.notes import Notes, Recompile, StepNotes
 from otel_train.sensors.places import Place
 
 texts = st.text(max_size=8)

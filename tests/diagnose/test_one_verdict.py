@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train.otlp import otlp_json
+from otel_train.store.otlp import otlp_json
 from tests.diagnose import scenarios
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from otel_train.diagnose import goodput
+from otel_train.diagnose.table import goodput
 from tests.diagnose.synthetic import Job, diagnose, table_of
 
 

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train as ot
-from otel_train.diagnose import rows
-from otel_train.journal import frames, reader
-from otel_train.otlp import steps, stored
-from otel_train.reports import spool
-from otel_train.reports.document import document
-from otel_train.reports.run import run_of
-from otel_train.reports.summary import RunReport
+from otel_train.diagnose.table import rows
+from otel_train.store.journal import frames, reader
+from otel_train.store.otlp import steps
+from otel_train.store.reader import spool, stored
+from otel_train.store.reader.run import run_of
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests import jobs
 from tests.diagnose.scenarios import report_of
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_train.diagnose import goodput
+from otel_train.diagnose.table import goodput
 from tests.diagnose.synthetic import Job, diagnose, table_of
 
 SMALL = {"columns": 128, "at_once": 37}

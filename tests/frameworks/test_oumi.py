@@ -8,9 +8,9 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
+from otel_train.base.background import Deadline
 from otel_train.integrations.oumi import TelemetryCallback
 from otel_train.runtime import current
-from otel_train.runtime.background import Deadline
 from otel_train.testing import capture
 from tests.frameworks import language, trainers
 from tests.frameworks.reading import MICRO, in_updates, inside, updates, values

@@ -11,11 +11,11 @@ import torch.distributed as dist
 import otel_train as ot
 from otel_train.cli.doctor import workload
 from otel_train.cli.ranks import Hardware, gpus
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
 from otel_train.sensors import cuda
+from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests import jobs, simulator
 
 KINDS = ["simulated", pytest.param("real", marks=pytest.mark.gpu)]

@@ -12,8 +12,8 @@ import otel_train as ot
 from otel_train.cli.doctor import planted, workload
 from otel_train.cli.doctor.workload import WIDTH, Workload
 from otel_train.record import readiness
-from otel_train.reports.document import document
 from otel_train.runtime import current
+from otel_train.views.document import document
 from tests.gpu.devices import needs_nccl, on_ranks, traced
 from tests.gpu.test_one_gpu import Graphed, queue_steps
 

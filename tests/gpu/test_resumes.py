@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import otel_train as ot
-from otel_train.hooks import keras
-from otel_train.reports.resumes import UNPLACED
+from otel_train.hooks.frameworks import keras
 from otel_train.runtime import current
+from otel_train.store.reader.resumes import UNPLACED
 from tests.gpu.devices import attached, traced
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import otel_train as ot
-from otel_train.journal.segments import Unreadable
+from otel_train.store.journal.segments import Unreadable
 from tests.diagnose.cases import Net, batches
 from tests.diagnose.scenarios import report_of
 from tests.receiver import eventually

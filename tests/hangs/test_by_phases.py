@@ -1,8 +1,8 @@
 import pytest
 
-from otel_train.diagnose.alarms import Alarm
-from otel_train.diagnose.hangs import find_hangs
-from otel_train.diagnose.progress import Progress
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.hangs import find_hangs
+from otel_train.diagnose.failures.progress import Progress
 
 
 def alarm(rank, phase, step=7, collectives=None, since_s=100.0):

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 import otel_train as ot
 from otel_train.cli import main
-from otel_train.diagnose import progress
-from otel_train.otlp import stops
-from otel_train.reports import silence
+from otel_train.diagnose.failures import progress
+from otel_train.export.otlp import stops
 from otel_train.sensors import cgroups, processes
+from otel_train.store.reader import silence
 from tests import jobs
 from tests.diagnose.scenarios import report_of
 from tests.hangs.running import AT, for_ever, report_when, train

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_train.diagnose.alarms import Alarm
-from otel_train.diagnose.hangs import find_hangs
-from otel_train.diagnose.progress import Progress
-from otel_train.diagnose.stacks import grouped
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.hangs import find_hangs
+from otel_train.diagnose.failures.progress import Progress
+from otel_train.diagnose.failures.stacks import grouped
 from otel_train.sensors import collectives
 from otel_train.sensors.collectives import Operation, Position
 from otel_train.sensors.places import Place

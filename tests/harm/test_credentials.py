@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from opentelemetry.sdk.trace import TracerProvider
 
 import otel_train as ot
-from otel_train import text
+from otel_train.base import guard, text
+from otel_train.base.text import storable
 from otel_train.cli import main
-from otel_train.journal import reader
-from otel_train.runtime import guard
+from otel_train.store.journal import reader
 from otel_train.testing import capture
-from otel_train.text import storable
 from tests import jobs
 from tests.models import loader, setup, update
 

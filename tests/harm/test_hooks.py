@@ -18,8 +18,8 @@ from torch.autograd import backward
 from torch.distributed import all_reduce
 
 import otel_train as ot
+from otel_train.base.background import is_ours
 from otel_train.hooks import detours
-from otel_train.runtime.background import is_ours
 from otel_train.testing import capture
 from tests.models import loader, setup, update
 

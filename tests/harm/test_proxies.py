@@ -8,11 +8,11 @@ import threading
 import pytest
 
 import otel_train as ot
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.cli import main
 from otel_train.cli.doctor import surroundings
-from otel_train.otlp import transport
-from otel_train.otlp.endpoint import resolve
+from otel_train.export.otlp import transport
+from otel_train.export.otlp.endpoint import resolve
 from tests.receiver import Receiver, eventually
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.checkpoint import save as save_sharded
 
 import otel_train as ot
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.runtime import current
 from otel_train.testing import capture
 from tests import jobs

@@ -7,8 +7,8 @@ import pytest
 import torch.distributed as dist
 
 import otel_train as ot
-from otel_train.cluster import identity, store
 from otel_train.runtime import current
+from otel_train.runtime.ranks import identity, store
 from tests import jobs
 from tests.hangs.running import AT, culprits, for_ever, traced, train, verdict_of
 from tests.receiver import eventually, free_port

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from otel_train.cli import main
-from otel_train.otlp import otlp_json, stored
+from otel_train.store.otlp import otlp_json
+from otel_train.store.reader import stored
 from tests import jobs
 from tests.hosts import network
 from tests.receiver import eventually

@@ -5,11 +5,11 @@ import math
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train.journal.frames import Frame
-from otel_train.journal.segments import Journal
-from otel_train.reports.document import document
-from otel_train.reports.run import run_of
-from otel_train.reports.summary import RunReport
+from otel_train.store.journal.frames import Frame
+from otel_train.store.journal.segments import Journal
+from otel_train.store.reader.run import run_of
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 
 EPOCH_NS = 1_700_000_000 * 10**9
 _FIELDS = {bool: "bool_value", int: "int_value", float: "double_value", str: "string_value"}

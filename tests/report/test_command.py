@@ -7,9 +7,9 @@ import pytest
 from rich.text import Text
 
 from otel_train.cli.report import report
-from otel_train.otlp import otlp_json
-from otel_train.otlp.stored import Unreadable
-from otel_train.reports import run
+from otel_train.store.otlp import otlp_json
+from otel_train.store.reader import run
+from otel_train.store.reader.stored import Unreadable
 from tests.diagnose.synthetic import Job
 from tests.report.spans import Rank, ranks_of, requests_of, write_journals
 

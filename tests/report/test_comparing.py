@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import otel_train as ot
+from otel_train.base.settings import run_folder
 from otel_train.cli import main
-from otel_train.reports.run import read_run
 from otel_train.sensors import software
-from otel_train.settings import run_folder
+from otel_train.store.reader.run import read_run
 from tests import jobs
 from tests.diagnose.synthetic import Job
 from tests.models import loader, setup, update

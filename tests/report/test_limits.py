@@ -16,9 +16,10 @@ import pytest
 import zstandard
 
 from otel_train.cli import main
-from otel_train.journal import frames
-from otel_train.journal.frames import Frame, count_spans
-from otel_train.otlp import files, otlp_json, stored
+from otel_train.store.journal import frames
+from otel_train.store.journal.frames import Frame, count_spans
+from otel_train.store.otlp import files, otlp_json
+from otel_train.store.reader import stored
 from tests.diagnose.synthetic import Job
 from tests.report.spans import ranks_of, requests_of
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from otel_train import schema
-from otel_train.diagnose.rows import RowPacker
-from otel_train.otlp import steps as step_spans
+from otel_train.base import schema
+from otel_train.diagnose.table.rows import RowPacker
+from otel_train.store.otlp import steps as step_spans
 from tests.report.spans import EPOCH_NS, Rank, report_of
 
 RISING = [500 + 10 * step for step in range(60)]

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from otel_train import schema
-from otel_train.diagnose.notes import StepNotes
-from otel_train.diagnose.rows import RowPacker
-from otel_train.diagnose.timings import NONFINITE
-from otel_train.otlp import steps as step_spans
-from otel_train.reports import launch
-from otel_train.reports import page as report_page
-from otel_train.reports.baseline import compare
-from otel_train.reports.summary import RunReport
+from otel_train.base import schema
+from otel_train.diagnose.table.notes import StepNotes
+from otel_train.diagnose.table.rows import RowPacker
+from otel_train.diagnose.table.timings import NONFINITE
 from otel_train.sensors.places import Place
+from otel_train.store.otlp import steps as step_spans
+from otel_train.store.reader import launch
+from otel_train.views.baseline import compare
+from otel_train.views.page import page as report_page
+from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job
 from tests.report.spans import EPOCH_NS, Rank, ranks_of, run_from
 

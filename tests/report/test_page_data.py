@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from otel_train.diagnose.findings import FINDING, Statement
-from otel_train.reports import page
-from otel_train.reports.links import Links
-from otel_train.reports.summary import RunReport
+from otel_train.views.page import page
+from otel_train.views.page.links import Links
+from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job
 from tests.report.spans import Rank, ranks_of, run_from
 

@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
-from otel_train.otlp.stored import Unreadable
-from otel_train.reports.document import document
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.reader.run import read_run
+from otel_train.store.reader.stored import Unreadable
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from tests import jobs
 
 STEPS = 10

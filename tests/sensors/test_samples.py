@@ -12,9 +12,9 @@ import wandb
 from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
-from otel_train import schema
-from otel_train.journal import reader
+from otel_train.base import schema
 from otel_train.runtime import current, session
+from otel_train.store.journal import reader
 from tests import jobs
 from tests.diagnose.cases import Net, batches
 from tests.gpu.devices import traced

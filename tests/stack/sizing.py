@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import otel_train as ot
-from otel_train.otlp import stored
+from otel_train.store.reader import stored
 from tests.simulator import SimulatedGpu
 from tests.stack import scenarios
 from tests.stack.runs import Run

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from otel_train.otlp import stored
+from otel_train.store.reader import stored
 from tests.stack.stacks import http
 
 

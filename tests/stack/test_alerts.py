@@ -6,7 +6,7 @@ import yaml
 
 from collector.native.processes import CONFIG
 from collector.native.programs import program
-from otel_train import schema
+from otel_train.base import schema
 
 pytestmark = pytest.mark.stack
 

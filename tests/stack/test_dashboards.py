@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from otel_train import schema
+from otel_train.base import schema
 from tests.stack import scenarios
 from tests.stack.grafana import BOARDS, PANELS, ask, choices, fill, prometheus, shown
 from tests.stack.spans import cli, jaeger_get, tags

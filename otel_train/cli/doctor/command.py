@@ -13,15 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from otel_train import schema, settings
+from otel_train.base import schema, settings
+from otel_train.base.guard import logger
+from otel_train.base.settings import SettingError, Settings
 from otel_train.cli import ranks
 from otel_train.cli.doctor import planted, surroundings, timing
 from otel_train.cli.doctor.results import Grade, Results, attempt, table, worst
 from otel_train.cli.ranks import Hardware
 from otel_train.diagnose import wording
-from otel_train.runtime.guard import logger
 from otel_train.sensors import cuda
-from otel_train.settings import SettingError, Settings
 
 LEAST_RANKS = 2
 

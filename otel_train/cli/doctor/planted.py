@@ -8,15 +8,15 @@ from typing import Any
 import torch.distributed as dist
 
 import otel_train as ot
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.cli.doctor import workload
 from otel_train.cli.doctor.results import Grade, Result, Results, attempt, judged
 from otel_train.cli.doctor.workload import Workload
 from otel_train.cli.ranks import Hardware
 from otel_train.diagnose import wording
-from otel_train.reports.run import read_run
-from otel_train.reports.summary import RunReport
+from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
+from otel_train.views.summary import RunReport
 
 STEPS = 20
 DELAY_S = 0.06

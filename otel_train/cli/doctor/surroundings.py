@@ -9,14 +9,14 @@ from pathlib import Path
 import pynvml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_train import schema
 from otel_train.api.decorator import hooked
+from otel_train.base import schema
+from otel_train.base.settings import Settings
 from otel_train.cli.doctor.results import Grade, Result, judged
 from otel_train.cli.ranks import Hardware
+from otel_train.export.otlp import endpoint, transport
 from otel_train.hooks.install import missing_hooks
-from otel_train.otlp import endpoint, transport
 from otel_train.sensors import cuda, nvml
-from otel_train.settings import Settings
 from otel_train.testing import capture
 
 COLLECTOR_TIMEOUT_S = 5.0

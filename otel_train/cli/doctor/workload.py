@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.cli.ranks import Hardware
 from otel_train.sensors import cuda
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import wrapt
 
+from otel_train.base import imports
+from otel_train.base.guard import contained
 from otel_train.cli.run import launch
-from otel_train.runtime import imports
-from otel_train.runtime.guard import contained
 
 _SPAWN = "torch.multiprocessing.spawn"
 _TORCHRUN = "torch.distributed.elastic.multiprocessing.api"

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.cli.run import launch, script
 from otel_train.cli.run.program import run_program
 from otel_train.cli.run.tracer import tracing

@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_train import settings
-from otel_train.cluster.identity import Identity
+from otel_train.base import settings
+from otel_train.base.guard import contained
+from otel_train.base.identity import Identity
 from otel_train.runtime import current
-from otel_train.runtime.guard import contained
 
 _DIR, _RUNS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_RUNS"
 _SITE = str(Path(__file__).with_name("site"))
@@ -65,7 +65,7 @@ def variables() -> dict[str, str]:
 
 @contained("noting the run")
 def note_run(identity: Identity, folder: Path) -> None:
-    from otel_train.otlp.destinations import journal_folder
+    from otel_train.export.otlp.destinations import journal_folder
 
     # On another host, the temporary folder may be missing.
     if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
@@ -79,7 +79,7 @@ def note_exit(pid: int, status: int | None) -> None:
     """A child of this process has that exit status, or None if it still runs."""
     if status != -signal.SIGTERM or pid in _stopped or not has_runs():
         return
-    from otel_train.otlp.stops import append_sigterm
+    from otel_train.export.otlp.stops import append_sigterm
 
     _stopped.add(pid)
     if runs := [each for each in _noted(Path(os.environ[_RUNS])) if each.pid == pid]:
@@ -115,10 +115,10 @@ def conclude() -> None:
 
 
 def _verdict(folder: Path) -> str:
-    from otel_train.journal.segments import Unreadable
-    from otel_train.reports.run import read_run
-    from otel_train.reports.summary import RunReport
-    from otel_train.reports.verdict import statements
+    from otel_train.store.journal.segments import Unreadable
+    from otel_train.store.reader.run import read_run
+    from otel_train.views.summary import RunReport
+    from otel_train.views.verdict import statements
 
     if _hurried or sum(file.stat().st_size for file in folder.rglob("*")) > MOST_BYTES:
         return "For the verdict, use `otel-train report`. "

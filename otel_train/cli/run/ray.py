@@ -7,10 +7,10 @@ from typing import Any
 
 import wrapt
 
-from otel_train import settings
+from otel_train.base import settings
+from otel_train.base.guard import contained
 from otel_train.cli.run import launch
 from otel_train.runtime import current
-from otel_train.runtime.guard import contained
 
 MODULE = "ray.train.v2.api.data_parallel_trainer"
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from otel_train import settings
+from otel_train.base import settings
 from otel_train.runtime import current
 
 _replaced: list[ModuleType] = []

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import wrapt
 
+from otel_train.base import imports
+from otel_train.base.guard import contained, warn_once
 from otel_train.cli.run import children, launch, ray, script
-from otel_train.cluster import store
 from otel_train.hooks import leasing
 from otel_train.integrations import huggingface, lightning
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
-from otel_train.runtime import current, imports
-from otel_train.runtime.guard import contained, warn_once
+from otel_train.runtime import current
+from otel_train.runtime.ranks import store
 
 if TYPE_CHECKING:
     from otel_train.hooks.install import Lease

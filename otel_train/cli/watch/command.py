@@ -15,10 +15,10 @@ from rich.text import Text
 
 from otel_train.cli.watch import view
 from otel_train.cli.watch.status import Status, status_of
-from otel_train.diagnose.progress import SILENT_S
-from otel_train.journal.segments import Unreadable
-from otel_train.reports.follow.run import Follower
-from otel_train.reports.terminal import printable
+from otel_train.diagnose.failures.progress import SILENT_S
+from otel_train.store.journal.segments import Unreadable
+from otel_train.views.follow.run import Follower
+from otel_train.views.terminal import printable
 
 REFRESH_S = 2.0
 PLAIN_EVERY_S = 60.0

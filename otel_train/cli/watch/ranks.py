@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train.diagnose import code, progress, robust, wording
-from otel_train.diagnose.blame import MISMATCH, SILENT, Hang
-from otel_train.diagnose.deaths import EXCEPTION, SIGNAL
-from otel_train.reports.follow.recent import RecentSteps
-from otel_train.reports.launch import Launch
-from otel_train.reports.summary import RunReport
+from otel_train.diagnose import robust, wording
+from otel_train.diagnose.failures import progress
+from otel_train.diagnose.failures.blame import MISMATCH, SILENT, Hang
+from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL
+from otel_train.diagnose.table import code
+from otel_train.store.reader.launch import Launch
+from otel_train.views.follow.recent import RecentSteps
+from otel_train.views.summary import RunReport
 
 MOST_LINES = 8
 LEAST_EXCESS = 0.05

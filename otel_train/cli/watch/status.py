@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from otel_train.cli.watch.ranks import RankLine, rank_lines
-from otel_train.diagnose import findings, progress, wording
+from otel_train.diagnose import findings, wording
+from otel_train.diagnose.failures import progress
 from otel_train.diagnose.findings import Statement
-from otel_train.reports import verdict
-from otel_train.reports.follow import recent
-from otel_train.reports.follow.recent import RecentSteps
-from otel_train.reports.follow.run import Follower
-from otel_train.reports.summary import RunReport
+from otel_train.views import verdict
+from otel_train.views.follow import recent
+from otel_train.views.follow.recent import RecentSteps
+from otel_train.views.follow.run import Follower
+from otel_train.views.summary import RunReport
 
 WAITING, CHECKING, HUNG = "waiting", "checking", "hung"
 """States beside the report's: there is no run yet; a verdict must wait; it runs, and is stuck."""

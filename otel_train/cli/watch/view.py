@@ -8,9 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from otel_train.cli.watch.status import HUNG, Status
-from otel_train.diagnose import findings, progress
-from otel_train.reports import verdict
-from otel_train.reports.terminal import printable
+from otel_train.diagnose import findings
+from otel_train.diagnose.failures import progress
+from otel_train.views import verdict
+from otel_train.views.terminal import printable
 
 FEWEST_RANKS, MOST_NOTES, LONGEST_HOST = 3, 3, 24
 _RED, _YELLOW, _GREEN = "bold red", "bold yellow", "bold green"

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import cores, robust, wording
+from otel_train.base import schema
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.groups import SlowGroup
-from otel_train.diagnose.rows import CAUGHT_UP
-from otel_train.diagnose.timings import COMPUTE_PHASES, Floats, Timings
+from otel_train.diagnose.stragglers import cores
+from otel_train.diagnose.stragglers.groups import SlowGroup
+from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Floats, Timings
 
 IMBALANCE_SHARE = 0.12
 CPU_IMBALANCE_SHARE = 0.3

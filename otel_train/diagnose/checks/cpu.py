@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import cores, robust, wording
+from otel_train.base import schema
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.checks.resources import INPUT_BOUND_SHARE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.rows import CAUGHT_UP
-from otel_train.diagnose.timings import Flags, Timings
+from otel_train.diagnose.stragglers import cores
+from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.timings import Flags, Timings
 
 MIN_COST_SHARE = 0.1
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.diagnose import robust, wording
-from otel_train.diagnose.causes import ADVICE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.rows import CAUGHT_UP
-from otel_train.diagnose.timings import Floats, Ints, Timings
+from otel_train.diagnose.stragglers.causes import ADVICE
+from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.timings import Floats, Ints, Timings
 
 IDLE_SHARE = 0.2
 MIN_IDLE_S = 0.001

@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_train.diagnose import wording
 from otel_train.diagnose.findings import NONFINITE_LOSS, Finding
-from otel_train.diagnose.table import StepTable
+from otel_train.diagnose.table.table import StepTable
 
 
 def nonfinite_loss(table: StepTable) -> Iterator[Finding]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from otel_train import schema
-from otel_train.diagnose import robust, rows, wording
-from otel_train.diagnose.code import CodePlace
+from otel_train.base import schema
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.code import CodePlace
 
 CHECKPOINT_SHARE = 0.1
 VALIDATION_SHARE = 0.3

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.diagnose import robust, wording
-from otel_train.diagnose.causes import ADVICE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.rows import THROTTLED
+from otel_train.diagnose.stragglers.causes import ADVICE
+from otel_train.diagnose.table.rows import THROTTLED
 
 INPUT_BOUND_SHARE = 0.15
 GC_SHARE = 0.02

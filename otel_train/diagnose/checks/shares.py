@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.diagnose import robust, rollouts, wording
-from otel_train.diagnose.code import CodePlace
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.notes import Recompile
+from otel_train.diagnose.table.code import CodePlace
+from otel_train.diagnose.table.notes import Recompile
 
 OUTSIDE_SHARE = 0.3
 COMMUNICATION_SHARE = 0.3

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from otel_train import schema
+from otel_train.base import schema
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Stall
-from otel_train.diagnose.losses import least_stall_s, length
 from otel_train.diagnose.patterns import Pattern
-from otel_train.diagnose.timings import Floats
+from otel_train.diagnose.table.losses import least_stall_s, length
+from otel_train.diagnose.table.timings import Floats
 
 MOST_STALLS = 5
 UNLIKE = 3

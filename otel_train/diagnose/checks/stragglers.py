@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import episodes, robust, wording
-from otel_train.diagnose.causes import PeerComparison, causes
-from otel_train.diagnose.code import CodePlace, costliest
+from otel_train.base import schema
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
-from otel_train.diagnose.rows import ON_HOST
-from otel_train.diagnose.suspects import Suspect
+from otel_train.diagnose.stragglers import episodes
+from otel_train.diagnose.stragglers.causes import PeerComparison, causes
+from otel_train.diagnose.stragglers.suspects import Suspect
+from otel_train.diagnose.table.code import CodePlace, costliest
+from otel_train.diagnose.table.rows import ON_HOST
 
 AGREEMENT = 0.1
 """Two figures that differ by more than this share are both shown."""

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train import schema
-from otel_train.diagnose import cores, robust, rollouts, wording
+from otel_train.base import schema
+from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
+from otel_train.diagnose.stragglers import cores
+from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
 
 MIN_COLUMNS = 30
 END_SHARE, END_COLUMNS = 0.15, 10

@@ -1,0 +1,1 @@
+"""What every other part uses: names, settings, the guard and background threads."""

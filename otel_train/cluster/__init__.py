@@ -1,1 +1,0 @@
-"""Who this rank is, and how it talks to the others."""

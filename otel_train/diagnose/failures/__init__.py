@@ -1,0 +1,1 @@
+"""Explains hangs and deaths."""

@@ -1,0 +1,80 @@
+"""Tells the ranks that hold a job up from the ranks that wait for them."""
+
+from otel_train.base import schema
+from otel_train.diagnose import wording
+from otel_train.diagnose.failures import waits
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.blame import WAITING, Blame, Hang
+from otel_train.diagnose.failures.progress import ByRank
+from otel_train.diagnose.failures.stalled import by_stall, has_done, has_ended, step_of
+
+MAY_HIDE_A_WAIT = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP, schema.ITERATION)
+
+
+def find_hangs(alarms: list[Alarm], progress: ByRank, world_size: int) -> list[Hang]:
+    """Return one launch's stalls, first those that never ended.
+
+    `progress` has the ranks of which anything at all was recorded.
+    """
+    hangs = [explain(stall, progress, world_size) for stall in by_stall(alarms, progress)]
+    return sorted(hangs, key=lambda hang: hang.ended)
+
+
+def explain(alarms: list[Alarm], progress: ByRank, world_size: int) -> Hang:
+    """Take the alarms of one stall, in the order of their ranks."""
+    blame = Blame(alarms, progress, has_ended(alarms, progress))
+    if any(alarm.waits_in for alarm in alarms):
+        return _by_collectives(blame)
+    return _by_phases(blame, world_size)
+
+
+def _by_collectives(blame: Blame) -> Hang:
+    roots = waits.find_roots(blame.alarms)
+    # A rank can also wait where the recorder does not see it, as while NCCL connects a new group.
+    busy = [alarm for alarm in roots.absent if alarm.phase not in WAITING]
+    if roots.silent and all(alarm.phase in MAY_HIDE_A_WAIT for alarm in busy):
+        return blame.silent(roots.silent)
+    if busy:
+        also = f" Nor has {wording.ranks(roots.silent)}, which is silent." if roots.silent else ""
+        return blame.stuck(busy, f"It has not come to the collective that the others are in.{also}")
+    if roots.circles:
+        return blame.mismatch(roots.circles[0])
+    return blame.nobody(roots.complete[0] if roots.complete else roots.absent)
+
+
+def _by_phases(blame: Blame, world_size: int) -> Hang:
+    """Without the flight recorder: go by the open phases, and by the default group's count."""
+    alarms, progress = blame.alarms, blame.progress
+    step = max(map(step_of, alarms))
+    suspects, evidence = _furthest_behind(alarms)
+    silent = sorted(set(range(world_size)) - {alarm.rank for alarm in alarms})
+    stopped = [rank for rank in silent if not has_done(progress.get(rank), step)]
+
+    if all(alarm.phase in WAITING for alarm in suspects):
+        # Under NCCL the rank that is behind can be anywhere on the host, even in a wait.
+        absent = [] if evidence and not stopped else stopped or silent
+    elif any(known.on_gpu for known in progress.values()):
+        absent = stopped if len({alarm.collectives for alarm in alarms}) == 1 else []
+    else:
+        inconclusive = not evidence and all(alarm.phase in MAY_HIDE_A_WAIT for alarm in suspects)
+        absent = stopped if inconclusive else []
+    if absent:
+        return blame.silent(absent)
+    if not evidence and all(alarm.phase in WAITING for alarm in suspects):
+        return blame.nobody(alarms)
+    return blame.stuck(suspects, evidence)
+
+
+def _furthest_behind(alarms: list[Alarm]) -> tuple[list[Alarm], str]:
+    """Narrow the ranks down, and say how; no evidence means that they are all alike."""
+    suspects, evidence = alarms, ""
+    counts = [alarm.collectives for alarm in alarms if alarm.collectives is not None]
+    if counts and min(counts) < max(counts):
+        suspects = [alarm for alarm in alarms if alarm.collectives in (min(counts), None)]
+        evidence = f"It has started {min(counts):,} collectives, the others up to {max(counts):,}."
+    for excused in (WAITING, WAITING + MAY_HIDE_A_WAIT):
+        busy = [alarm for alarm in suspects if alarm.phase not in excused]
+        if 0 < len(busy) < len(suspects):
+            suspects = busy
+            evidence = evidence or "The others are where a rank waits for its peers."
+    return suspects, evidence

@@ -1,0 +1,69 @@
+"""Follows who waits for whom, through all process groups, to those that wait for nobody."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.sensors.collectives import Operation
+
+
+@dataclass(slots=True)
+class Roots:
+    """Where the chains of waiting ranks end. A side is the ranks that are in one operation."""
+
+    absent: list[Alarm] = field(default_factory=list)
+    """Ranks that are waited for, and are in no collective."""
+    silent: list[int] = field(default_factory=list)
+    """Ranks that are waited for, and raised no alarm."""
+    circles: list[list[list[Alarm]]] = field(default_factory=list)
+    """Sides that wait for each other, without the ranks that are not waited for."""
+    complete: list[list[Alarm]] = field(default_factory=list)
+    """Sides that all ranks have come to, and that still do not end."""
+
+
+def find_roots(alarms: list[Alarm]) -> Roots:
+    import networkx
+
+    by_rank, sides = {alarm.rank: alarm for alarm in alarms}, defaultdict(list)
+    side_of: dict[int, int] = {}
+    numbers: dict[Operation, int] = {}
+    for alarm in alarms:
+        if alarm.waits_in is not None:
+            # Sides have negative numbers, to tell them from ranks in the graph.
+            side_of[alarm.rank] = numbers.setdefault(_shared(alarm.waits_in), -1 - len(numbers))
+            sides[side_of[alarm.rank]].append(alarm)
+    graph, awaited = networkx.DiGraph(), defaultdict(set)
+    graph.add_nodes_from(sides)
+    for operation, side in numbers.items():
+        for rank in operation.ranks:
+            if side_of.get(rank) != side and not _did_its_part(by_rank.get(rank), operation):
+                graph.add_edge(side, side_of.get(rank, rank))
+                awaited[side].add(rank)
+
+    roots = Roots()
+    for first, *others in sorted(map(sorted, networkx.attracting_components(graph))):
+        if others:
+            circle = (first, *others)
+            wanted = set().union(*(awaited[side] for side in circle))
+            roots.circles.append([[a for a in sides[side] if a.rank in wanted] for side in circle])
+        elif first < 0:
+            roots.complete.append(sides[first])
+        elif first in by_rank:
+            roots.absent.append(by_rank[first])
+        else:
+            roots.silent.append(first)
+    return roots
+
+
+def _shared(operation: Operation) -> Operation:
+    """A send and its receive are one operation."""
+    return operation if operation.number else operation._replace(name="")
+
+
+def _did_its_part(alarm: Alarm | None, operation: Operation) -> bool:
+    """To have queued a collective is not enough: a GPU comes to it only after those before it."""
+    if alarm is None or alarm.position is None:
+        return False
+    if operation.number:
+        return alarm.position.done.get(operation.group, 0) >= operation.number
+    return operation in map(_shared, alarm.position.transfers)

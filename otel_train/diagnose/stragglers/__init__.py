@@ -1,0 +1,1 @@
+"""Finds the ranks that are slower than their peers, and why."""

@@ -1,0 +1,1 @@
+"""The table of steps, which has a row for each step of each rank."""

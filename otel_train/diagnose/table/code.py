@@ -1,0 +1,138 @@
+"""Keeps all ranks' notes in bounded memory, and says where in the code some steps' time went."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from otel_train.base import schema
+from otel_train.diagnose import wording
+from otel_train.diagnose.table.notes import WORKERS, Notes
+from otel_train.sensors.places import Place
+
+MOST_PLACES = 5
+MOST_RANKS = 8
+"""A question about many ranks is answered from this many."""
+LEAST_SHARE = 0.05
+"""Of the time that is to be explained. A smaller place is not worth a look."""
+_FETCHES = ("DataLoaderIter.__next__", "__next__", "_next_data", "_try_get_data", "__iter__")
+
+Costs = dict[Place, float]
+"""Seconds in a step."""
+Steps = range | frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class CodePlace:
+    file: str
+    line: int
+    function: str
+    calls: str | None
+    seconds_per_step: float
+
+    def __str__(self) -> str:
+        calls = f", in {self.calls}" if self.calls else ""
+        return f"{self.function} ({'/'.join(PurePath(self.file).parts[-2:])}:{self.line}){calls}"
+
+
+class KeptNotes:
+    """One rank's, as they came. Past its limit it keeps every second part, then every fourth."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._parts: dict[int, str] = {}
+        """By their first row, as a part can come twice."""
+        self._bytes, self._every, self._count = 0, 1, 0
+        self._latest: tuple[int, str] = (-1, "")
+
+    def add(self, first_row: int, text: str) -> None:
+        if not text or first_row in self._parts:
+            return
+        self._latest = max(self._latest, (first_row, text))
+        if self._count % self._every == 0:
+            self._parts[first_row] = text
+            self._bytes += len(text)
+        self._count += 1
+        if self._bytes > self._most_bytes and len(self._parts) > 1:
+            self._parts, self._every = dict(list(self._parts.items())[::2]), 2 * self._every
+            self._bytes = sum(map(len, self._parts.values()))
+
+    def __iter__(self) -> Iterator[Notes]:
+        parts = sorted((self._parts | dict([self._latest])).items())
+        return filter(None, (_loaded(text) for _, text in parts if text))
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+
+_loaded = functools.lru_cache(512)(Notes.loads)
+
+
+class Code:
+    """The notes of one launch, by rank."""
+
+    def __init__(self) -> None:
+        self.notes: dict[int, KeptNotes] = {}
+
+    def of(self, ranks: Iterable[int]) -> list[KeptNotes]:
+        """Return the notes of some of those ranks, spread evenly."""
+        known = [notes for rank in ranks if (notes := self.notes.get(rank))]
+        return known[:: -(-len(known) // MOST_RANKS) or 1]
+
+    def by_phase(self, ranks: Iterable[int], steps: Steps) -> dict[str, Costs]:
+        """Return the mean step's places. A wait for a loader's workers goes to their places."""
+        seconds: dict[str, Costs] = defaultdict(lambda: defaultdict(float))
+        covered = 0.0
+        for notes in (notes for kept in self.of(ranks) for notes in kept):
+            share = _overlap(notes, steps)
+            covered += share * notes.steps
+            for (step, phase, place), spent_s in notes.samples.items() if share else ():
+                if step is None and isinstance(steps, range):
+                    seconds[phase][place] += spent_s * share
+                elif step is not None and step in steps:
+                    seconds[phase][place] += spent_s
+        if workers := seconds.pop(WORKERS, None):
+            _pass_on(seconds[schema.DATALOADING], workers)
+        return {
+            phase: {place: spent_s / covered for place, spent_s in places.items()}
+            for phase, places in seconds.items()
+        }
+
+    def costs(self, ranks: Iterable[int], steps: Steps, phases: Collection[str]) -> Costs:
+        costs: Costs = defaultdict(float)
+        for phase, places in self.by_phase(ranks, steps).items():
+            for place, seconds in places.items() if phase in phases else ():
+                costs[place] += seconds
+        return costs
+
+
+def costliest(costs: Costs, explained_s: float, less: Costs | None = None) -> list[CodePlace]:
+    """Return the places that account for a good part of `explained_s`, beyond those in `less`."""
+    extra = {place: seconds - (less or {}).get(place, 0.0) for place, seconds in costs.items()}
+    places = sorted(extra, key=lambda place: -extra[place])[:MOST_PLACES]
+    least_s = max(LEAST_SHARE * explained_s, 1e-9)
+    # A few samples can add up to more than the time that was measured.
+    scale = min(1.0, explained_s / max(sum(extra[at] for at in places if extra[at] > 0), 1e-9))
+    return [CodePlace(*at, scale * extra[at]) for at in places if extra[at] >= least_s]
+
+
+def sentence(places: Sequence[CodePlace], per: str = "a step") -> str:
+    """Name the first place, and the next if that matters nearly as much."""
+    shown = [each for each in places[:2] if 3 * each.seconds_per_step >= places[0].seconds_per_step]
+    parts = [f"{each}, {wording.duration(each.seconds_per_step)} {per}" for each in shown]
+    return f"In the code: {'; '.join(parts)}." if parts else ""
+
+
+def _overlap(notes: Notes, steps: Steps) -> float:
+    first, stop = notes.first_step, notes.last_step + 1
+    if isinstance(steps, range):
+        return max(0, min(stop, steps.stop) - max(first, steps.start)) / (stop - first)
+    return sum(first <= step < stop for step in steps) / (stop - first)
+
+
+def _pass_on(fetches: Costs, workers: Costs) -> None:
+    waits = [at for at in fetches if (at.calls or at.function).endswith(_FETCHES)]
+    waited_s, worked_s = sum(map(fetches.pop, waits)), sum(workers.values())
+    for place, seconds in workers.items() if waited_s and worked_s else ():
+        fetches[place] += waited_s * seconds / worked_s

@@ -1,0 +1,120 @@
+"""What travels beside the rows of the table and fits no column. docs/journal.md has the format."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import orjson
+
+from otel_train.base.text import storable
+from otel_train.sensors.places import Place
+
+WORKERS = "loader_workers"
+"""In place of a phase: the sample is from a loader's worker."""
+MOST_SAMPLES, MOST_MERGED_SAMPLES, MOST_PLACES = 1000, 12, 100
+MOST_NAMES = 16
+LONGEST_TEXT = 300
+
+
+class Recompile(NamedTuple):
+    place: Place
+    guard: str
+
+
+@dataclass(slots=True)
+class StepNotes:
+    samples: list[tuple[str, Place, float]] = field(default_factory=list)
+    """Each with its phase and its seconds."""
+    recompiles: list[Recompile] = field(default_factory=list)
+    spans: dict[str, float] = field(default_factory=dict)
+    """The seconds in the user's own spans."""
+    loss: float | None = None
+
+
+@dataclass(slots=True)
+class Notes:
+    """Those of some consecutive steps."""
+
+    first_step: int = 0
+    last_step: int = 0
+    steps: int = 0
+    timed_steps: int = 0
+    samples: dict[tuple[int | None, str, Place], float] = field(default_factory=dict)
+    """Seconds by step, phase and place. Without a step, they are of all these steps."""
+    recompiles: Counter[Recompile] = field(default_factory=Counter)
+    spans: dict[str, float] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)
+    """The first and the last finite one."""
+
+    def add(self, step: int, notes: StepNotes, *, timed: bool, merged: bool = False) -> None:
+        self.first_step = min(step, self.first_step) if self.steps else step
+        self.last_step = max(step, self.last_step) if self.steps else step
+        self.steps += 1
+        for phase, place, seconds in notes.samples if timed or not merged else ():
+            key = None if merged else step, phase, place
+            self.samples[key] = self.samples.get(key, 0.0) + seconds
+        if notes.loss is not None and math.isfinite(notes.loss):
+            self.losses = [(self.losses or [notes.loss])[0], notes.loss]
+        if timed:
+            self.timed_steps += 1
+            if notes.recompiles:
+                self.recompiles.update(notes.recompiles)
+            for name, seconds in notes.spans.items():
+                self.spans[name] = self.spans.get(name, 0.0) + seconds
+
+    def dumps(self) -> str:
+        """Keep the costliest of each kind, so that the size is bounded."""
+        if not (self.samples or self.recompiles or self.spans or self.losses):
+            return ""
+        merged = any(step is None for step, _, _ in self.samples)
+        places: dict[Place, int] = {}
+        samples = []
+        costliest = sorted(self.samples.items(), key=lambda item: -item[1])
+        for (step, phase, place), seconds in costliest:
+            if place in places or len(places) < MOST_PLACES:
+                samples.append((step, phase, places.setdefault(place, len(places)), _ms(seconds)))
+            if len(samples) == (MOST_MERGED_SAMPLES if merged else MOST_SAMPLES):
+                break
+        spans = sorted(self.spans.items(), key=lambda item: -item[1])[:MOST_NAMES]
+        recompiles = self.recompiles.most_common(MOST_NAMES)
+        fields = {
+            "steps": [self.first_step, self.last_step, self.steps, self.timed_steps],
+            "places": [_texts(place) for place in places],
+            "samples": samples,
+            "recompiles": [[*_texts((*each.place, each.guard)), n] for each, n in recompiles],
+            "spans": [_texts((name, _ms(seconds))) for name, seconds in spans],
+            "losses": self.losses,
+        }
+        return orjson.dumps({name: value for name, value in fields.items() if value}).decode()
+
+    @classmethod
+    def loads(cls, text: str) -> "Notes | None":
+        """Return None if the text was changed on its way."""
+        try:
+            fields = orjson.loads(text)
+            first, last, steps, timed_steps = map(int, fields["steps"])
+            notes = cls(first, last, steps, timed_steps)
+            places = [Place.of(*each) for each in fields.get("places", ())]
+            for step, phase, at, ms in fields.get("samples", ()):
+                key = None if step is None else int(step), str(phase), places[at]
+                notes.samples[key] = _seconds(ms)
+            for *place, guard, count in fields.get("recompiles", ()):
+                notes.recompiles[Recompile(Place.of(*place), str(guard))] = int(count)
+            notes.spans = {str(name): _seconds(ms) for name, ms in fields.get("spans", ())}
+            notes.losses = [float(loss) for loss in fields.get("losses", ())]
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return None
+        return notes if first <= last and steps > 0 else None
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 2)
+
+
+def _seconds(ms: Any) -> float:
+    return min(max(float(ms) / 1000, 0.0), 1e9)
+
+
+def _texts(values: tuple[Any, ...]) -> list[Any]:
+    return [storable(each, LONGEST_TEXT) if isinstance(each, str) else each for each in values]

@@ -1,0 +1,69 @@
+"""Keeps any number of steps in a fixed number of columns, by letting neighbours share one."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from otel_train.base import schema
+from otel_train.diagnose.table.timings import READINGS, Floats, Ints, Ranks, Timings
+
+
+class Pool:
+    """When its columns are full, each two become one."""
+
+    def __init__(self, ranks: int, columns: int) -> None:
+        self._width = 1
+        self._steps = 0
+        self._bounds = np.zeros((2, columns + columns % 2), dtype=np.int64)
+        """The first and the last step of each column."""
+        shape = (ranks, self._bounds.shape[1])
+        self._sums: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
+        self._counts: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
+        """For each of the readings, and under `other` for all the rest."""
+
+    def add(self, block: Timings) -> None:
+        while self._steps + block.columns > self._width * self._bounds.shape[1]:
+            self._halve()
+        positions = self._steps + np.arange(block.columns)
+        self._steps += block.columns
+        opening = positions % self._width == 0
+        self._bounds[0, positions[opening] // self._width] = block.first_steps[opening]
+        self._bounds[1, positions // self._width] = block.last_steps
+        starts = np.union1d([0], np.flatnonzero(opening))
+        columns = slice(positions[0] // self._width, positions[-1] // self._width + 1)
+        for name, table in block.tables.items():
+            self._sums[name][:, columns] += np.add.reduceat(np.fmax(table, 0), starts, axis=1)
+            if name == schema.OTHER or name in READINGS:
+                known = (~np.isnan(table)).astype(np.float32)
+                self._counts[name][:, columns] += np.add.reduceat(known, starts, axis=1)
+
+    def means(self, ranks: Ranks, rows: Ints) -> Timings:
+        """Return the mean step of each column, for those `rows` of `ranks`."""
+        # The last column takes in the steps that fill no other: a few alone would be noisier.
+        used = -(-self._steps // self._width)
+        full = self._steps // self._width
+
+        def joined(table: Floats) -> Floats:
+            result = table[rows, :full]
+            if used > full:
+                result[:, -1] += table[rows, full]
+            return result
+
+        counts = {name: joined(self._counts[name]) for name in {schema.OTHER, *self._counts}}
+        counts = {name: np.where(count > 0, count, np.nan) for name, count in counts.items()}
+        last_steps = self._bounds[1, :full].copy()
+        last_steps[-1:] = self._bounds[1, used - 1]
+        names = {schema.OTHER, *self._sums}
+        tables: dict[str, Floats]
+        tables = {n: joined(self._sums[n]) / counts.get(n, counts[schema.OTHER]) for n in names}
+        first_steps = self._bounds[0, :full].copy()
+        return Timings(ranks.of_rows(rows), first_steps, last_steps, tables, self._width)
+
+    def _halve(self) -> None:
+        half, used = self._bounds.shape[1] // 2, -(-self._steps // self._width)
+        self._width *= 2
+        for table in (*self._sums.values(), *self._counts.values()):
+            table[:, :half] = table[:, 0::2] + table[:, 1::2]
+            table[:, half:] = 0
+        self._bounds[1, used:] = self._bounds[1, used - 1]
+        self._bounds[:, :half] = self._bounds[0, 0::2].copy(), self._bounds[1, 1::2].copy()

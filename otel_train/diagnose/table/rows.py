@@ -1,0 +1,111 @@
+"""One rank's part of the table of steps, as it travels. docs/journal.md describes the bytes."""
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from otel_train.base import schema
+from otel_train.diagnose.table.notes import Notes
+from otel_train.diagnose.table.timings import HIDDEN_WAITS, READINGS, Floats
+
+STARTUP = "startup"
+"""From the start of the process to the first step."""
+IDLE = "idle"
+"""From one training loop's last step to the next loop's first."""
+OUTSIDE = "outside_steps"
+"""Waits for other ranks between two steps, unfinished steps, and the time after the last."""
+COMPILE_OUTSIDE = "compile_outside_steps"
+NEW_EPOCH = "new_epoch"
+"""1 in a step whose epoch is not that of the step before."""
+COUNTS = {pause: f"{pause}/count" for pause in schema.PAUSES}
+THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
+CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in schema.WORK_PHASES if name != schema.BETWEEN}
+"""The part of a phase in which the GPU had caught up with the host."""
+ON_HOST = {name: f"host/{name}" for name in CAUGHT_UP}
+"""The host's time in a phase whose own column has the GPU's."""
+COLUMNS = (
+    *schema.PHASES,
+    *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE, NEW_EPOCH),
+    *COUNTS.values(),
+    *READINGS,
+    *THROTTLED.values(),
+    *CAUGHT_UP.values(),
+    *ON_HOST.values(),
+    *HIDDEN_WAITS.values(),
+)
+
+NO_STEP = -1
+Row = tuple[int, int, dict[str, float]]
+"""How often the steps have gone back, the step, and the values by column."""
+
+
+class PackedRows(NamedTuple):
+    """Consecutive rows. The last has NO_STEP: it is the time since the last step, so far."""
+
+    columns: str
+    """Their names, with commas between."""
+    first_row: int
+    """How many rows of this rank and launch came before."""
+    start_ns: int
+    """Unix time. A row reaches from the end of the step before it to the end of its own."""
+    end_ns: int
+    data: bytes
+    notes: str = ""
+
+
+class RowPacker:
+    """Collects one rank's rows, and hands them on in parts."""
+
+    def __init__(self, start_ns: int, *, brief: bool = False) -> None:
+        """`brief` parts are so short that most have no reading of the host."""
+        self._passing = set(schema.HOST_READINGS if brief else ())
+        self.rows: list[Row] = []
+        self.notes = Notes()
+        self._taken = 0
+        self._start_ns = start_ns
+        self._columns = {schema.OTHER}
+
+    def take(self, rest: dict[str, float], last_step_end_ns: int, end_ns: int) -> PackedRows:
+        """Return the rows since the last call, and the `rest` that has followed them."""
+        rows, self.rows = [*self.rows, (0, NO_STEP, rest)], []
+        # A column stays once it has occurred, so that a reader can join most parts as they are.
+        self._columns.update(*(values for _, _, values in rows))
+        names = [name for name in COLUMNS if name in self._columns]
+        self._columns -= self._passing
+        blanks, pack = [_blank(name) for name in names], struct.Struct(f"<dd{len(names)}f").pack
+        data = b"".join([pack(n, step, *map(v.get, names, blanks)) for n, step, v in rows])
+        notes, self.notes = self.notes.dumps(), Notes()
+        packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, data, notes)
+        self._taken, self._start_ns = self._taken + len(rows) - 1, last_step_end_ns
+        return packed
+
+
+def row_bytes(columns: str) -> int:
+    return 16 + 4 * (columns.count(",") + 1)
+
+
+def known_columns(*columns: str) -> list[str]:
+    """Return the names in any of `columns`, but not those that only a later version knows."""
+    present = {schema.OTHER, *",".join(columns).split(",")}
+    return [name for name in COLUMNS if name in present]
+
+
+def unpack(columns: str, data: bytes, names: list[str]) -> Floats:
+    """Return a column for each row: how often the steps have gone back, the step, then `names`."""
+    stored = columns.split(",")
+    rows = np.frombuffer(data, [("key", "<f8", (2,)), ("values", "<f4", (len(stored),))])
+    table = np.empty((2 + len(names), len(rows)))
+    with np.errstate(invalid="ignore"):
+        # The input may be damaged, and nothing that is built from it may be infinite or NaN.
+        table[:2] = np.fmin(np.fmax(rows["key"].T, NO_STEP), 2**53)
+        for values, name in zip(table[2:], names, strict=True):
+            values[:] = rows["values"][:, stored.index(name)] if name in stored else _blank(name)
+            (np.maximum if name in READINGS else np.fmax)(values, 0, out=values)
+            np.minimum(values, 1e12, out=values)
+    return table
+
+
+def _blank(name: str) -> float:
+    return math.nan if name in READINGS else 0.0

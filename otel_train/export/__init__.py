@@ -1,0 +1,1 @@
+"""Turns ended records into spans and metrics, and sends them to OTLP, wandb and files."""

@@ -1,0 +1,1 @@
+"""Computes the metrics of each window, and merges those of all ranks."""

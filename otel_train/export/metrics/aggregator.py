@@ -1,0 +1,99 @@
+"""Rank 0's end of the metrics: turns each position's summaries into a row, and hands it round."""
+
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from otel_train.base import schema
+from otel_train.base.background import give_way
+from otel_train.base.guard import contained, logger
+from otel_train.export.files import FileSink
+from otel_train.export.metrics import rows
+from otel_train.export.metrics.rows import X_AXIS, DataMix, Row
+from otel_train.export.metrics.summary import DatasetNames, Merged, RankSummary, merge
+from otel_train.export.metrics.totals import Totals
+from otel_train.sensors.nvml import peak_tflops
+from otel_train.views.live import LiveDiagnosis
+
+
+class Aggregator:
+    def __init__(self, totals: Totals, publish: Callable[[Row], None]) -> None:
+        self.files = FileSink(totals.settings.summary_dir)
+        self.trainer_logs: dict[str, Any] = {}
+        """What a framework's trainer has last logged itself."""
+        self._totals, self._publish = totals, publish
+        self._settings, self._resource = totals.settings, totals.resource
+        self._datasets = DatasetNames()
+        self._mix = DataMix(totals.settings.data_stats_every, self._datasets)
+        self._diagnosis: LiveDiagnosis | None = None
+        self._timers: dict[int, Any] = {}
+        self._latest: dict[str, Any] = {}
+        self._summaries_due = False
+        self.loop_ended = False
+        """On some rank, since the summaries were last written."""
+
+    def note_timers(self, summary: RankSummary) -> None:
+        if summary.timers is not None:
+            self._timers[summary.rank] = summary.timers
+            self._summaries_due = self.loop_ended = True
+
+    def add(self, summaries: list[RankSummary], *, outdated: bool = False) -> None:
+        """They are `outdated` if a later window is already there, so that no verdict is due."""
+        merged = merge(summaries)
+        give_way()
+        row = Row({X_AXIS: merged.iteration})
+        if summaries[0].position[2]:
+            row.values |= rows.validation_values(merged, self._datasets)
+            if len(row.values) > 1:
+                self.files.add_validation(merged.iteration, row.values)
+        else:
+            row.values |= self._window_values(merged)
+            give_way()
+            last = all(summary.timers is not None or summary.alone for summary in summaries)
+            with contained("the live diagnosis"):
+                verdict = self._diagnose(summaries, last and not outdated)
+                row.values |= verdict if "profiler/avg_iteration_time" in row.values else {}
+            self._mix.add(merged, row, last=last)
+        if len(row.values) > 1:
+            self._latest |= row.values
+            self._summaries_due = True
+            self.files.add_row(row.values)
+            # Many scripts set the root logger to INFO, and do not mean to ask for our rows.
+            if logger.isEnabledFor(level := logging.INFO if logger.level else logging.DEBUG):
+                logger.log(level, "otel_train: %s", json.dumps(row.values))
+            self._publish(row)
+
+    def preview(self, summaries: list[RankSummary]) -> list[Row]:
+        """The row of a window that is still open. It leaves no trace in later rows."""
+        if not summaries:
+            return []
+        merged = merge(summaries)
+        row = Row({X_AXIS: merged.iteration} | self._window_values(merged))
+        self._mix.fork().add(merged, row, last=True)
+        return [row] if len(row.values) > 1 else []
+
+    def write_summaries(self) -> None:
+        if self._summaries_due and self._timers:
+            self._summaries_due = self.loop_ended = False
+            latest = self.trainer_logs | self._latest
+            self.files.write_summaries(self._timers, latest, self._totals.wandb_run)
+
+    def _window_values(self, merged: Merged) -> dict[str, Any]:
+        name = self._resource.attributes.get(schema.GPU_NAME, "")
+        peak = self._settings.peak_tflops or peak_tflops(name)
+        return rows.window_values(merged, self._settings.flops_per_token, peak)
+
+    def _diagnose(self, summaries: list[RankSummary], last: bool) -> dict[str, Any]:
+        if self._diagnosis is None:
+            world_size = self._resource.attributes[schema.WORLD_SIZE]
+            self._diagnosis = LiveDiagnosis(world_size, self._settings.skip_first_steps)
+        live = self._diagnosis
+        live.note_missing_hooks(self._resource.attributes.get(schema.MISSING_HOOKS, ""))
+        live.update([each.rows for each in summaries if each.rows], last=last)
+        slowest, totals = live.straggler, self._totals
+        rank, cost_s = (slowest.rank, slowest.seconds_per_step) if slowest else (None, None)
+        totals.gauges[schema.METRIC_GOODPUT] = live.goodput
+        totals.gauges |= {schema.METRIC_STRAGGLER_RANK: rank, schema.METRIC_STRAGGLER_COST: cost_s}
+        totals.findings = {kind: kind in live.kinds for kind in {*totals.findings, *live.kinds}}
+        return rows.known({"profiler/slowest_rank": rank, "profiler/goodput": live.goodput})

@@ -1,0 +1,303 @@
+"""Follows one rank's records, and hands on a summary for each window and validation loop."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from pybase64 import b64encode_as_string
+
+from otel_train.base import schema
+from otel_train.base.background import give_way
+from otel_train.base.guard import warn_once
+from otel_train.diagnose.table.accounting import Accounting
+from otel_train.diagnose.table.rows import RowPacker
+from otel_train.export.metrics import logged
+from otel_train.export.metrics.observations import Observations
+from otel_train.export.metrics.readings import StepReadings
+from otel_train.export.metrics.summary import Position, RankSummary, Stats
+from otel_train.export.metrics.totals import Totals
+from otel_train.export.metrics.window import ITERATION, MetricsWindow
+from otel_train.export.otlp.journal_rows import JournalRows
+from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
+from otel_train.sensors import checkpoints
+from otel_train.views.live import RankRows
+
+MAX_KEYS = 5_000_000
+"""Validation keys that are compared for repeats; more are only counted."""
+BATCHES = "batches"
+GPU = "gpu"
+HOST = "host"
+
+_IN_EVERY_STEP = frozenset(schema.STEP_PHASES)
+
+
+class _ValidationCounts:
+    def __init__(self) -> None:
+        self.own, self.shared = Stats(), Stats()
+        self.keys = bytearray()
+        self.batches = 0
+
+
+class Meter:
+    def __init__(self, totals: Totals, publish: Callable[[RankSummary], None]) -> None:
+        self._totals, self._publish = totals, publish
+        self._settings, self._resource = settings, resource = totals.settings, totals.resource
+        self._reader = logged.Reader()
+        born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
+        self._accounting = Accounting(born_ns - offset_ns, offset_ns)
+        self.journal_rows = JournalRows(self._accounting, born_ns)
+        self._for_rank_0 = RowPacker(born_ns)
+        self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
+        self._readings = StepReadings(totals)
+        self.observations = Observations()
+        self._window = MetricsWindow()
+        self._window_end = 0
+        self._position: Position = (0, 0, 0)
+        self._step = settings.first_step
+        self._warm_up = settings.skip_first_steps
+        self._epoch: tuple[int, int, int] | None = None
+        self._peeked: object = None
+        self._waiting: list[RankSummary] = []
+        """A loop's last summary and those after it. Short loops share the costly statistics."""
+
+    def add(self, record: Record) -> None:
+        """Take in an ended record, and put what was logged into its attributes."""
+        if isinstance(record, Iteration):
+            self._add_iteration(record)
+            return
+        self._accounting.add(record)
+        if record.name in _IN_EVERY_STEP and not (record.gaps or record.attributes):
+            return
+        if record.gaps:
+            between_ns = sum(gap.end_ns - gap.start_ns for gap in record.gaps)
+            record.set(schema.BETWEEN_CALLS, between_ns / 1e9)
+        if (
+            record.name in schema.PAUSES
+            and not record.void
+            and type(record) in (Record, Validation)
+        ):
+            self._add_pause(record)
+        if record.attributes and schema.CHECKPOINT_PATH in record.attributes:
+            checkpoints.measure(record.name, record.attributes, self._note_size)
+        if type(record) is Note:
+            self._add_note(record)
+        elif type(record) is Validation:
+            self._end_validation(record)
+        elif type(record) is Break:
+            self._end_loop()
+        elif type(record) is TraceWindow and record.last and record.loop.counted:
+            self._accounting.end_loop()
+            self._end_loop()
+
+    def fold(self) -> None:
+        """Bring the totals up to date, and publish what has waited for them."""
+        self._window.fold(self._totals)
+        waiting, self._waiting = self._waiting, []
+        timers = self._totals.statistics() if waiting else None
+        for summary in waiting:
+            summary.timers = None if summary.timers is None else timers
+            self._publish(summary)
+
+    def peek(self, open_iteration: Iteration | None) -> None:
+        """Publish the open window as it stands, for a wandb run that ends before it does."""
+        window = self._window
+        state = (id(window), window.iterations, open_iteration and len(open_iteration.logs or ()))
+        if state == self._peeked or not (window or open_iteration):
+            return
+        self._peeked, window = state, copy.deepcopy(window)
+        if open_iteration is not None and open_iteration.stepped is not None:
+            iteration = copy.copy(open_iteration)
+            iteration.end_ns = open_iteration.stepped.end_ns
+            batches = list(self._reader.batches(list(iteration.logs or ())))
+            account = self._accounting.peek(iteration)
+            window.add_iteration(iteration, account, batches, not self._warm_up)
+        window.fold(None)
+        summary = self._describe(window)
+        summary.provisional = True
+        summary.position = (self._position[0], self._end_of(summary.iteration - 1), 0)
+        self._sign(summary)
+
+    def close(self) -> None:
+        """Publish what came after the last loop."""
+        if self._window and self._resource.attributes[schema.RANK] == 0:
+            self._end_window(alone=True)
+
+    def _add_iteration(self, iteration: Iteration) -> None:
+        iteration.taken = True
+        batches = self._take(iteration.logs) if iteration.logs else []
+        if iteration.validation is None:
+            logged.add_fetched(batches, iteration.fetched_samples, iteration.fetched_tokens or None)
+        if batches:
+            iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
+        if iteration.validation is not None:
+            self._accounting.add(iteration)
+            self._add_validation(iteration.validation, batches, iteration)
+            return
+        readings = self._readings.describe(iteration, warming_up=self._warm_up > 0)
+        window, (account, row) = iteration.parent, self._accounting.close(iteration)
+        if row is not None:
+            account.seconds |= readings
+            notes = self.observations.notes(iteration, account)
+            self.journal_rows.add(row)
+            self.journal_rows.notes.add(iteration.step, notes, timed=not self._warm_up)
+        failed = iteration.failure is not None and iteration.stepped is None
+        if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
+            return
+        if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
+            self._resource.attributes.setdefault(schema.FIRST_STEP_SOURCE, iteration.step_source)
+            self._jump_to(iteration.step)
+        self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
+        timed = iteration.timed and not self._warm_up
+        self._window.add_iteration(iteration, account, batches, timed)
+        if row is not None:
+            self._for_rank_0.rows.append(row)
+            self._for_rank_0.notes.add(iteration.step, notes, timed=timed, merged=True)
+        if iteration.attributes:
+            self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
+            self._count(batches)
+            if hidden := iteration.attributes.get(schema.HIDDEN_WAITS):
+                self._totals.hidden_waits = sorted({*self._totals.hidden_waits, *hidden.split(",")})
+        self._warm_up = max(0, self._warm_up - 1)
+        self._time_epoch(iteration)
+        if self._step == self._window_end:
+            self._end_window()
+
+    def _jump_to(self, step: int) -> None:
+        self._resource.attributes.setdefault(schema.FIRST_STEP, step)
+        if self._window.iterations:
+            self._end_window()
+        self._window_end = self._end_of(step)
+
+    def _end_of(self, step: int) -> int:
+        return (step // self._settings.log_every + 1) * self._settings.log_every
+
+    def _take(self, logs: list[dict[str, Any]]) -> list[logged.Batch]:
+        entries = logs[:]
+        del logs[: len(entries)]
+        return list(self._reader.batches(entries))
+
+    def _count(self, batches: list[logged.Batch]) -> None:
+        totals = self._totals
+        for batch in batches:
+            if batch.tokens is not None:
+                totals.tokens = (totals.tokens or 0) + batch.tokens
+            if batch.samples is not None:
+                totals.samples = (totals.samples or 0) + batch.samples
+            if (loss := batch.loss) is not None and math.isfinite(loss):
+                totals.losses[schema.TRAIN] = loss
+
+    def _time_epoch(self, iteration: Iteration | None) -> None:
+        epoch = self._epoch
+        if epoch is not None and (iteration is None or iteration.epoch != epoch[0]):
+            with self._totals.lock:
+                self._totals.timers["epochs"].extend([(epoch[2] - epoch[1]) / 1e9])
+            epoch = None
+        if iteration is not None:
+            epoch = (iteration.epoch, epoch[1] if epoch else iteration.start_ns, iteration.end_ns)
+        self._epoch = epoch
+
+    def _add_note(self, note: Note) -> None:
+        batches = self._take(note.logs)
+        if note.validation is not None:
+            self._add_validation(note.validation, batches, None)
+        else:
+            self._window.add_batches(batches, None)
+            self._count(batches)
+
+    def _note_size(self, size_bytes: int) -> None:
+        self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size_bytes
+
+    def _add_pause(self, record: Record) -> None:
+        self._readings.interrupt()
+        duration_s = (record.end_ns - record.start_ns) / 1e9
+        if schema.PHASES[record.name].metric:
+            self._window.own.add(record.name, duration_s)
+        self._totals.seconds[record.name] += duration_s
+        if record.name is schema.CHECKPOINT_SAVE:
+            self._totals.gauges[schema.METRIC_CHECKPOINT_DURATION] = duration_s
+
+    def _add_validation(
+        self, validation: Validation, batches: list[logged.Batch], iteration: Iteration | None
+    ) -> None:
+        counts = self._validations[validation.id]
+        if iteration is not None:
+            counts.own.add(ITERATION, (iteration.end_ns - iteration.start_ns) / 1e9)
+            counts.shared.add(BATCHES, 1)
+        for batch in batches:
+            logged.add_numbers(counts.shared, batch)
+            if len(counts.keys) < 8 * MAX_KEYS:
+                counts.keys += batch.hashed_keys()
+            if not logged.add_validation(counts.shared, batch):
+                rank = self._resource.attributes[schema.RANK]
+                number = iteration.batch if iteration else counts.batches
+                warn_once(
+                    "unstable",
+                    f"the validation loss of rank {rank}, batch {number} is {batch.loss}; "
+                    "such batches are left out of val/loss, and counted in val/unstable_count",
+                )
+            counts.batches += 1
+
+    def _end_validation(self, validation: Validation) -> None:
+        counts = self._validations.pop(validation.id, None) or _ValidationCounts()
+        summary = RankSummary(iteration=validation.step, keys=b64encode_as_string(counts.keys))
+        summary.own, summary.shared = counts.own.pack(), counts.shared.pack()
+        if (loss := counts.shared.mean(logged.LOSS)) is not None:
+            validation.set(schema.LOSS, loss)
+            self._totals.losses[schema.VALIDATION] = loss
+        _, step, ordinal = self._position
+        if validation.step < step and self._window.iterations:
+            self._end_window()
+        self._send(summary, validation.step, ordinal + 1 if step == validation.step else 1)
+
+    def _end_loop(self) -> None:
+        self._readings.interrupt()
+        self._time_epoch(None)
+        self._end_window(last=True)
+        self._position = (self._position[0] + 1, 0, 0)
+
+    def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
+        window = self._window
+        window.fold(self._totals)
+        give_way()
+        end = self._window_end if window.iterations else self._end_of(self._step)
+        self._window, self._window_end = MetricsWindow(), 0
+        summary, who = self._describe(window), self._resource.current()
+        summary.alone, summary.timers = alone, {} if last else None
+        give_way()
+        place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
+        summary.rows = RankRows._make(
+            (*map(who.get, place), self._accounting.pack(self._for_rank_0))
+        )
+        self._send(summary, end, 0)
+
+    def _describe(self, window: MetricsWindow) -> RankSummary:
+        values: dict[str, float | None] = {"memory_peak": window.memory_peak}
+        if (reading := self._totals.gpu) is not None and window.iterations:
+            percent = None if reading.utilization is None else 100 * reading.utilization
+            values |= {"temperature": reading.temperature_c, "power": reading.power_w}
+            values["utilization"] = percent
+        for name, value in values.items():
+            if value is not None:
+                window.own.add(f"{GPU}/{name}", value)
+        for name, value in self._totals.host.items() if window.iterations else ():
+            window.own.add(f"{HOST}/{name.rpartition('.')[2]}", value)
+        summary = window.summary()
+        summary.iteration = summary.iteration or self._step
+        return summary
+
+    def _send(self, summary: RankSummary, step: int, ordinal: int) -> None:
+        stretch = self._position[0]
+        if (stretch, step, ordinal) <= self._position:
+            stretch += 1
+        self._position = summary.position = (stretch, step, ordinal)
+        self._sign(summary)
+
+    def _sign(self, summary: RankSummary) -> None:
+        who = self._resource.current()
+        summary.rank, summary.replica = who[schema.RANK], who[schema.REPLICA]
+        if self._waiting or summary.timers is not None:
+            self._waiting.append(summary)
+        else:
+            self._publish(summary)

@@ -1,0 +1,61 @@
+"""Gives each step what the sampler and the hooks saw beside its times."""
+
+import math
+from collections import deque
+
+from otel_train.base import schema
+from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.accounting import StepAccount
+from otel_train.diagnose.table.notes import WORKERS, Recompile, StepNotes
+from otel_train.diagnose.table.timings import NONFINITE
+from otel_train.record.records import Iteration
+from otel_train.record.samples import Sample
+from otel_train.record.values import arrived
+from otel_train.sensors import workers
+from otel_train.sensors.places import Place
+
+MAX_SAMPLES = 20_000
+SCALED_STEPS = 20
+"""`GradScaler` halves its scale at each step that it skips, so it soon mends an overflow."""
+
+
+class Observations:
+    def __init__(self) -> None:
+        self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        """The sampler's thread appends them."""
+        self._of_workers: list[tuple[str, Place, float]] = []
+        self._nonfinite_steps = 0
+        self._first = True
+
+    def hear_workers(self) -> None:
+        heard = [(WORKERS, place, seconds) for place, seconds in workers.received()]
+        self._of_workers = (self._of_workers + heard)[-MAX_SAMPLES:]
+
+    def notes(self, iteration: Iteration, account: StepAccount) -> StepNotes:
+        """Take a step that has a row. Samples from before it count for it, as time does."""
+        notes, samples = StepNotes(self._of_workers, spans=account.spans_s), self.samples
+        self._of_workers, until_ns = [], iteration.host_end_ns or iteration.end_ns
+        while samples and samples[0].time_ns <= until_ns:
+            sample = samples.popleft()
+            phase = sample.phase()
+            if phase in schema.PAUSES or not sample.waits_for_gpu():
+                phase = rows.STARTUP if self._first and phase == schema.BETWEEN else phase
+                notes.samples.append((phase, sample.place, sample.seconds))
+        notes.recompiles = [Recompile(*each) for each in iteration.recompiles]
+        notes.loss, self._first = self._loss(iteration, account), False
+        return notes
+
+    def _loss(self, iteration: Iteration, account: StepAccount) -> float | None:
+        """Put into the row whether the loss is finite, and return one that can be shown."""
+        roots = [value for value in map(arrived, iteration.roots) if isinstance(value, float)]
+        logged = (iteration.attributes or {}).get(schema.LOSS)
+        logged = logged if isinstance(logged, float | int) else None
+        if not roots and logged is None:
+            return None
+        finite = math.isfinite(sum(roots) + (logged or 0))
+        self._nonfinite_steps = 0 if finite else self._nonfinite_steps + 1
+        excused = iteration.scaled and self._nonfinite_steps < SCALED_STEPS
+        account.seconds[NONFINITE] = 0 if excused else self._nonfinite_steps
+        if logged is not None or iteration.scaled:
+            return logged
+        return float(sum(roots))

@@ -1,0 +1,1 @@
+"""Encodes spans and metrics as OTLP, and delivers them."""

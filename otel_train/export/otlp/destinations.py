@@ -1,0 +1,133 @@
+"""Where frames go: journal, collector and the user's exporters, none waiting for another."""
+
+import shlex
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from otel_train.base.background import Deadline, give_way
+from otel_train.base.guard import warn_once
+from otel_train.base.identity import Identity
+from otel_train.base.settings import Settings, run_folder
+from otel_train.export.otlp import endpoint
+from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.otlp.journal_rows import JournalRows
+from otel_train.export.otlp.sdk import Exporters
+from otel_train.export.otlp.shipper import Shipper
+from otel_train.store.journal.frames import Frame, count_spans
+from otel_train.store.journal.receipts import Receipts
+from otel_train.store.journal.writer import Writer
+from otel_train.store.otlp.steps import Life
+
+_PATIENCE_S = 60.0
+
+
+def journal_folder(run: Path, identity: Identity) -> Path:
+    return run / f"{identity.launch_id}-rank{identity.rank:05d}"
+
+
+class Destinations:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._writer = Writer(int(settings.max_journal_mb * 2**20))
+        target = endpoint.resolve(settings.endpoint, "traces")
+        self._shipper = Shipper(target, self._writer) if target else None
+        self._exporters = Exporters(settings.exporters) if settings.exporters else None
+        self._spans = self._overflow = 0
+        self._run_folder = Path()
+        self._speaks = True
+
+    @property
+    def dropped(self) -> int:
+        """Spans that will not arrive: at the collector or, if there is none, in the journal."""
+        shipper = self._shipper
+        return self._overflow + (shipper.missed + shipper.refused if shipper else self._writer.lost)
+
+    @property
+    def backlog(self) -> int:
+        return self._shipper.backlog if self._shipper else 0
+
+    def open(self, identity: Identity) -> None:
+        self._run_folder = run_folder(self._settings.dir, identity.run_id)
+        # A thousand ranks need not all say that the collector is down; one for each host does.
+        self._speaks = identity.local_rank == 0
+        folder = journal_folder(self._run_folder, identity)
+        if self._shipper is not None:
+            self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
+        self._writer.open(folder, self._shipper.receipts if self._shipper else None)
+
+    def put(
+        self,
+        encoder: Encoder,
+        resource: Mapping[str, Any],
+        overflow: int = 0,
+        steps: tuple[JournalRows, Life] | None = None,
+    ) -> None:
+        """Make a frame of what is new. `overflow` counts all spans that never got into one."""
+        eventful, table, interim = encoder.eventful, None, False
+        # A sign of life alone starts no journal.
+        if steps is not None and (self._spans or encoder.size or steps[0].new.rows):
+            table, interim = steps[0].take(resource, steps[1], batch=eventful)
+        if not encoder.size and table is None and overflow == self._overflow:
+            return
+        give_way()
+        # Two serialized requests in a row are one request.
+        head, spans = table.SerializeToString() if table else b"", encoder.take(resource)
+        payload, count = head + spans.SerializeToString(), count_spans(spans) + bool(head)
+        frame = Frame(payload, self._spans, count, overflow, 0 if eventful else len(head), interim)
+        self._spans, self._overflow = frame.end, overflow
+        for taker in (self._writer, self._shipper, self._exporters):
+            if taker is not None:
+                taker.put(frame)
+                give_way()
+        since = self._shipper.failing_since if self._shipper else None
+        if since is not None and time.monotonic() - since > _PATIENCE_S:
+            self._advise_push()
+
+    def flush(self, deadline: Deadline) -> bool:
+        done = [self._writer.flush(deadline)]
+        done += [taker.flush(deadline) for taker in (self._exporters, self._shipper) if taker]
+        self._writer.wake()
+        return all(done)
+
+    def close(self, deadline: Deadline) -> None:
+        if self._shipper is not None:
+            self._shipper.flush(deadline)
+            self._shipper.close()
+        if self._exporters is not None:
+            self._exporters.close(Deadline(max(deadline.left_s, 0.2)))
+        self._writer.close(Deadline(max(deadline.left_s, 0.5)))
+        if self.backlog:
+            self._advise_push()
+        self._report_losses()
+
+    def _report_losses(self) -> None:
+        """Warn of the spans that are lost if the process ends now."""
+        shipper = self._shipper
+        unwritten = self._spans - self._writer.end
+        undelivered = self.backlog if shipper else self._spans
+        # What the collector has is not lost, whatever the journal lacks.
+        stranded = undelivered and (unwritten or self._writer.lost)
+        if not (self.dropped or stranded):
+            return
+        counts = {
+            "came faster than they could be written": self._overflow,
+            "are not in the journal (max_journal_mb, or the disk)": self._writer.lost,
+            "did not reach the journal in time (the disk is too slow)": unwritten,
+            "were refused by the collector": shipper.refused if shipper else 0,
+            "were gone before the collector could take them": shipper.missed if shipper else 0,
+            "did not reach the collector": self.backlog if stranded else 0,
+        }
+        parts = [f"{count:,} {cause}" for cause, count in counts.items() if count]
+        warn_once("losses", f"of {self._spans + self._overflow:,} spans, {'; '.join(parts)}")
+
+    def _advise_push(self) -> None:
+        shipper = self._shipper
+        if shipper is not None and self._speaks and self._writer.written:
+            warn_once(
+                "push",
+                f"{shipper.endpoint} has not taken all spans ({shipper.problem or 'too slow'}). "
+                f"They are on disk; to send them: otel-train push "
+                f"{shlex.quote(str(self._run_folder))}",
+            )

@@ -1,0 +1,74 @@
+"""Decides which rows of the table of steps, and which heartbeat, go into the next frame."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from otel_train.base import schema
+from otel_train.base.background import give_way
+from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING
+from otel_train.diagnose.table.accounting import Accounting
+from otel_train.diagnose.table.notes import Notes
+from otel_train.diagnose.table.rows import Row, RowPacker
+from otel_train.sensors import processes, software
+from otel_train.store.otlp import attributes
+from otel_train.store.otlp.steps import Life, encode
+
+BATCH_ROWS = 250
+SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
+"""Only batches carry notes, which wait this long: a tenth of the run's age, within these."""
+_PROMPT_NS = 2 * 10**9
+
+
+class JournalRows:
+    """Each frame carries the new rows, so that a kill loses none. Now and then one repeats them
+    all as a batch, because the report reads a few large parts much faster than many small ones."""
+
+    def __init__(self, accounting: Accounting, start_ns: int) -> None:
+        self.new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
+        self._accounting = accounting
+        self._software: dict[str, str] = {}
+        self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
+        self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
+
+    @property
+    def notes(self) -> Notes:
+        return self._batch.notes
+
+    def add(self, row: Row) -> None:
+        self.new.rows.append(row)
+        self._batch.rows.append(row)
+
+    def take(
+        self, resource: Mapping[str, Any], life: Life, *, batch: bool
+    ) -> tuple[ExportTraceServiceRequest | None, bool]:
+        """Return what is new, if anything is, and whether a later batch will repeat it."""
+        changed = life.state != self._state
+        beat = life.beats and life.now_ns - self._written_ns >= HEARTBEAT_S * 1e9
+        accounting, batch = self._accounting, batch or len(self._batch.rows) >= BATCH_ROWS
+        patience_ns = (accounting.end_ns - self._born_ns) // 10
+        patience_ns = min(max(patience_ns, SHORTEST_BATCH_NS), LONGEST_BATCH_NS)
+        batch |= self.notes.steps > 0 and accounting.end_ns - self._batched_until_ns >= patience_ns
+        if batch:
+            self._batched_until_ns = accounting.end_ns
+        moved = self.new.rows or self._taken_until_ns != accounting.end_ns
+        if not (batch or moved or changed or beat):
+            return None, True
+        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)
+        if batch and resource.get(schema.LOCAL_RANK) == 0:
+            # Not in every frame, of which they would be a good part.
+            self._software = self._software or software.describe()
+            resource = {**self._software, **resource}
+        give_way()
+        request = encode(accounting.pack(self._batch) if batch else rows, resource)
+        # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
+        sign: dict[str, Any] = {}
+        if batch or changed or life.state != RUNNING or life.now_ns - rows.end_ns > _PROMPT_NS:
+            sign = {schema.STEPS_STATE: life.state, schema.STEPS_WRITTEN: life.now_ns}
+        if batch or changed:
+            sign[schema.STEPS_PROCESS] = self._mark
+        attributes.fill(request.resource_spans[0].scope_spans[0].spans[0].attributes, sign)
+        self._state, self._written_ns = life.state, life.now_ns
+        return request, not batch

@@ -1,0 +1,77 @@
+"""Which trace a record is in, and which ids it has. Ranks agree on them without talking."""
+
+import hashlib
+
+from opentelemetry.trace import SpanContext, TraceFlags
+
+from otel_train.base import schema
+from otel_train.base.identity import Identity
+from otel_train.base.settings import Settings
+from otel_train.record.records import Iteration, Record, TraceWindow, ValidationPart
+from otel_train.record.traces import RANKS_PER_TRACE
+
+
+class TraceIds:
+    def __init__(self, identity: Identity, settings: Settings) -> None:
+        self.writes_roots = identity.rank % RANKS_PER_TRACE == 0
+        self._launch = identity.launch_id
+        self._block = identity.rank // RANKS_PER_TRACE
+        self._trace_every = settings.trace_every
+        self._detail = settings.detail
+
+    def trace_id(self, root: Record) -> bytes:
+        if isinstance(root, TraceWindow):
+            words = f"{self._launch}/{root.loop.ordinal}/{self._block}/{root.ordinal}"
+        else:
+            words = f"{self._launch}/{root.id}"
+        return hashlib.blake2b(words.encode(), digest_size=16).digest()
+
+    def span_id(self, record: Record) -> bytes:
+        if isinstance(record, TraceWindow):
+            return self.trace_id(record)[:8]
+        return record.id.to_bytes(8, "big")
+
+    def sampled(self, root: Record) -> bool:
+        if isinstance(root, ValidationPart):
+            return self.sampled(root_of(root.validation))
+        return not isinstance(root, TraceWindow) or root.ordinal % self._trace_every == 0
+
+    def exported(self, record: Record) -> bool:
+        """Whether `record` gives a span at the chosen level of detail."""
+        if record.void or self._detail == "phases":
+            return not record.void
+        if self._detail == "loop" and isinstance(record, Iteration | ValidationPart):
+            return False
+        parent = record.parent
+        while parent is not None and (parent.void or not isinstance(parent, Iteration)):
+            parent = parent.parent
+        if parent is None:
+            return True
+        # A validation loop can be inside an iteration, and has iterations of its own.
+        frames = (schema.ITERATION, schema.VALIDATION_LOOP)
+        return self._detail == "iterations" and record.name in frames
+
+    def context(self, record: Record) -> SpanContext | None:
+        """The parent for a span that the user starts inside the open `record`."""
+        root, parent = record, None
+        while True:
+            root.shared = True
+            if parent is None and self.exported(root):
+                parent = root
+            if root.parent is None:
+                break
+            root = root.parent
+        if parent is None:
+            return None
+        return span_context(self.trace_id(root), self.span_id(parent), self.sampled(root))
+
+
+def span_context(trace_id: bytes, span_id: bytes, sampled: bool = True) -> SpanContext:
+    trace, span = int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big")
+    return SpanContext(trace, span, is_remote=False, trace_flags=TraceFlags(sampled))
+
+
+def root_of(record: Record) -> Record:
+    while record.parent is not None:
+        record = record.parent
+    return record

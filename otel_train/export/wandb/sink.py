@@ -1,0 +1,260 @@
+"""Writes rank 0's rows to wandb, from the training thread, as `log` is not thread-safe.
+
+A plain `log` advances wandb's step, after which the user's rows with a lower step are dropped. So
+as a guest we never advance it: one uncommitted row rides on each of the user's steps, against an
+x-axis of our own, and the rest wait until the run finishes.
+"""
+
+import atexit
+import json
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from otel_train.base import schema
+from otel_train.export.metrics.rows import X_AXIS, Row
+from otel_train.export.wandb import charts as wandb_charts
+from otel_train.export.wandb import keys as wandb_keys
+from otel_train.export.wandb.run import (
+    CONFIG_KEY,
+    PendingRow,
+    TrackedRun,
+    is_live,
+    live_run,
+    track,
+)
+from otel_train.export.metrics.totals import Totals
+from otel_train.export.otlp import endpoint
+from otel_train.base.guard import pass_on_if_users, warn_once
+
+MAX_QUEUED = 10_000
+_LONG_BACKLOG = 10
+_INTERRUPTED = 255
+"""The exit code that wandb gives a run after Ctrl-C."""
+
+
+class WandbSink:
+    def __init__(self, totals: Totals, before_finish: Callable[[], list[Row]]) -> None:
+        """`before_finish` brings the rows up to date, and returns those of the open window."""
+        self.only: frozenset[str] | None = None
+        """If set, the only keys to write, by the names that they have in our files."""
+        self._totals = totals
+        self._drives = self._may_start = totals.settings.wandb is True
+        self._before_finish: Callable[[], list[Row]] | None = before_finish
+        self._rows: deque[Row] = deque(maxlen=MAX_QUEUED)
+        self._tracked: TrackedRun | None = None
+        self._own_run: Any = None
+        self._over = False
+        """The run has finished or failed, and gets no more rows."""
+        self._configured: frozenset[str] | None = None
+        """The user's keys as they were when we last wrote the run's config."""
+        self._exit_code = 0
+        """Not 0 if an exception has ended the loop, and training has not gone on since."""
+        self._pid = os.getpid()
+
+    def put(self, row: Row) -> None:
+        """Any thread may call this."""
+        if self._tracked is not None or self._may_start or live_run() is not None:
+            self._rows.append(row)
+
+    def pump(self) -> None:
+        """Write what is safe now. Call it after each iteration: it never waits for wandb's
+        service, and is cheap when there is nothing to do."""
+        self._exit_code = 0
+        if self._tracked is not None or self._may_start or live_run() is not None:
+            self._safely(self._pump)
+
+    def flush(self) -> None:
+        """Write what is safe now. At a loop's end, this also notes the exception that ends it."""
+        self._exit_code = _exit_code_of(sys.exc_info()[1]) or self._exit_code
+        self._safely(self._pump)
+
+    def close(self, *, exiting: bool) -> None:
+        """What is still queued in a run of the user's is written when that run finishes."""
+        self._before_finish, self._may_start = None, False
+        self.flush()
+        if not threading.main_thread().is_alive():
+            self._at_exit()
+        elif self._in_own_run() and not self._over:
+            self._finish_own_run()
+        elif exiting:
+            self._finishing(self._tracked)
+
+    def _at_exit(self) -> None:
+        """Python tells exit handlers no exit status. wandb has hooks that learn it, so we leave
+        our run for wandb to finish unless we know of a failure."""
+        usable = not self._over
+        self._finishing(self._tracked)
+        if usable and self._exit_code and self._in_own_run():
+            self._finish_own_run()
+
+    def _in_own_run(self) -> bool:
+        ours = self._tracked is not None and self._tracked.run is self._own_run
+        return ours and os.getpid() == self._pid
+
+    def _finish_own_run(self) -> None:
+        # With an exit code of 0, wandb deletes the file that `resume="auto"` needs.
+        self._safely(lambda: self._own_run.finish(exit_code=self._exit_code))
+
+    def _pump(self) -> None:
+        if self._may_start:
+            self._may_start = False
+            if live_run() is None:
+                import wandb
+
+                self._own_run = wandb.init(name=self._totals.settings.run_name)
+        if (run := live_run()) is not (self._tracked and self._tracked.run):
+            self._follow(run)
+        if (tracked := self._tracked) is None or self._over:
+            self._rows.clear()
+            return
+        if tracked.error is not None:
+            raise tracked.error
+        if self._configured is not tracked.user_keys.contested:
+            self._configure(tracked)
+        if self._rows:
+            self._write(tracked)
+        if self._rows or tracked.needs_answer:
+            tracked.ask_in_background()
+
+    def _follow(self, run: Any) -> None:
+        self._tracked, self._configured, self._over = None, None, False
+        if run is None:
+            return
+        from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+        self._tracked = tracked = track(run)
+        hook = TeardownHook(lambda: self._finishing(tracked), TeardownStage.EARLY)
+        run._teardown_hooks.append(hook)
+        # At exit wandb skips those hooks. Ours is registered after its handler, so runs before it.
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+        url = None if run.offline else run.url
+        self._totals.wandb_run = {"id": run.id, "name": run.name, "url": url}
+        self._totals.resource.attributes |= {schema.WANDB_RUN_ID: run.id, schema.WANDB_RUN_URL: url}
+
+    def _configure(self, tracked: TrackedRun) -> None:
+        # A later launch takes a run with our config to hold a full list of the user's keys.
+        if tracked.writable and (run_id := self._totals.resource.attributes.get(schema.RUN_ID)):
+            self._configured = user_keys = tracked.user_keys.contested
+            config: dict[str, Any] = {"run_id": run_id, "traces": self._link(run_id)}
+            if user_keys:
+                config["user_keys"] = sorted(user_keys)
+            tracked.run.config.update({CONFIG_KEY: config}, allow_val_change=True)
+
+    def _link(self, run_id: str) -> str:
+        if template := self._totals.settings.trace_url:
+            return template.replace("{run_id}", quote(run_id, safe=""))
+        target = endpoint.resolve(self._totals.settings.endpoint, "metrics")
+        host = (urlsplit(target.url).hostname if target else None) or "localhost"
+        service = f"{self._totals.resource.attributes[schema.SERVICE_NAME]}/rank-0"
+        query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
+        return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
+
+    def _write(self, tracked: TrackedRun) -> None:
+        if self._drives or tracked.shared:
+            while self._rows and tracked.writable:
+                self._commit(tracked)
+            return
+        if tracked.knows_keys:
+            self._ride(tracked)
+        if len(self._rows) >= _LONG_BACKLOG:
+            warn_once(
+                "guest",
+                "metrics reach wandb only as often as you log to it, and the rest when the run "
+                "finishes. If you log nothing yourself, pass wandb=True to see them live.",
+            )
+
+    def _finishing(self, tracked: TrackedRun | None) -> None:
+        ours = tracked is self._tracked and os.getpid() == self._pid
+        if tracked is not None and ours and not self._over:
+            self._safely(lambda: self._write_the_rest(tracked))
+            self._over = True
+
+    def _write_the_rest(self, tracked: TrackedRun) -> None:
+        if self._before_finish is not None:
+            self._rows.extend(self._before_finish())
+        if self._over or not is_live(tracked.run):
+            return
+        tracked.ask_now()
+        self._configure(tracked)
+        if not (self._drives or tracked.shared):
+            if self._would_take_users_steps(tracked):
+                self._ride_with_the_newest(tracked)
+                return
+            self._ride(tracked)
+            if self._rows and tracked.pending is not None:
+                tracked.log({}, commit=True)
+        while self._rows:
+            self._commit(tracked)
+
+    def _would_take_users_steps(self, tracked: TrackedRun) -> bool:
+        """Each row that we commit takes a step, and wandb drops a resumed job's row for that step.
+        We allow that only for a few rows, where the user logs often and has not set `resume`."""
+        if not tracked.user_sets_steps:
+            return False
+        resumable = tracked.run.settings.resume not in (None, False, "never")
+        logs_rarely = tracked.user_logs < tracked.written + len(self._rows)
+        return resumable or logs_rarely or len(self._rows) >= _LONG_BACKLOG
+
+    def _ride_with_the_newest(self, tracked: TrackedRun) -> None:
+        queued = list(self._rows)
+        while self._rows and self._rows[0].iteration != queued[-1].iteration:
+            self._rows.popleft()
+        written = tracked.written
+        self._ride(tracked)
+        self._rows.clear()
+        if left := len(queued) - (tracked.written - written):
+            warn_once(
+                "resume",
+                f"{left} of our rows are only in metrics.jsonl: in wandb they would take steps "
+                "that you may need after a resume",
+            )
+
+    def _ride(self, tracked: TrackedRun) -> None:
+        """Add rows to the uncommitted step for as long as none overwrites another."""
+        while self._rows and tracked.writable:
+            row = self._rows[0]
+            pending = tracked.pending = tracked.pending or PendingRow(row.iteration, set())
+            if pending.iteration != row.iteration or not pending.keys.isdisjoint(row.values):
+                return
+            pending.keys.update(row.values.keys() - {X_AXIS})
+            tracked.log(self._prepare(tracked, self._rows.popleft()), commit=False)
+
+    def _commit(self, tracked: TrackedRun) -> None:
+        row = self._rows.popleft()
+        # Without a step, wandb uses the run's current one, and so never drops the row.
+        ahead = self._drives and not tracked.shared and row.iteration > tracked.step
+        tracked.log(self._prepare(tracked, row), step=row.iteration if ahead else None, commit=True)
+
+    def _prepare(self, tracked: TrackedRun, row: Row) -> dict[str, Any]:
+        """Return the row as it goes to wandb, having put its keys on our x-axis."""
+        values: dict[str, Any] = {**row.values, **wandb_charts.media(row, sys.modules["wandb"])}
+        if self.only is not None:
+            values = {k: v for k, v in values.items() if k in self.only or k == X_AXIS}
+        names = {key: key if self._drives else tracked.user_keys.guest_name(key) for key in values}
+        tracked.define(axis := names[X_AXIS], None)
+        for key in row.values.keys() & values.keys() - {X_AXIS}:
+            tracked.define(wandb_keys.pattern_of(key) if self._drives else names[key], axis)
+        return {names[key]: value for key, value in values.items()}
+
+    def _safely(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:
+            pass_on_if_users(error)
+            self._over = True
+            # Not the error's text, which can hold the API key.
+            warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")
+
+
+def _exit_code_of(error: BaseException | None) -> int:
+    if error is None or isinstance(error, StopIteration | GeneratorExit):
+        return 0
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1

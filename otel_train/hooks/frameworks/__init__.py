@@ -1,0 +1,1 @@
+"""Hooks in the frameworks that train with torch, one file for each."""

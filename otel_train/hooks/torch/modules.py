@@ -1,0 +1,85 @@
+"""What the hooks know about the modules that a loop calls."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+from torch import is_grad_enabled, nn
+
+from otel_train.base import schema
+from otel_train.hooks.torch import layout
+from otel_train.record.machine import LoopMachine
+from otel_train.record.records import Record
+
+_MAX_MODULES = 1000
+
+
+class _Modules(threading.local):
+    """Keeps no model alive."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.will_sync = False
+        """The last call went through DDP, whose backward will wait for the other ranks."""
+        self._trained: set[int] = set()
+        """The modules that were called in train mode, with gradients."""
+        self._trainable: dict[int, bool] = {}
+        self._unsure: set[int] = set()
+        self.learner: Callable[[], nn.Module | None] = lambda: None
+        """The last module that was called to learn."""
+
+    def begin_forward(self, machine: LoopMachine, module: object) -> Record | None:
+        """Report the call of a module or a compiled function, with what we know about it."""
+        if (inside := machine.inside()) is not None:
+            # Transforms and recomputed layers are called often, and are not worth a look.
+            if inside is schema.FORWARD or inside is schema.ROLLOUT:
+                machine.progress()
+            if inside is not schema.FORWARD:
+                return None
+        key, grad = id(module), is_grad_enabled()
+        if isinstance(module, nn.Module):
+            trainable = self._is_trainable(module)
+            learns = grad and trainable and self._learns(module)
+            evaluates = not learns and not module.training
+            accessory = not learns and bool(self._trained) and not _has_weights(module)
+        else:
+            # A compiled function has no mode, so the lack of gradients stands for it.
+            trainable, learns, evaluates, accessory = True, False, not grad, False
+        return machine.begin_forward(
+            key,
+            learns=learns,
+            evaluates=evaluates,
+            trained=key in self._trained,
+            accessory=accessory,
+            builds_graph=trainable and grad,
+            acts=trainable and not grad,
+        )
+
+    def _is_trainable(self, module: nn.Module) -> bool:
+        key, trainable = id(module), self._trainable
+        # It may be frozen only until it is first called with gradients.
+        if key not in trainable or (key in self._unsure and is_grad_enabled()):
+            if len(trainable) >= _MAX_MODULES:
+                self.forget()
+            trainable = self._trainable
+            trainable[key] = any(each.requires_grad for each in module.parameters())
+            (self._unsure.discard if is_grad_enabled() else self._unsure.add)(key)
+            layout.from_module(module)
+        return trainable[key]
+
+    def _learns(self, module: nn.Module) -> bool:
+        if module.training:
+            self._trained.add(id(module))
+        if self.learner() is not module:
+            self.learner = weakref.ref(module)
+        return module.training or id(module) not in self._trained
+
+
+def _has_weights(module: nn.Module) -> bool:
+    # `parameters` is slow, and a loss is called in every step.
+    return bool(module._parameters or module._modules) and any(True for _ in module.parameters())
+
+
+modules = _Modules()

@@ -1,1 +1,0 @@
-"""Aggregated metrics, and the places that they go to."""

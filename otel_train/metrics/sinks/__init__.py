@@ -1,1 +1,0 @@
-"""Where metrics go: wandb, files and OTLP."""

@@ -1,1 +1,0 @@
-"""From records to OTLP, and from there to a collector."""

@@ -1,1 +1,0 @@
-"""The `report` command: reads spans, diagnoses them, and shows the result."""

@@ -1,0 +1,67 @@
+"""Connects the parts of one rank's metrics."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from otel_train.base.background import Deadline
+from otel_train.base.settings import Settings
+from otel_train.export.metrics.aggregator import Aggregator
+from otel_train.export.metrics.meter import Meter
+from otel_train.export.metrics.rows import Row
+from otel_train.export.metrics.totals import Totals
+from otel_train.export.otlp import endpoint
+from otel_train.export.otlp.metrics import OtlpSink
+from otel_train.export.resource import Resource
+from otel_train.export.wandb.sink import WandbSink
+from otel_train.record.records import now_ns
+from otel_train.runtime.ranks.exchange import Exchange
+from otel_train.sensors.host import HostSensors
+from otel_train.sensors.nvml import GpuSensors
+
+MAX_EVENTS = MAX_EVENT_KEYS = 128
+
+
+class MetricsPipeline:
+    def __init__(
+        self, settings: Settings, resource: Resource, health: Callable[[], Mapping[str, float]]
+    ) -> None:
+        self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
+        """The rows for the next `training_loop` span, each with its time."""
+        self.totals = Totals(settings, resource)
+        self.sensors = GpuSensors(self.totals.add_reading)
+        self.host_sensors = HostSensors(self.totals.add_host_reading)
+        self.aggregator = Aggregator(self.totals, self._publish)
+        self.files = self.aggregator.files
+        self.exchange = Exchange(self.aggregator)
+        self.meter = Meter(self.totals, self.exchange.put)
+        self.wandb: WandbSink | None = None
+        target = endpoint.resolve(settings.endpoint, "metrics")
+        self._otlp = OtlpSink(target, self.totals, health) if target else None
+        self._sent_early = False
+
+    def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
+        self.wandb = WandbSink(self.totals, before_finish)
+        return self.wandb
+
+    def tick(self) -> None:
+        self.exchange.wake()
+        if self.totals.iteration_s and not self._sent_early:
+            # Prometheus needs two points for a rate, also in a run of a few seconds.
+            self._sent_early = True
+            self.send()
+
+    def send(self) -> None:
+        if self._otlp is not None:
+            self._otlp.wake()
+
+    def close(self, deadline: Deadline) -> None:
+        if self._otlp is not None:
+            self._otlp.close(deadline)
+        self.sensors.stop()
+        self.host_sensors.stop()
+
+    def _publish(self, row: Row) -> None:
+        self.events.append((now_ns(), dict(list(row.values.items())[:MAX_EVENT_KEYS])))
+        if self.wandb is not None:
+            self.wandb.put(row)

@@ -1,0 +1,244 @@
+"""Brings every rank's summaries to rank 0's aggregator, in the background, with no collective."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from otel_train.base.background import Background, Backlog, Deadline, give_way
+from otel_train.base.guard import contained, warn_once
+from otel_train.base.identity import Identity
+from otel_train.diagnose import wording
+from otel_train.export.metrics.aggregator import Aggregator
+from otel_train.export.metrics.gather import ARRIVED, LEFT, Gather
+from otel_train.export.metrics.rows import Row
+from otel_train.export.metrics.summary import RankSummary
+from otel_train.runtime.ranks import store as stores
+from otel_train.runtime.ranks.connection import MUTE_S, Connection
+from otel_train.runtime.ranks.mailbox import Receiver, Sender
+
+_PERIOD_S = 0.25
+_HURRY_S = 0.02
+_STRANGER_WAIT_S = 2.0
+_SLOTS_PER_S = 1000
+"""How fast rank 0 looks through the slots when it waits for nothing."""
+
+
+class Exchange:
+    """Its thread is the only one that uses its connection to the store."""
+
+    def __init__(self, aggregator: Aggregator) -> None:
+        self._aggregator = aggregator
+        self._summaries: Backlog[RankSummary] = Backlog(10_000, lambda summary: 1)
+        self._joining: Callable[[], None] | None = None
+        self._joining_for: Deadline | None = None
+        """While our thread first connects: how long that is worth waiting for."""
+        self._gather: Gather | None = None
+        self._sender: Sender | None = None
+        self._receiver: Receiver | None = None
+        self._idle_poll_s = 0.0
+        self._identity: Identity | None = None
+        self._leaving = False
+        self._connection: Connection | None = None
+        self._errands: deque[Callable[[Any], None]] = deque(maxlen=100)
+        self._failed_errand: Callable[[Any], None] | None = None
+        self._lock = threading.Lock()
+        """Guards the gather and the aggregator."""
+        self._thread = Background("exchange", self._work)
+
+    def join(self, agree: Callable[[], tuple[Identity, Any]], reconnect: Callable[[], Any]) -> None:
+        """Call `agree` in our thread, for our identity and a connection (None if we are alone)."""
+        self._joining = lambda: self._connect(*agree(), reconnect)
+        self._thread.wake()
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None and self._connection.store is not None
+
+    def errand(self, call: Callable[[Any], None], wait: Deadline, *, urgent: bool = False) -> None:
+        """Let our thread call it with the store. Unless it is `urgent`, not behind other calls."""
+        if self._connection is not None and (urgent or call not in self._errands):
+            self._errands.append(call)
+            self._run(wait)
+
+    def put(self, summary: RankSummary) -> None:
+        self._summaries.put(summary)
+
+    def wake(self) -> None:
+        if self._summaries:
+            self._thread.wake()
+
+    def flush(self, deadline: Deadline) -> bool:
+        """Wait until our summaries are with rank 0 or, on rank 0, until they are in rows."""
+        done = self._wait(lambda: not self._behind(), deadline)
+        with self._lock:
+            self._aggregator.write_summaries()
+        return done
+
+    def conclude(self, deadline: Deadline) -> list[Row]:
+        """On rank 0: make rows of all that there is, and return that of the open window."""
+        gather = self._gather if self.connected else None
+        self._wait(lambda: not self._behind() and (not gather or gather.peek()[1]), deadline)
+        with self._lock:
+            peeked = gather.peek()[0] if (gather := self._gather) else []
+            for summaries in gather.ready(force=gather.waiting) if gather else ():
+                self._aggregator.add(summaries)
+            return self._aggregator.preview(peeked)
+
+    def leave(self, deadline: Deadline) -> None:
+        """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
+        self.flush(deadline)
+        self._leaving = True
+        self._run(Deadline(stores.PATIENCE_S))
+        with self._lock:
+            self._aggregator.write_summaries()
+
+    def say_goodbye(self) -> None:
+        """Spare rank 0 the wait for us. Only where the store is sure to be still there."""
+        if self._identity is not None and self._identity.rank:
+            self.put(RankSummary(rank=self._identity.rank, position=LEFT))
+
+    def close(self, deadline: Deadline) -> None:
+        self.leave(deadline)
+        # A thread that comes out of the store while Python exits aborts the process.
+        if self._connection is not None:
+            self._connection.interrupt()
+        self._thread.stop(stores.PATIENCE_S)
+
+    def _run(self, deadline: Deadline) -> bool:
+        return self._thread.run(deadline, unless=self._store_is_mute)
+
+    def _store_is_mute(self) -> bool:
+        if (joining_for := self._joining_for) is not None:
+            return not joining_for.left_s
+        return self._connection is not None and self._connection.is_mute()
+
+    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
+        patience = Deadline(_STRANGER_WAIT_S)
+        while self._run(deadline) and not done():
+            if not deadline.left_s or (not patience.left_s and self._only_strangers()):
+                return False
+            time.sleep(_HURRY_S)
+        return done()
+
+    def _behind(self) -> bool:
+        if not self.connected:
+            return False
+        if (sender := self._sender) is not None:
+            return not (sender.idle or sender.reader_left)
+        return self._receiver is not None and self._gather is not None and self._gather.waiting
+
+    def _only_strangers(self) -> bool:
+        """A rank that has never spoken is probably not traced, and not worth a long wait."""
+        if (sender := self._sender) is not None:
+            return not sender.reader_seen
+        return self._gather is None or self._gather.waiting_only_for_strangers
+
+    def _work(self) -> None:
+        if (join := self._joining) is not None:
+            self._joining, self._joining_for = None, Deadline(MUTE_S)
+            try:
+                join()
+            finally:
+                self._joining_for = None
+        if self._identity is None:
+            return
+        leaving = self._leaving
+        arrived = list(self._summaries.drain())
+        lines = self._talk(self._identity, arrived, leaving)
+        if (gather := self._gather) is not None:
+            with self._lock:
+                self._merge(gather, arrived, lines)
+        self._thread.period_s = self._period_s()
+
+    def _period_s(self) -> float | None:
+        if self._connection is not None and not self.connected:
+            return self._connection.retry_in_s
+        if self._receiver is not None:
+            hurry = 2 if self._behind() or self._receiver.in_mid_line else 1
+            return self._idle_poll_s / hurry
+        return _PERIOD_S if self._behind() else None
+
+    def _connect(self, identity: Identity, store: Any, reconnect: Callable[[], Any]) -> None:
+        if identity.rank == 0:
+            self._gather = Gather(identity.world_size)
+            self._idle_poll_s = max(2 * _PERIOD_S, identity.world_size / _SLOTS_PER_S)
+        self._identity = identity
+        if store is None or identity.world_size == 1:
+            return
+        if identity.rank:
+            self._sender = Sender(store, identity.launch_id, identity.rank)
+            self._sender.put(RankSummary(rank=identity.rank, position=ARRIVED).dumps())
+        self._connection = Connection(store, reconnect)
+
+    def _talk(self, identity: Identity, own: list[RankSummary], leaving: bool) -> list[bytes]:
+        lines: list[bytes] = []
+        if (connection := self._connection) is None:
+            return lines
+        if self._sender is not None:
+            for summary in own:
+                self._sender.put(summary.dumps())
+        # Twice, so that a connection that breaks is replaced before anybody misses it.
+        for _ in range(2):
+            if not leaving:
+                connection.restore()
+            if connection.store is not None:
+                with connection.asking():
+                    self._run_errands(connection.store)
+                    self._pass_lines(identity, connection.store, lines, leaving)
+                    break
+        if leaving or not self.connected:
+            self._errands.clear()
+        if leaving:
+            connection.close()
+            self._sender = self._receiver = self._connection = None
+        return lines
+
+    def _run_errands(self, store: Any) -> None:
+        """An errand that fails gets one more try."""
+        while self._errands:
+            errand = self._errands.popleft()
+            try:
+                errand(store)
+            except RuntimeError:
+                if errand is not self._failed_errand:
+                    self._failed_errand = errand
+                    self._errands.appendleft(errand)
+                raise
+
+    def _pass_lines(
+        self, identity: Identity, store: Any, received: list[bytes], leaving: bool
+    ) -> None:
+        if self._sender is not None:
+            self._sender.store = store
+            self._sender.send()
+            return
+        self._receiver = self._receiver or Receiver(store, identity.launch_id, identity.world_size)
+        self._receiver.store = store
+        received += self._receiver.receive()
+        if leaving:
+            self._receiver.close()
+
+    def _merge(self, gather: Gather, own: list[RankSummary], lines: list[bytes]) -> None:
+        for summary in own:
+            self._take(gather, summary)
+            if summary.rows and self._connection is None and gather.world_size > 1 and not lines:
+                warn_once("alone", "without the job's store, the metrics are rank 0's alone")
+        for line in lines:
+            with contained("a summary from another rank"):
+                self._take(gather, RankSummary.loads(line))
+            give_way()
+        ready = list(gather.ready(force=not self.connected))
+        windows = [summaries for summaries in ready if not summaries[0].position[2]]
+        for summaries in ready:
+            if self.connected and (late := gather.late_for(summaries)):
+                warn_once("late", f"the merged metrics lack {wording.ranks(late)}: no word came")
+            self._aggregator.add(summaries, outdated=bool(windows) and summaries is not windows[-1])
+            give_way()
+        if self._aggregator.loop_ended and not gather.waiting:
+            self._aggregator.write_summaries()
+
+    def _take(self, gather: Gather, summary: RankSummary) -> None:
+        gather.add(summary)
+        self._aggregator.note_timers(summary)

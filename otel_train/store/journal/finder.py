@@ -1,0 +1,75 @@
+"""Finds the newest run's journals again and again, without listing what has not changed."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from otel_train.store.journal import reader
+
+
+@dataclass(slots=True)
+class _Listing:
+    changed_ns: int
+    settled: bool = False
+    """Listed twice at this time of change. Within one tick of its clock a folder can change again
+    without showing it."""
+    journals: set[str] = field(default_factory=set)
+    others: set[str] = field(default_factory=set)
+    """The paths of its folders, with and without segments."""
+
+
+class Finder:
+    """`path` is a run's folder or a folder above it, and need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.parent if path.suffix == ".journal" else path
+        self._listings: dict[str, _Listing] = {}
+        self._found: list[set[str]] = []
+        self._newest: tuple[str, list[Path]] = ("", [])
+
+    def newest(self) -> tuple[str, list[Path]]:
+        """Return the run's id and its journal folders, as `reader.by_run` has them first."""
+        if (found := self._nearest()) != self._found:
+            runs = reader.by_run(map(Path, sorted(set().union(*found))))
+            self._found, self._newest = found, next(iter(runs.items()), ("", []))
+        return self._newest
+
+    def _nearest(self) -> list[set[str]]:
+        level = [str(self._path)]
+        if _has_segments(level[0]):
+            return [set(level)]
+        before, self._listings = self._listings, {}
+        for _ in range(reader.DEEPEST):
+            listings = {folder: _listing(folder, before.get(folder)) for folder in level}
+            self._listings |= listings
+            if found := [each.journals for each in listings.values() if each.journals]:
+                return found
+            level = [folder for each in listings.values() for folder in each.others]
+        return []
+
+
+def _listing(folder: str, before: _Listing | None) -> _Listing:
+    try:
+        changed_ns = os.stat(folder).st_mtime_ns
+        same = before is not None and before.changed_ns == changed_ns
+        if before and same and before.settled:
+            listing, unknown = before, before.others
+        else:
+            with os.scandir(folder) as entries:
+                below = {entry.path for entry in entries if entry.is_dir()}
+            known = below & before.journals if before else set()
+            listing, unknown = _Listing(changed_ns, same, known), below - known
+    except OSError:
+        return _Listing(0)
+    # A journal's folder is made before its first segment, which changes nothing above it.
+    if new := set(filter(_has_segments, unknown)):
+        listing.journals = listing.journals | new
+    listing.others = unknown - new
+    return listing
+
+
+def _has_segments(folder: str) -> bool:
+    try:
+        return any(name.endswith(".journal") for name in os.listdir(folder))
+    except OSError:
+        return False

@@ -1,0 +1,32 @@
+"""Finds what a user means by a path or a run's id."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from otel_train.base import settings
+
+
+def default_folder() -> Path:
+    """Where training puts its runs, unless the script says otherwise."""
+    return Path(os.environ.get(f"{settings.PREFIX}DIR", "").strip() or "otel_runs").expanduser()
+
+
+def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
+    """Return the path if that exists, and otherwise the folder of the run with that id: in the
+    default folder, or in or next to the paths `beside`. A name that is neither stays as it is."""
+    if name is None:
+        return default_folder()
+    folders = [default_folder(), *(each for path in beside for each in (path, path.parent))]
+    runs = [settings.run_folder(folder, str(name)) for folder in folders]
+    # For `../runs/team/job`, whose folder has the `/` of its id spelled out.
+    runs += [settings.run_folder(above, str(name.relative_to(above))) for above in name.parents]
+    found = next((each for each in runs if each != name and os.path.isdir(each)), None)
+    return found if found and (not os.path.exists(name) or _holds_nothing(name)) else name
+
+
+def _holds_nothing(path: Path) -> bool:
+    """An id such as `resnet` is often also the name of a folder of code."""
+    return (
+        path.is_dir() and not any(path.glob("*/*.journal")) and not any(path.glob("*/*/*.journal"))
+    )

@@ -1,0 +1,1 @@
+"""Reads and writes OTLP messages and files."""

@@ -1,0 +1,69 @@
+"""The table of steps as OTLP: a span with a scope and a service of its own carries some rows."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from otel_train.base import schema
+from otel_train.diagnose.failures.progress import RUNNING
+from otel_train.diagnose.table.rows import PackedRows, row_bytes
+from otel_train.store.otlp import attributes
+
+
+class Life(NamedTuple):
+    """A rank's sign of life."""
+
+    state: str
+    now_ns: int
+    """Unix time."""
+    beats: bool = False
+    """Whether it must write even when it has nothing new."""
+
+
+def encode(rows: PackedRows, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:
+    request = ExportTraceServiceRequest()
+    group = request.resource_spans.add()
+    service = f"{resource[schema.SERVICE_NAME]}{schema.STEPS_SERVICE}"
+    attributes.fill(group.resource.attributes, {**resource, schema.SERVICE_NAME: service})
+    scope = group.scope_spans.add()
+    scope.scope.name = schema.STEPS_SCOPE
+    words = f"{resource[schema.LAUNCH_ID]}/{resource[schema.RANK]}/{rows.first_row}/{rows.end_ns}"
+    trace_id = hashlib.blake2b(words.encode(), digest_size=16).digest()
+    span = scope.spans.add(name=schema.STEPS_SCOPE, trace_id=trace_id, span_id=trace_id[:8])
+    span.start_time_unix_nano, span.end_time_unix_nano = rows.start_ns, rows.end_ns
+    span.attributes.add(key=schema.RANK).value.int_value = resource[schema.RANK]
+    span.attributes.add(key=schema.STEPS_COLUMNS).value.string_value = rows.columns
+    span.attributes.add(key=schema.STEPS_FIRST_ROW).value.int_value = rows.first_row
+    span.attributes.add(key=schema.STEPS_DATA).value.bytes_value = rows.data
+    if rows.notes:
+        span.attributes.add(key=schema.STEPS_NOTES).value.string_value = rows.notes
+    return request
+
+
+def decode(span: Span) -> PackedRows | None:
+    """Return None if the span was changed on its way, and no longer holds whole rows."""
+    values = {attribute.key: attribute.value for attribute in span.attributes}
+    try:
+        columns = values[schema.STEPS_COLUMNS].string_value
+        data = values[schema.STEPS_DATA].bytes_value
+        first_row = values[schema.STEPS_FIRST_ROW].int_value
+    except KeyError:
+        return None
+    start_ns, end_ns = span.start_time_unix_nano, span.end_time_unix_nano
+    if not data or len(data) % row_bytes(columns) or not 0 < start_ns <= end_ns:
+        return None
+    notes = values[schema.STEPS_NOTES].string_value if schema.STEPS_NOTES in values else ""
+    return PackedRows(columns, first_row, start_ns, end_ns, data, notes)
+
+
+def sign_of_life(span: Span) -> tuple[Life, str | None]:
+    """Return it, and the mark of the rank's process if the span has that."""
+    values = {attribute.key: attribute.value for attribute in span.attributes}
+    mark = values[schema.STEPS_PROCESS].string_value if schema.STEPS_PROCESS in values else None
+    if schema.STEPS_STATE in values and schema.STEPS_WRITTEN in values:
+        state, written = values[schema.STEPS_STATE], values[schema.STEPS_WRITTEN]
+        return Life(state.string_value, written.int_value), mark
+    return Life(RUNNING, span.end_time_unix_nano), mark

@@ -1,0 +1,1 @@
+"""Reads a run from any source."""

@@ -1,0 +1,184 @@
+"""Sorts OTLP requests by run, launch and rank, and keeps what the report needs of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
+
+from otel_train.base import schema
+from otel_train.diagnose.failures import progress
+from otel_train.diagnose.failures.alarms import UNKNOWN, Alarm
+from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL, RankFailure
+from otel_train.diagnose.table.code import KeptNotes
+from otel_train.diagnose.table.rows import PackedRows
+from otel_train.store.otlp import steps
+from otel_train.store.otlp.attributes import as_dict
+from otel_train.store.otlp.steps import Life
+from otel_train.store.reader.spans import RankSpans, whole_number
+from otel_train.store.reader.spool import SpooledRows
+
+MOST_RANKS = 1 << 20
+NOTES_BYTES, NOTES_BYTES_A_RANK = 24 << 20, 1 << 20
+
+Address = tuple[str, str, int]
+"""The run id, the launch id and the rank."""
+
+
+@dataclass(slots=True)
+class RankInput:
+    """What the input holds of one rank of one launch."""
+
+    rank: int
+    resource: dict[str, Any] = field(default_factory=dict)
+    rows: SpooledRows | None = None
+    spans: RankSpans | None = field(default_factory=RankSpans)
+    """None once the rank turns out to have a table, which makes them needless."""
+    notes: KeptNotes | None = None
+    alarms: dict[bytes, Alarm] = field(default_factory=dict)
+    failure: RankFailure | None = None
+    loop_end_s: float = 0.0
+    end_ns: int = 0
+    life: Life | None = None
+    mark: str | None = None
+    """None if its version wrote no signs of life."""
+    silent: bool = False
+    exists: bool | None = None
+    stack: str = ""
+    """These three are as in `Progress`."""
+
+    @property
+    def host(self) -> str:
+        return str(self.resource.get(schema.HOST_NAME, f"an {UNKNOWN} host"))
+
+    @property
+    def run_name(self) -> str | None:
+        name = self.resource.get(schema.SERVICE_NAME)
+        return None if name is None else str(name).removesuffix(schema.STEPS_SERVICE)
+
+    @property
+    def start_ns(self) -> int:
+        return self.setting(schema.PROCESS_START, self.end_ns)
+
+    @property
+    def written_ns(self) -> int:
+        return max(self.end_ns, self.life.now_ns if self.life else 0)
+
+    @property
+    def state(self) -> str:
+        known = self.life and self.mark is not None and self.life.state in progress.WRITTEN
+        return self.life.state if self.life and known else progress.UNKNOWN
+
+    def add_sign(self, life: Life, mark: str | None) -> None:
+        self.mark = self.mark if mark is None else mark
+        if self.life is None or life.now_ns >= self.life.now_ns:
+            self.life = life
+
+    def setting(self, key: str, default: int) -> int:
+        value = whole_number(self.resource.get(key))
+        return default if value is None else value
+
+    def add_notes(self, packed: PackedRows) -> None:
+        if self.notes is None:
+            ranks = max(1, self.setting(schema.WORLD_SIZE, 1))
+            self.notes = KeptNotes(min(NOTES_BYTES // ranks, NOTES_BYTES_A_RANK))
+        self.notes.add(packed.first_row, packed.notes)
+
+    def add_rows(self, packed: PackedRows, spool: IO[bytes]) -> None:
+        self.add_notes(packed)
+        if self.rows is None:
+            self.rows = SpooledRows(spool, packed)
+        else:
+            self.rows.add(packed)
+
+
+class Sorter:
+    """Finds our spans in requests, and says whose they are."""
+
+    def __init__(self) -> None:
+        self.spans = self.foreign = 0
+        self._known: dict[bytes, tuple[Address | None, dict[str, Any]]] = {}
+
+    def ours(
+        self, request: ExportTraceServiceRequest
+    ) -> Iterator[tuple[Address, dict[str, Any], ScopeSpans]]:
+        for group in request.resource_spans:
+            # Every request repeats its resource, and comparing bytes is cheaper than decoding.
+            key = group.resource.SerializeToString()
+            if key not in self._known:
+                resource = as_dict(group.resource.attributes)
+                self._known[key] = _address(resource), resource
+            address, resource = self._known[key]
+            for scope in group.scope_spans:
+                self.spans += (count := len(scope.spans))
+                if address and count and scope.scope.name in (schema.SCOPE, schema.STEPS_SCOPE):
+                    yield address, resource, scope
+                else:
+                    self.foreign += count
+
+
+class Collected(Sorter):
+    """Every run in the input. The rows of their tables wait in the file `spool`."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        super().__init__()
+        self.ranks: dict[Address, RankInput] = {}
+        self.unreadable = 0
+        self._spool = spool
+
+    def add(self, request: ExportTraceServiceRequest) -> None:
+        for address, resource, scope in self.ours(request):
+            if (target := self.ranks.get(address)) is None:
+                target = self.ranks[address] = RankInput(address[2])
+            target.resource, has_rows = (
+                target.resource | resource,
+                scope.scope.name == schema.STEPS_SCOPE,
+            )
+            for span in scope.spans:
+                if not has_rows:
+                    _note_event(target, span)
+                elif (packed := steps.decode(span)) is None:
+                    self.unreadable += 1
+                else:
+                    target.spans = None
+                    self.keep_rows(target, packed)
+                    target.add_sign(*steps.sign_of_life(span))
+            target.end_ns = max(target.end_ns, span.end_time_unix_nano)
+            if target.spans is not None and not has_rows:
+                target.spans.add(scope.spans)
+
+    def keep_rows(self, target: RankInput, packed: PackedRows) -> None:
+        target.add_rows(packed, self._spool)
+
+
+def _address(resource: dict[str, Any]) -> Address | None:
+    rank = whole_number(resource.get(schema.RANK))
+    if rank is None or not 0 <= rank < MOST_RANKS:
+        return None
+    ids = (str(resource.get(key, UNKNOWN)) for key in (schema.RUN_ID, schema.LAUNCH_ID))
+    return next(ids), next(ids), rank
+
+
+def _note_event(target: RankInput, span: Span) -> None:
+    """Keep hangs, failures and the ends of loops. A span of the user's can have our names too."""
+    name, failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
+    # Our `failure` marks a moment, and has no length.
+    marks_failure = name == schema.FAILURE and span.start_time_unix_nano == span.end_time_unix_nano
+    fails = failed and (marks_failure or name in (schema.ITERATION, schema.TRAINING_LOOP))
+    if not fails and name not in (schema.TRAINING_LOOP, schema.HANG):
+        return
+    values = as_dict(span.attributes)
+    since_s, end_s = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
+    step, cut_short = whole_number(values.get(schema.STEP)), values.get(schema.INTERRUPTED)
+    if fails and not (cut_short and name == schema.ITERATION):
+        message = span.status.message
+        kind = SIGNAL if cut_short and message in (schema.SIGTERM, schema.CTRL_C) else EXCEPTION
+        target.failure = target.failure or RankFailure(target.rank, step, message, kind)
+        if kind == SIGNAL and message == schema.SIGTERM:
+            # The rank's parent writes this span, so no sign of life follows it.
+            target.add_sign(Life(progress.FAILED, span.end_time_unix_nano), None)
+    elif name == schema.TRAINING_LOOP and not cut_short:
+        target.loop_end_s = max(target.loop_end_s, end_s)
+    elif name == schema.HANG and schema.HANG_PHASE in values:
+        target.alarms[span.span_id] = Alarm.of(target.rank, since_s, end_s, values)

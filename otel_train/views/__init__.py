@@ -1,0 +1,1 @@
+"""Shows a run's verdict: in the log, the terminal, the page and JSON."""

@@ -1,0 +1,121 @@
+"""The everyday questions about a launch: throughput, loss, memory, and where its time goes."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_train.base import schema
+from otel_train.diagnose import robust
+from otel_train.diagnose.table import code
+from otel_train.diagnose.table.code import CodePlace
+from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timings
+from otel_train.sensors.nvml import peak_tflops
+from otel_train.store.reader.launch import Launch
+from otel_train.store.reader.spans import number
+
+
+@dataclass(frozen=True, slots=True)
+class Throughput:
+    """The whole job's, in its steps. Ranks that share a batch count once."""
+
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    first: float
+    last: float
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The most that one rank was seen to use."""
+
+    host_bytes: float | None = None
+    workers_bytes: float | None = None
+    gpu_bytes: float | None = None
+
+
+class Overview:
+    def __init__(self, launch: Launch) -> None:
+        table = launch.table
+        self.throughput, self.memory = Throughput(), Memory()
+        self.code: dict[str, list[CodePlace]] = {}
+        self.spans: dict[str, float] = {}
+        """Mean seconds per step in the user's own spans, the longest first."""
+        self.on_gpu = any(schema.GPU_UUID in each for each in launch.resources)
+        ranks = table.ranks.numbers.tolist()
+        self.loss = _loss(table.code.of(ranks))
+        if table.steps > table.warm_up.columns:
+            timings = table.whole()
+            resources = [launch.resources[row] for row in table.recorded]
+            self.throughput = throughput(timings, resources)
+            self.memory = memory(timings, resources)
+            self.code = _code(table.code, timings)
+            self.spans = _spans(table.code.of(ranks))
+
+
+def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughput:
+    step_s = robust.mean(timings.total(schema.STEP_PHASES))
+    replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
+
+    def per_second(column: str) -> float | None:
+        by_replica: dict[str, float] = {}
+        for replica, mean in zip(replicas, robust.row_means(timings[column]).tolist(), strict=True):
+            if not math.isnan(mean):
+                by_replica.setdefault(replica, mean)
+        return sum(by_replica.values()) / step_s if by_replica and step_s > 0 else None
+
+    tokens, first = per_second(schema.TOKENS), resources[0]
+    peak = first.get(schema.PEAK_TFLOPS) or peak_tflops(str(first.get(schema.GPU_NAME, "")))
+    flops = number(first.get(schema.FLOPS_PER_TOKEN)) * (tokens or math.nan) / len(resources)
+    mfu = flops / (number(peak) * 1e12) if number(peak) > 0 else math.nan
+    return Throughput(per_second(schema.SAMPLES), tokens, mfu if math.isfinite(mfu) else None)
+
+
+def memory(timings: Timings, resources: list[dict[str, object]]) -> Memory:
+    totals = np.array([[number(each.get(schema.GPU_MEMORY_TOTAL))] for each in resources])
+    on_gpu = np.fmax(totals - timings[GPU_MEMORY_FREE], timings[GPU_MEMORY])
+    tables = timings[schema.HOST_MEMORY], timings[schema.HOST_WORKERS_MEMORY], on_gpu
+    most = [float(np.fmax.reduce(table, axis=None)) for table in tables]
+    return Memory(*(each if 0 < each < math.inf else None for each in most))
+
+
+def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
+    known = [[loss for notes in kept for loss in notes.losses] for kept in ranks]
+    ends = [(losses[0], losses[-1]) for losses in known if losses]
+    return Loss(*map(statistics.mean, zip(*ends, strict=True))) if ends else None
+
+
+def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
+    """The samples say how a phase's time is shared, and the spans how long it is."""
+    steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
+    costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
+    for phase in schema.PHASES:
+        if sampled_s := sum(costs.get(phase, {}).values()):
+            exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)
+            scale = robust.mean(timings[phase]) / sampled_s if exact else 1.0
+            scaled[phase] = {place: seconds * scale for place, seconds in costs[phase].items()}
+    return scaled
+
+
+def _code(samples: code.Code, timings: Timings) -> dict[str, list[CodePlace]]:
+    costs = scaled_costs(samples, timings)
+    found = {phase: code.costliest(each, sum(each.values())) for phase, each in costs.items()}
+    return {phase: places for phase, places in found.items() if places}
+
+
+def _spans(ranks: list[code.KeptNotes]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    steps = 0
+    for notes in (notes for kept in ranks for notes in kept):
+        steps += notes.timed_steps
+        for name, spent_s in notes.spans.items():
+            seconds[name] += spent_s
+    longest = sorted(seconds, key=lambda name: -seconds[name])[: code.MOST_PLACES * 2]
+    return {name: seconds[name] / steps for name in longest if steps > 0}

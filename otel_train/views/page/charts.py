@@ -1,0 +1,188 @@
+"""The numbers behind the page's charts, cut down to a size that does not depend on the run's."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from otel_train.base import schema
+from otel_train.diagnose import robust
+from otel_train.diagnose.evidence import typical_step_s
+from otel_train.diagnose.table.table import StepTable
+from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
+from otel_train.store.reader.launch import Launch
+from otel_train.store.reader.run import Run
+from otel_train.views.page import curves, waterfalls
+from otel_train.views.page.curves import Stretch
+from otel_train.views.page.page_spans import read_spans
+from otel_train.views.page.waterfalls import OpenableStep
+
+MOST_COLUMNS = 400
+MOST_ROWS = 128
+"""Of the heat map. With more, one slow rank would be thinner than a pixel or two."""
+MOST_BARS = 520_000
+"""In all waterfalls together. Each takes 5 bytes, before base64."""
+MOST_BARS_IN_A_STEP = 24_000
+LEAST_BARS = 12
+"""For each rank in a waterfall. To keep them, a large run gets fewer columns."""
+LONGEST_NAME = 100
+
+
+def chart_data(
+    run: Run, blamed_phases: set[str], named: dict[str, set[int]], base: Run | None
+) -> dict[str, Any] | None:
+    """Return what the page draws over the steps; None if there are none.
+
+    A column stands for several neighbouring steps when there are too many, and opens the one among
+    them that was most out of line. The `named` steps, by launch id, can be opened too.
+    """
+    launches = [launch for launch in run.launches if launch.table.steps]
+    if not launches:
+        return None
+    numbers = {launch.id: number for number, launch in enumerate(run.launches, 1)}
+    ranks = np.unique(np.concatenate([x.table.ranks.numbers[x.table.recorded] for x in launches]))
+    affordable = MOST_BARS // (LEAST_BARS * len(ranks))
+    spare = max(affordable // 2, affordable - sum(map(len, named.values())))
+    room = max(1, min(MOST_COLUMNS, spare))
+    shown = {launch.id: _shown(launch.table) for launch in launches[-room:]}
+    width = math.ceil(sum(each.columns for each in shown.values()) / (room - len(shown) + 1))
+    ranks_per_row = math.ceil(len(ranks) / MOST_ROWS)
+
+    columns: list[dict[str, Any]] = []
+    stretches, openable, wanted = [], [], {}
+    for launch in run.launches:
+        own, whole = [], shown.get(launch.id)
+        for part, excess, worst in _columns(launch, whole, width, blamed_phases, len(columns)):
+            heat = np.full(len(ranks), np.nan)
+            heat[np.searchsorted(ranks, part.ranks.numbers)] = excess
+            own.append(worst)
+            stretches.append(Stretch(launch, part))
+            columns.append(
+                {
+                    "launch": numbers[launch.id],
+                    "first": int(part.first_steps[0]),
+                    "last": int(part.last_steps[-1]),
+                    "phases": [_ms(robust.mean(part[phase])) for phase in schema.STEP_PHASES],
+                    "nonfinite": curves.is_nonfinite(part),
+                    "opens": worst.step,
+                    **_heat_cells(heat, ranks, ranks_per_row),
+                }
+            )
+        spanned = {each.column: columns[each.column] for each in own if each.column is not None}
+        for step in named[launch.id] - {each.step for each in own}:
+            own.append(_named_step(launch, step, blamed_phases, spanned))
+        openable += sorted(own, key=_position)
+        # The spans of a step that ran twice would be mixed up.
+        steps = np.array([each.step for each in own], dtype=int)
+        wanted[launch.id] = set((steps[~_ran_twice(whole, steps)] if whole else steps).tolist())
+
+    spans, names = read_spans(run, wanted, named), {"span": 0}
+    per_rank = max(1, min(MOST_BARS_IN_A_STEP, MOST_BARS // len(openable)) // len(ranks) - 1)
+    packed = [
+        {"launch": numbers[each.launch.id], **waterfalls.pack(each, spans, per_rank, names)}
+        for each in openable
+    ]
+    return {
+        "phases": schema.STEP_PHASES,
+        "spanNames": [name[:LONGEST_NAME] for name in names],
+        "stepMs": _ms(typical_step_s(shown[launches[-1].id])),
+        "ranks": ranks.tolist(),
+        "ranksPerRow": ranks_per_row,
+        "launchRanks": {
+            numbers[launch.id]: launch.table.ranks.numbers.tolist()
+            for launch in run.launches
+            if launch.id in shown or named[launch.id]
+        },
+        "columns": columns,
+        "waterfalls": packed,
+        "curves": curves.curve_data(stretches, spans, base),
+    }
+
+
+def _columns(
+    launch: Launch, whole: Timings | None, width: int, blamed_phases: set[str], first_column: int
+) -> Iterator[tuple[Timings, Floats, OpenableStep]]:
+    """Yield each column's steps, each rank's mean excess in them, and the step that it opens."""
+    if whole is None:
+        return
+    # Where the table has only means, it has still kept its longest steps as they were.
+    single = launch.table.latest_and_longest() if whole.steps_per_column > 1 else whole
+    usual_s = robust.median(waterfalls.lengths_s(whole))
+    excess, single_excess = _excess(whole, blamed_phases), _excess(single, blamed_phases)
+    oddness, single_oddness = (
+        np.fmax(robust.column_maxima(its), waterfalls.lengths_s(timings) - usual_s)
+        for timings, its in ((whole, excess), (single, single_excess))
+    )
+    once = ~_ran_twice(whole, single.first_steps)
+    for column, start in enumerate(range(0, whole.columns, width), first_column):
+        part = whole.select(where := slice(start, start + width))
+        source, its, at = whole, excess, start + int(oddness[where].argmax())
+        steps = single.first_steps
+        among = np.flatnonzero(
+            once & (part.first_steps[0] <= steps) & (steps <= part.last_steps[-1])
+        )
+        if among.size and single_oddness[among].max() > oddness[at]:
+            source, its, at = single, single_excess, int(among[single_oddness[among].argmax()])
+        worst = OpenableStep(
+            launch=launch,
+            step=int(source.first_steps[at]),
+            timings=source.select(slice(at, at + 1)),
+            excess=its[:, at],
+            column=column,
+        )
+        yield part, robust.row_means(excess[:, where]), worst
+
+
+def _named_step(
+    launch: Launch, step: int, blamed_phases: set[str], columns: dict[int, dict[str, Any]]
+) -> OpenableStep:
+    timings = waterfalls.find_step(launch.table, step)
+    return OpenableStep(
+        launch=launch,
+        step=step,
+        timings=timings,
+        excess=None if timings is None else _excess(timings, blamed_phases)[:, 0],
+        column=next((at for at, c in columns.items() if c["first"] <= step <= c["last"]), None),
+    )
+
+
+def _position(opened: OpenableStep) -> tuple[float, int]:
+    """A step without a column is of the warm-up, or came after the last that was finished."""
+    if opened.column is not None:
+        return opened.column, opened.step
+    return (math.inf if opened.step > opened.launch.table.last_step else -1), opened.step
+
+
+def _ran_twice(timings: Timings, steps: Ints) -> Flags:
+    back = np.flatnonzero(timings.first_steps[1:] <= timings.last_steps[:-1])
+    again, before = timings.first_steps[back + 1], timings.last_steps[back]
+    twice: Flags = ((again <= steps[:, None]) & (steps[:, None] <= before)).sum(axis=1) > 0
+    return twice
+
+
+def _shown(table: StepTable) -> Timings:
+    """Leave the warm-up out, as it would dwarf the rest, unless there is nothing else."""
+    whole = table.whole()
+    return whole if whole.columns else table.warm_up.of_rows(table.recorded)
+
+
+def _excess(timings: Timings, blamed_phases: set[str]) -> Floats:
+    """Return own work beyond the peers'; for a rank without peers, beyond its own usual step."""
+    work = timings.total(tuple(sorted(blamed_phases.union(timings.trusted_phases()))))
+    excess = work - robust.row_medians(work)[:, None]
+    for rows in timings.ranks.by_stage():
+        over_peers = robust.excess_over_peers(work[rows])
+        excess[rows] = np.where(np.isnan(over_peers), excess[rows], over_peers)
+    return excess
+
+
+def _heat_cells(heat: Floats, ranks: Ints, ranks_per_row: int) -> dict[str, Any]:
+    padded = np.append(heat, np.full(-len(heat) % ranks_per_row, np.nan))
+    worst = np.nan_to_num(padded, nan=-np.inf).reshape(-1, ranks_per_row).argmax(axis=1)
+    worst += np.arange(len(worst)) * ranks_per_row
+    return {"heat": [_ms(value) for value in heat[worst].tolist()], "who": ranks[worst].tolist()}
+
+
+def _ms(seconds: float) -> float | None:
+    return None if math.isnan(seconds) else float(f"{seconds * 1e3:.4g}")

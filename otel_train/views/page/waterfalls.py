@@ -1,0 +1,104 @@
+"""One step of all ranks, packed for the page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pybase64 import b64encode_as_string
+
+from otel_train.base import schema
+from otel_train.diagnose.table import losses
+from otel_train.diagnose.table.table import StepTable
+from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.store.reader.launch import Launch
+from otel_train.views.page.page_spans import PageSpans
+
+MOST_NAMES = 256
+"""A name is kept as one byte. Later ones are all called "span"."""
+TICKS = 65_535
+"""A waterfall's times are 16-bit fractions of its length."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OpenableStep:
+    launch: Launch
+    step: int
+    timings: Timings | None
+    """The column of the table that has it; None if no rank finished it."""
+    excess: Floats | None
+    """For each rank of `timings`."""
+    column: int | None
+    """Of the charts. The warm-up and unfinished steps have none."""
+
+
+def lengths_s(timings: Timings) -> Floats:
+    lengths: Floats = np.nan_to_num(losses.length(timings))
+    return lengths
+
+
+def find_step(table: StepTable, step: int) -> Timings | None:
+    """Return the step as it was, or else the mean of the steps around it."""
+    if not table.steps:
+        return None
+    for timings in (
+        table.latest_and_longest(),
+        table.warm_up.of_rows(table.recorded),
+        table.whole(),
+    ):
+        at = np.flatnonzero((timings.first_steps <= step) & (step <= timings.last_steps))
+        if at.size:
+            return timings.select(at[[lengths_s(timings)[at].argmax()]])
+    return None
+
+
+def pack(
+    opened: OpenableStep, spans: PageSpans, per_rank: int, names: dict[str, int]
+) -> dict[str, Any]:
+    """Return every rank's spans, each from the start of its own iteration. Adds to `names`."""
+    ranks, timings = opened.launch.table.ranks.numbers, opened.timings
+    seconds, excess = np.zeros((len(ranks), len(schema.STEP_PHASES))), np.full(len(ranks), np.nan)
+    if timings is not None:
+        rows = np.searchsorted(ranks, timings.ranks.numbers)
+        seconds[rows] = np.nan_to_num(np.hstack([timings[name] for name in schema.STEP_PHASES]))
+        excess[rows] = opened.excess
+    pooled = timings is not None and timings.steps_per_column > 1
+
+    counts, codes, times, shortened, from_table = [], [], [], False, False
+    for rank, row in zip(ranks.tolist(), seconds, strict=True):
+        key = opened.launch.id, rank, opened.step
+        bars = spans.bars.get(key, [])
+        if not bars and row.any():
+            end_to_end = zip(schema.STEP_PHASES, np.cumsum(row) - row, row, strict=True)
+            bars, from_table = [bar for bar in end_to_end if bar[2] > 0], True
+        bars = bars or spans.unfinished.get(key, [])
+        shortened |= len(bars) > per_rank
+        counts.append(min(len(bars), per_rank))
+        for name, start_s, length_s in sorted(bars, key=lambda bar: -bar[2])[:per_rank]:
+            full = len(names) >= MOST_NAMES
+            codes.append(names.get(name, 0) if full else names.setdefault(name, len(names)))
+            times.append((start_s, start_s + length_s))
+    starts, ends = np.reshape(times, (-1, 2)).T
+    tick_s = float(ends.max(initial=1e-9)) / TICKS
+    # The means of several steps would not fit the spans of this one.
+    occurring = np.flatnonzero(seconds.any(axis=0) & (not pooled))
+    means_of = [] if timings is None else [int(timings.first_steps[0]), int(timings.last_steps[0])]
+    return {
+        "step": opened.step,
+        "column": opened.column,
+        "tickMs": tick_s * 1e3,
+        "shortened": shortened,
+        "meansOf": means_of if pooled and from_table else None,
+        "fromTable": from_table,
+        "unfinished": int(np.count_nonzero(~seconds.any(axis=1))),
+        "order": _packed(np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable"), "<u4"),
+        "counts": _packed(np.array(counts), "<u2"),
+        "codes": _packed(np.array(codes), "u1"),
+        "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
+        "ends": _packed(np.minimum(np.rint(ends / tick_s), TICKS), "<u2"),
+        "phases": [schema.STEP_PHASES[at] for at in occurring],
+        "seconds": _packed(np.minimum(seconds[:, occurring], np.finfo("f2").max), "<f2"),
+    }
+
+
+def _packed(values: np.ndarray, dtype: str) -> str:
+    return b64encode_as_string(values.astype(dtype).tobytes())

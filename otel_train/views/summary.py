@@ -1,0 +1,93 @@
+"""Everything that the report says about a run, whatever form it is then shown in."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from otel_train.diagnose import wording
+from otel_train.diagnose.diagnosis import Diagnosis, diagnose, hook_doubts
+from otel_train.diagnose.failures.blame import Hang
+from otel_train.diagnose.failures.deaths import Ending
+from otel_train.diagnose.failures.hangs import find_hangs
+from otel_train.diagnose.findings import Found, Straggler
+from otel_train.diagnose.table import goodput
+from otel_train.diagnose.table.table import StepTable
+from otel_train.store.reader.launch import Launch
+from otel_train.store.reader.run import Run
+from otel_train.views.overview import Overview
+from otel_train.views.phases import PhaseTable
+
+
+class RunReport:
+    """Each launch is diagnosed by itself, as a rank may be another machine in the next one."""
+
+    def __init__(self, run: Run, diagnose: Callable[[StepTable], Diagnosis] = diagnose) -> None:
+        """Whoever reports again and again can give a `diagnose` that remembers its answers."""
+        self.run, launches = run, run.launches
+        self.world_size = launches[-1].world_size
+        self.iterations = sum(launch.table.steps for launch in launches)
+        self.table = PhaseTable([launch.table for launch in launches])
+        self.goodput = goodput.account([x.time for x in launches]) if self.iterations else None
+        self.missing_ranks = sorted(set().union(*map(_missing_ranks, launches)))
+        self.endings: list[Ending] = []
+        """The last launch's first."""
+        diagnoses: list[Diagnosis] = []
+        hangs: list[Hang] = []
+        for launch in launches:
+            own = [diagnose(launch.table)] if launch.table.steps else []
+            stalls_of_all = find_hangs(launch.alarms, launch.progress, launch.world_size)
+            findings = own[0].findings if own else []
+            ending = Ending(launch.failures, launch.progress, launch.table, stalls_of_all, findings)
+            self.endings.insert(0, ending)
+            diagnoses, hangs = diagnoses + own, stalls_of_all + hangs
+            self.open_hangs = sum(not hang.ended for hang in stalls_of_all)
+            """Of the last launch. They come first in `hangs`."""
+            if ending.cut_short:
+                ranks = wording.ranks(ending.cut_short)
+                run.notes.append(f"The input of {ranks} ends early, while the others go on.")
+            if absent := set(range(launch.world_size)) - launch.progress.keys():
+                hint = "If each host has its own disk, give the report a copy from each."
+                run.notes.append(f"The input has nothing of {wording.ranks(absent)}. {hint}")
+        self.state = self.endings[0].state
+        self.failures = [failure for ending in self.endings for failure in ending.failures]
+        self.hangs = sorted(hangs, key=lambda hang: hang.ended)
+        self.culprits = [culprit for hang in self.hangs for culprit in hang.culprits]
+
+        hung_steps = {alarm.step for launch in launches for alarm in launch.alarms}
+        stalls = [stall for d in diagnoses for stall in d.stalls if stall.step not in hung_steps]
+        advice = " Check that the loop runs inside the instrumented function."
+        advice = "" if self.hangs or self.failures else advice
+        no_steps = [*hook_doubts(launches[-1].table), f"No steps were recorded.{advice}"]
+        doubts = diagnoses[-1].doubts if diagnoses else no_steps
+        if self.missing_ranks:
+            doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]
+        found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]
+        last = diagnoses[-1] if diagnoses else Diagnosis()
+        self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked)
+        self.overview = Overview(next((x for x in launches[::-1] if x.table.steps), launches[-1]))
+
+
+def _missing_ranks(launch: Launch) -> set[int]:
+    recorded = set(launch.table.ranks.numbers[launch.table.recorded].tolist())
+    return set(range(launch.world_size)) - recorded if recorded else set()
+
+
+def _stragglers(diagnoses: list[Diagnosis]) -> list[Straggler]:
+    """A rank that is slow in the same way in several launches is named once."""
+    merged: dict[tuple[object, ...], Straggler] = {}
+    for diagnosis in diagnoses:
+        seen: Counter[tuple[object, ...]] = Counter()
+        for each in diagnosis.stragglers:
+            seen[way := (each.rank, each.host, each.phase)] += 1
+            if (earlier := merged.get((way, seen[way]))) is not None:
+                first_step = min(each.first_step, earlier.first_step)
+                cost_s = each.cost_seconds + earlier.cost_seconds
+                each = replace(each, first_step=first_step, cost_seconds=cost_s)
+            merged[way, seen[way]] = each
+    return list(merged.values())
+
+
+def _findings(diagnoses: list[Diagnosis]) -> list[Found]:
+    """A later launch's findings replace an earlier one's of the same kind."""
+    latest = {finding.kind: diagnosis for diagnosis in diagnoses for finding in diagnosis.findings}
+    return [f for kind, diagnosis in latest.items() for f in diagnosis.findings if f.kind == kind]

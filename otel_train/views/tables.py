@@ -1,0 +1,167 @@
+"""The report's tables as rows of text, shared by the terminal and the page."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_train.base import schema
+from otel_train.diagnose import wording
+from otel_train.diagnose.table.goodput import Goodput
+from otel_train.views.baseline import Comparison
+from otel_train.views.overview import Overview
+from otel_train.views.summary import RunReport
+
+SMALLEST_SHARE = 0.005
+SMALLEST_PLACE, PLACES_A_PHASE = 0.02, 3
+SMALLEST_LOSS = 0.0005
+"""Less would print as 0.0%."""
+LABELS = {
+    "useful": "useful steps",
+    "startup": "start-up",
+    "stragglers": "waiting for stragglers",
+    "idle": "between training loops",
+    "repeated_steps": "repeated steps",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    headers: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    """How many columns are words; the rest are numbers."""
+    marked: set[tuple[int, int]] = field(default_factory=set)
+    caption: str = ""
+
+
+def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
+    table = summary.table
+    step_s = table.step_s
+    blamed = {(straggler.rank, straggler.phase) for straggler in summary.diagnosis.stragglers}
+    phases = [
+        phase
+        for phase in table.means
+        if phase not in (schema.BETWEEN, schema.COLLECTIVE)
+        or max(row.phases.get(phase, 0.0) for row in table.rows) >= SMALLEST_SHARE * step_s
+    ]
+    unit, scale = ("seconds", 1.0) if step_s >= 10 else ("milliseconds", 1e3)
+    digits = 1 if scale > 1 and step_s >= 0.01 else 2
+
+    def cells(means: dict[str, float]) -> list[str]:
+        return [f"{means[p] * scale:,.{digits}f}" if p in means else "-" for p in phases]
+
+    staged = any(row.pipeline_stage for row in table.rows)
+    labels = ["rank", "host", *(["stage"] if staged else []), "steps"]
+    named = {rank for rank, _ in blamed} | {culprit.rank for culprit in summary.culprits}
+    shown = table.notable_rows(named, most_rows)
+    rows = []
+    for row in shown:
+        stage = [str(row.pipeline_stage)] if staged else []
+        rows.append([str(row.rank), row.host, *stage, f"{row.iterations:,}", *cells(row.phases)])
+    blanks = [""] * (len(labels) - 1)
+    if len(table.rows) > 1:
+        rows.append(["all", *blanks, *cells(table.means)])
+    if phases:
+        rows.append(["share", *blanks, *(f"{table.means[p] / step_s:.0%}" for p in phases)])
+
+    caption = f"Mean {unit} per step, without warm-up."
+    if waits := [phase for phase in phases if phase in schema.WAIT_PHASES]:
+        caption += f" Time in {' and '.join(waits)} is spent waiting."
+    if len(shown) < len(table.rows):
+        caption += f" These are the {len(shown)} slowest of {len(table.rows):,} ranks."
+    columns = list(enumerate(phases, len(labels)))
+    marked = {
+        (at, n) for at, row in enumerate(shown) for n, p in columns if (row.rank, p) in blamed
+    }
+    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
+
+
+def overview_lines(overview: Overview) -> list[str]:
+    rate, loss, memory = overview.throughput, overview.loss, overview.memory
+    rates = [
+        rate.samples_per_second and f"{wording.number(rate.samples_per_second)} samples/s",
+        rate.tokens_per_second and f"{wording.number(rate.tokens_per_second)} tokens/s",
+        rate.mfu and f"MFU {rate.mfu:.1%}",
+    ]
+    sizes = [
+        memory.host_bytes and f"{wording.size(memory.host_bytes)} on the host",
+        memory.workers_bytes and f"{wording.size(memory.workers_bytes)} in the loader's workers",
+        memory.gpu_bytes and f"{wording.size(memory.gpu_bytes)} on the GPU",
+    ]
+    losses = [loss and f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
+    parts: dict[str, list[Any]] = {"Throughput": rates, "Loss": losses, "Memory, at most": sizes}
+    known = {label: [each for each in words if each] for label, words in parts.items()}
+    return [f"{label}: {', '.join(words)}." for label, words in known.items() if words]
+
+
+def own_spans(summary: RunReport) -> Grid | None:
+    step_s = summary.table.step_s
+    rows = [
+        [n, wording.duration(s), f"{s / step_s:.0%}"] for n, s in summary.overview.spans.items()
+    ]
+    caption = "Their time is also in the phase around them."
+    return Grid(["your span", "per step", "share"], rows, caption=caption) if rows else None
+
+
+def code(summary: RunReport) -> Grid | None:
+    overview, step_s = summary.overview, summary.table.step_s
+    rows = [
+        [phase, str(place), wording.duration(place.seconds_per_step)]
+        for phase, places in overview.code.items()
+        for place in places[:PLACES_A_PHASE]
+        if place.seconds_per_step >= SMALLEST_PLACE * step_s
+    ]
+    caption = "From samples of the stack."
+    if overview.on_gpu:
+        caption += " A place is where the host was, while the GPU had no work from earlier phases."
+    return (
+        Grid(["phase", "where in the code", "per step"], rows, 2, caption=caption) if rows else None
+    )
+
+
+def pause_lines(summary: RunReport) -> list[str]:
+    parts = [
+        f"{wording.count(number, schema.PHASES[name].label)} of {wording.duration(s / number)}"
+        for name, (number, s) in summary.table.pauses.items()
+    ]
+    return [f"Outside the steps: {', '.join(parts)}."] if parts else []
+
+
+def goodput_line(goodput: Goodput) -> str:
+    wall = wording.duration(goodput.wall_seconds)
+    return f"Goodput: {goodput.ratio:.0%} of {wall} went into useful steps."
+
+
+def goodput_seconds(goodput: Goodput) -> dict[str, float]:
+    """Return the useful time and then the losses, the largest first."""
+    lost = sorted(goodput.lost_seconds.items(), key=lambda part: -part[1])
+    lost = [part for part in lost if part[1] >= SMALLEST_LOSS * goodput.wall_seconds]
+    return {"useful": goodput.useful_seconds, **dict(lost)}
+
+
+def goodput_parts(goodput: Goodput) -> Grid:
+    rows = [
+        [LABELS.get(cause, cause), wording.duration(s), f"{s / goodput.wall_seconds:.1%}"]
+        for cause, s in goodput_seconds(goodput).items()
+    ]
+    return Grid(["spent on", "time", "share"], rows)
+
+
+def changes(comparison: Comparison) -> Grid:
+    rows = []
+    for phase, change in comparison.phases.items():
+        times = map(wording.duration, (change.before, change.after))
+        by = f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}"
+        rows.append([phase, *times, by, "-" if change.rank is None else str(change.rank)])
+    marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
+    caption = "Work is taken on the rank where it is longest, a wait where it is shortest."
+    return Grid(["phase", "baseline", "this run", "change", "on rank"], rows, 1, marked, caption)
+
+
+def changed_code(comparison: Comparison) -> Grid | None:
+    rows = [[str(each), f"+{wording.duration(each.seconds_per_step)}"] for each in comparison.code]
+    return Grid(["where in the code", "per step"], rows) if rows else None
+
+
+def differences(comparison: Comparison) -> Grid | None:
+    rows = [[label, *pair] for label, pair in comparison.differences.items()]
+    return Grid(["what differs", "before", "now"], rows, labels=3) if rows else None

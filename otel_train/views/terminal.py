@@ -1,0 +1,98 @@
+"""The report in a terminal: the verdict, then the tables."""
+
+from rich import box
+from rich.console import Console, JustifyMethod
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from otel_train.base import schema
+from otel_train.diagnose import findings
+from otel_train.views import tables, verdict
+from otel_train.views.baseline import Comparison
+from otel_train.views.summary import RunReport
+
+MOST_ROWS = 16
+_FOLDED = ("host", "where in the code", "your span", "before", "now", "run")
+_SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
+_STYLES = dict.fromkeys(
+    (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), "bold red"
+)
+_STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
+
+
+def show(summary: RunReport, comparison: Comparison | None) -> None:
+    console = _console()
+
+    def say(text: str, style: str = "", indent: int = 0) -> None:
+        if console.is_terminal:
+            console.print(Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False))
+        else:
+            console.print(Text(" " * indent + printable(text)), soft_wrap=True)
+
+    for statement in verdict.statements(summary, comparison):
+        say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
+        for line in filter(None, (statement.evidence, statement.code, statement.advice)):
+            say(line, indent=2)
+        for line in verdict.innermost_frames(statement).splitlines():
+            say(line, "dim", indent=2)
+
+    console.print()
+    say(verdict.title(summary), "bold")
+    for line in tables.overview_lines(summary.overview):
+        say(line)
+    if summary.table.rows:
+        _print_grid(console, tables.phases_by_rank(summary, MOST_ROWS))
+    for line in tables.pause_lines(summary):
+        say(line)
+    for grid in filter(None, (tables.own_spans(summary), tables.code(summary))):
+        console.print()
+        _print_grid(console, grid)
+    if summary.goodput:
+        console.print()
+        say(tables.goodput_line(summary.goodput), "bold")
+        _print_grid(console, tables.goodput_parts(summary.goodput))
+    if comparison:
+        console.print()
+        say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
+        _print_grid(console, tables.changes(comparison))
+        for grid in filter(None, (tables.changed_code(comparison), tables.differences(comparison))):
+            console.print()
+            _print_grid(console, grid)
+    if summary.run.notes:
+        console.print()
+    for note in verdict.shortened_notes(summary.run.notes):
+        say(f"Note: {note}", "dim")
+
+
+def show_grid(grid: tables.Grid) -> None:
+    _print_grid(_console(), grid)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a span cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    # In a file or a pipe, a sentence stays on one line, where grep finds it.
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def _print_grid(console: Console, grid: tables.Grid) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    widths = [max(map(len, column)) for column in zip(grid.headers, *grid.rows, strict=True)]
+    narrow = sum(widths) + 2 * len(widths) > console.width
+    for column, header in enumerate(grid.headers):
+        justify: JustifyMethod = "left" if column < grid.labels else "right"
+        shown = _SHORT_HEADERS.get(header, header) if narrow else header
+        table.add_column(shown, justify=justify, overflow="fold", no_wrap=header not in _FOLDED)
+    for row, cells in enumerate(grid.rows):
+        styles = ("bold red" if (row, at) in grid.marked else "" for at in range(len(cells)))
+        table.add_row(*map(Text, map(printable, cells), styles))
+    console.print(table)
+    if grid.caption:
+        console.print(Text(grid.caption, "dim"))
