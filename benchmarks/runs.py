@@ -79,8 +79,8 @@ def _write_rank(loaded, identity, rows, with_spans):
             encoder.add(iteration)
         if now - written >= (10**9 if with_spans else 10**11):
             written = now
-            destinations.put(encoder, resource.current(), 0, (table, steps.Life(RUNNING, now)))
+            destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(RUNNING, now)))
     window.last, window.end_ns = True, now
     encoder.add(window)
-    destinations.put(encoder, resource.current(), 0, (table, steps.Life(FINISHED, now)))
+    destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(FINISHED, now)))
     destinations.close(Deadline(60))

@@ -15,7 +15,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 
-from otel_train.base import schema
+from otel_train.base.phases import PHASES
 
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 TAG = "otel_train"
@@ -97,7 +97,7 @@ def lines(title: str, about: str, unit: str, queries: dict[str, str]) -> timeser
 def by_phase(panel: timeseries.Panel, phases: tuple[str, ...]) -> timeseries.Panel:
     """Give each phase the colour that it has in the report's page."""
     for name in phases:
-        colour = {"mode": "fixed", "fixedColor": schema.PHASES[name].colour}
+        colour = {"mode": "fixed", "fixedColor": PHASES[name].colour}
         panel.override_by_name(name, [model.DynamicConfigValue(id_val="color", value=colour)])
     return panel
 

@@ -1,6 +1,6 @@
 """The PromQL of the dashboards, about the run that the variable `run` names."""
 
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES, WORK_PHASES
 
 RECENT = "$__rate_interval"
 SHOWN = "$__range"
@@ -41,7 +41,7 @@ def step_time_quantile(quantile: float) -> str:
 
 
 def step_time_by_phase() -> str:
-    return f"{phase_rate(schema.STEP_PHASES, by='train_phase')} / on () group_left () {step_rate()}"
+    return f"{phase_rate(STEP_PHASES, by='train_phase')} / on () group_left () {step_rate()}"
 
 
 def per_step(phases: tuple[str, ...], *, by: str = "train_rank", window: str = RECENT) -> str:
@@ -51,7 +51,7 @@ def per_step(phases: tuple[str, ...], *, by: str = "train_rank", window: str = R
 def slowest_ranks() -> str:
     """By own work, without the phases in which any rank's waits are unseen."""
     ranks = "train_rank, host_name"
-    phases = phase_rate(schema.WORK_PHASES, by=f"{ranks}, train_phase", window=SHOWN)
+    phases = phase_rate(WORK_PHASES, by=f"{ranks}, train_phase", window=SHOWN)
     hidden = f"last_over_time({series('train_phase_hidden_waits')}[{SHOWN}])"
     work = f"sum by ({ranks}) ({phases} unless on (train_phase) {hidden})"
     return f"sort_desc(topk(10, {work} / {step_rate(by=ranks, window=SHOWN)}))"

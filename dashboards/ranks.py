@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards import queries
 from dashboards.panels import frame, lines, rank_bars, rank_heat_map
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES, WAIT_PHASES
 
 GPU_READINGS = [
     ("GPU temperature", "celsius", "hw_temperature_celsius"),
@@ -71,10 +71,10 @@ def build() -> Dashboard:
             {"{{train_phase}}": hidden},
         ).min(0)
     )
-    for phase in schema.STEP_PHASES:
+    for phase in STEP_PHASES:
         about = (
             "A wait for other ranks: the straggler is the rank that waits least."
-            if phase in schema.WAIT_PHASES
+            if phase in WAIT_PHASES
             else "A rank's own work, unless the phase has unseen waits: the straggler is the "
             "rank that takes longest."
         )

@@ -5,7 +5,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from dashboards import queries
 from dashboards.panels import by_phase, frame, lines, names, number, stacked
 from dashboards.queries import latest
-from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES, WAIT_PHASES
 
 
 def build() -> Dashboard:
@@ -68,11 +68,11 @@ def build() -> Dashboard:
         by_phase(
             stacked(
                 "Step time by phase",
-                f"Mean over the ranks. {' and '.join(schema.WAIT_PHASES)} are waits for others.",
+                f"Mean over the ranks. {' and '.join(WAIT_PHASES)} are waits for others.",
                 "s",
                 {"{{train_phase}}": queries.step_time_by_phase()},
             ),
-            schema.STEP_PHASES,
+            STEP_PHASES,
         ),
         lines(
             "Step time percentiles",
@@ -116,7 +116,7 @@ def build() -> Dashboard:
             "Time outside steps",
             "The share of the wall clock, on the rank where it is largest.",
             "percentunit",
-            {"{{train_phase}}": queries.share_of_time(schema.PAUSES)},
+            {"{{train_phase}}": queries.share_of_time(PAUSES)},
         ),
     ]
     health = [

@@ -12,7 +12,7 @@ import otel_train
 from otel_train.base import schema
 from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
-from otel_train.record.recorder import Recorder, Tape
+from otel_train.record.recorder import Recorder, RecordQueue
 from otel_train.record.records import (
     Failure,
     Iteration,
@@ -49,7 +49,7 @@ class Script:
     """
 
     def __init__(self, *, hooked=True):
-        self.tape = Tape()
+        self.queue = RecordQueue()
         session = SimpleNamespace(
             settings=SimpleNamespace(steps_per_trace=2),
             between_iterations=None,
@@ -57,7 +57,7 @@ class Script:
             prepare_iterations=lambda recorder: None,
             loop_ended=lambda failed: None,
         )
-        self.machine = LoopMachine(session, Recorder(self.tape, lambda _: None, nvtx=False), 0)
+        self.machine = LoopMachine(session, Recorder(self.queue, lambda _: None, nvtx=False), 0)
         self.published, self.logs_read = [], []
         self.logs_written = 0
         self._calls, self._passes, self._begun = [], [], set()
@@ -97,7 +97,7 @@ class Script:
         return self
 
     def spans(self, kind=Record):
-        return [each for each in self.published if isinstance(each, kind) and not each.void]
+        return [each for each in self.published if isinstance(each, kind) and not each.suppressed]
 
     def tree(self, parent=None):
         """As `otel_train.testing` gives it, but with the windows of the loop left out."""
@@ -253,8 +253,8 @@ class Script:
         assert self.machine.hold_fetch()
 
     def do_read(self):
-        while self.tape.records:
-            self.published.append(record := self.tape.records.popleft())
+        while self.queue.records:
+            self.published.append(record := self.queue.records.popleft())
             if isinstance(record, Iteration | Note):
                 record.taken = True
                 while record.logs:
@@ -270,7 +270,9 @@ def ancestors(record):
 
 
 def visible_parent(span):
-    return next((a for a in ancestors(span) if not a.void and type(a) is not TraceWindow), None)
+    return next(
+        (a for a in ancestors(span) if not a.suppressed and type(a) is not TraceWindow), None
+    )
 
 
 def check(script):
@@ -284,7 +286,7 @@ def check(script):
     starts = {span.start_ns for span in spans}
     for span in spans:
         assert 0 < span.start_ns <= span.end_ns
-        above = [each for each in ancestors(span) if not each.void]
+        above = [each for each in ancestors(span) if not each.suppressed]
         assert all(each in place for each in above), f"{span.name} has lost its parent"
         if iteration := next((each for each in above if type(each) is Iteration), None):
             assert place[span] < place[iteration], f"{span.name} came after its iteration"
@@ -396,7 +398,7 @@ def loops(draw):
 def test_a_sound_loop_gives_exactly_its_tree(loop):
     events, tree, epochs, accumulate = loop
     script = Script().play(f"enter loop, {events}, exit loop")
-    updates = [r for r in script.tape.records if type(r) is Iteration and r.validation is None]
+    updates = [r for r in script.queue.records if type(r) is Iteration and r.validation is None]
     assert [len(update.logs) for update in updates] == [accumulate] * len(epochs)
     check(script.finish())
     assert script.tree() == tree

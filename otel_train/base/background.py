@@ -23,7 +23,7 @@ class _Turn(threading.local):
 _turn = _Turn()
 
 
-def give_way() -> None:
+def yield_gil() -> None:
     """Call this often in long work. In a thread of ours that has had the GIL for a while, it hands
     that to the training thread, which would else wait for 5 ms."""
     if time.monotonic() > _turn.ends_s:

@@ -1,8 +1,5 @@
 """Every span, attribute and metric name. Users' queries depend on them: add, never rename."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 SCOPE = "otel_train"
 """The instrumentation scope of our spans and metrics, and the name of our logger."""
 STEPS_SCOPE = "otel_train.steps"
@@ -36,65 +33,6 @@ OTHER = "other"
 BETWEEN = "between_iterations"
 """No span: the time before an iteration that is neither a pause nor a wait."""
 
-
-@dataclass(frozen=True, slots=True)
-class PhaseRow:
-    """What the metrics, the report, the page and the dashboards know of a phase."""
-
-    name: str
-    kind: Literal["work", "wait", "pause", "interruption"]
-    """A step is a rank's own work and its waits for others. Training stops for a pause. An
-    interruption is also part of the phase that it happens in."""
-    label: str
-    """For a step's phase, its header in a narrow table. For a pause, what one is called."""
-    colour: str
-    metric: str | None = None
-    """The key of its mean time in wandb, under `profiler/`."""
-    lost_to: str | None = None
-    """The part of the goodput that it counts for, if it is not useful."""
-    has_span: bool = True
-
-
-PHASES = {
-    row.name: row
-    for row in (
-        PhaseRow(DATALOADING, "work", "data", "#e69f00", "data_loading_time", "dataloading"),
-        PhaseRow(FORWARD, "work", "forward", "#56b4e9", "avg_forward_pass_time"),
-        PhaseRow(BACKWARD, "work", "backward", "#0072b2", "backward_pass_time"),
-        PhaseRow(OPTIMIZER_STEP, "work", "optim", "#009e73", "optimizer_step_time"),
-        PhaseRow(GRAPH_REPLAY, "work", "graph", "#3b5b92"),
-        PhaseRow(ROLLOUT, "work", "rollout", "#a6cf6b", "rollout_time"),
-        PhaseRow(OTHER, "work", "other", "#e6dcc8", has_span=False),
-        PhaseRow(BETWEEN, "work", "between", "#b8a888", None, "other", has_span=False),
-        PhaseRow(GRADIENT_SYNC, "wait", "sync", "#c5ccd3", "gradient_sync_time"),
-        PhaseRow(COLLECTIVE, "wait", "coll", "#8d98a3"),
-        PhaseRow(VALIDATION_LOOP, "pause", "validation loop", "#cc79a7", None, "validation"),
-        PhaseRow(
-            CHECKPOINT_SAVE,
-            "pause",
-            "checkpoint save",
-            "#8e6bbf",
-            "checkpoint_save_time",
-            "checkpoints",
-        ),
-        PhaseRow(
-            CHECKPOINT_LOAD,
-            "pause",
-            "checkpoint load",
-            "#8e6bbf",
-            "checkpoint_load_time",
-            "checkpoints",
-        ),
-        PhaseRow(COMPILE, "interruption", "compile", "#f0e442"),
-        PhaseRow(GC, "interruption", "gc", "#d55e00"),
-    )
-}
-WORK_PHASES, WAIT_PHASES, PAUSES, INTERRUPTIONS = (
-    tuple(row.name for row in PHASES.values() if row.kind == kind)
-    for kind in ("work", "wait", "pause", "interruption")
-)
-STEP_PHASES = WORK_PHASES + WAIT_PHASES
-"""These add up to a step."""
 
 # Events
 WINDOW_EVENT = "training_iterations"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import MARKED_PHASES, STEP_PHASES, WAIT_PHASES
 from otel_train.diagnose import findings, ranking, wording
 from otel_train.diagnose.checks import (
     balance,
@@ -25,7 +26,7 @@ from otel_train.diagnose.findings import Finding, Found, Stall, Statement, Strag
 from otel_train.diagnose.stragglers import cores, episodes
 from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.table import RECENT_STEPS, StepTable
-from otel_train.diagnose.table.timings import GPU_MEMORY, MARKED_PHASES, NONFINITE, Timings
+from otel_train.diagnose.table.timings import GPU_MEMORY, NONFINITE, Timings
 
 
 class Check(NamedTuple):
@@ -159,7 +160,7 @@ def _one_host(slow: list[Straggler], hosts: list[str]) -> list[Statement]:
 def diagnose(table: StepTable) -> Diagnosis:
     """Run the checks on the whole launch and, if it is long, also on its latest steps."""
     whole = table.whole()
-    if whole.columns < episodes.MIN_STEPS or not whole.recorded(schema.STEP_PHASES):
+    if whole.columns < episodes.MIN_STEPS or not whole.recorded(STEP_PHASES):
         recorded = wording.count(whole.columns, "timed step")
         doubt = f"Too few steps to judge: {recorded} after warm-up."
         return Diagnosis(list(loss.nonfinite_loss(table)), [*hook_doubts(table), doubt])
@@ -248,7 +249,7 @@ def _doubts(table: StepTable, timings: Timings) -> list[str]:
             f"Waits for other ranks cannot be told from work in {wording.listed(hidden)}, as "
             "happens inside a compiled graph or a CUDA graph. No rank is judged on that time."
         )
-    elif not timings.recorded(schema.WAIT_PHASES):
+    elif not timings.recorded(WAIT_PHASES):
         doubts.append(
             "No waits were recorded, so backward includes waiting for other ranks, and a rank "
             "that is slow there cannot be seen."

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import MARKED_PHASES, STEP_PHASES
 from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.patterns import find_patterns
 from otel_train.diagnose.stragglers import ahead, cores
@@ -14,7 +14,7 @@ from otel_train.diagnose.stragglers.suspects import Suspect, find_suspects
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.code import CodePlace, Steps
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import MARKED_PHASES, Floats, Timings
+from otel_train.diagnose.table.timings import Floats, Timings
 
 
 class Evidence:
@@ -29,7 +29,7 @@ class Evidence:
         self.single_steps = single_steps = rollouts.levelled(single_steps)
         """Steps as they were: all of them, or in a long run the latest and the longest."""
         self.step_s = step_s = typical_step_s(timings)
-        self.mean_step_s = robust.mean(timings.total(schema.STEP_PHASES))
+        self.mean_step_s = robust.mean(timings.total(STEP_PHASES))
         self.stretch = range(timings.first_steps.min(), timings.last_steps.max() + 1)
         self.pauses, self.steps, self.steps_s = table.pauses(), table.steps, table.steps_s()
         """These three are of the whole launch, as pauses can be far apart."""
@@ -89,4 +89,4 @@ class Evidence:
 
 
 def typical_step_s(timings: Timings) -> float:
-    return robust.median(rollouts.levelled(timings).total(schema.STEP_PHASES))
+    return robust.median(rollouts.levelled(timings).total(STEP_PHASES))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import INTERRUPTIONS, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
@@ -44,8 +45,8 @@ class Pattern:
 def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern]:
     """Return a regular pattern, and one of the other stalls, if there are any. `steps` has single
     steps of the stretch `whole`. Compiling and garbage collection have checks of their own."""
-    own = steps.total(steps.visible(schema.WORK_PHASES)) - steps.total(schema.INTERRUPTIONS)
-    shared = np.fmin.reduce(steps.total(schema.WAIT_PHASES + steps.hidden_phases()), axis=0)
+    own = steps.total(steps.visible(WORK_PHASES)) - steps.total(INTERRUPTIONS)
+    shared = np.fmin.reduce(steps.total(WAIT_PHASES + steps.hidden_phases()), axis=0)
     length = robust.column_maxima(own[healthy]) + shared
     usual = robust.local_medians(length)
     extra, found = np.nan_to_num(length - usual), []
@@ -143,16 +144,16 @@ def _shared_by(
     """Return the phase that holds most of these steps' extra time, its share, and the ranks."""
     longest = healthy[np.nan_to_num(own[healthy][:, slow]).argmax(axis=0)]
     extra_s = {}
-    for phase in schema.STEP_PHASES:
+    for phase in STEP_PHASES:
         table = steps[phase]
         extra = table[:, slow] - robust.row_medians(table)[:, None]
-        waits = phase in schema.WAIT_PHASES
+        waits = phase in WAIT_PHASES
         at = np.fmin.reduce(extra, axis=0) if waits else extra[longest, np.arange(len(longest))]
         extra_s[phase] = max(0.0, float(np.nansum(at)))
     phase = max(extra_s, key=extra_s.__getitem__)
     by_rank = np.nansum(own[:, slow] - robust.row_medians(own)[:, None], axis=1)[healthy]
     some = healthy[by_rank >= by_rank.max() / 2]
-    everyone = len(some) == len(healthy) or phase in schema.WAIT_PHASES
+    everyone = len(some) == len(healthy) or phase in WAIT_PHASES
     ranks = [] if everyone else steps.ranks.numbers[some].tolist()
     return phase, extra_s[phase] / (sum(extra_s.values()) or 1.0), ranks
 

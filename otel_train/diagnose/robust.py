@@ -7,7 +7,7 @@ diagnosis gives way to the training thread.
 
 import numpy as np
 
-from otel_train.base.background import give_way
+from otel_train.base.background import yield_gil
 from otel_train.diagnose.table.timings import Floats
 
 MAD_TO_SIGMA = 1.4826
@@ -16,7 +16,7 @@ MAD_TO_SIGMA = 1.4826
 
 def median(values: Floats) -> float:
     """Return the median of all values, or NaN if there are none."""
-    give_way()
+    yield_gil()
     if not (present := values[~np.isnan(values)]).size:
         return float("nan")
     present.partition(middle := present.size // 2)
@@ -30,7 +30,7 @@ def mean(values: Floats) -> float:
 
 
 def row_medians(table: Floats) -> Floats:
-    give_way()
+    yield_gil()
     ordered = np.sort(table, axis=1)
     counts = np.count_nonzero(~np.isnan(table), axis=1)
     rows = np.arange(len(table))
@@ -39,7 +39,7 @@ def row_medians(table: Floats) -> Floats:
 
 
 def row_means(table: Floats) -> Floats:
-    give_way()
+    yield_gil()
     counts = np.count_nonzero(~np.isnan(table), axis=1)
     means: Floats = np.nansum(table, axis=1) / np.where(counts, counts, np.nan)
     return means

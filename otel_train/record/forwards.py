@@ -26,7 +26,7 @@ class PausedForward:
     def take(self, record: Record) -> bool:
         """End `record` and keep it back, if it may go on or may turn out to be in this one."""
         stack, paused = self._recorder.stack, self.record
-        if not stack or stack[-1] is not record or record.void:
+        if not stack or stack[-1] is not record or record.suppressed:
             return False
         if record.name is schema.FORWARD or record.name is schema.ROLLOUT:
             self.record = record
@@ -81,7 +81,7 @@ class PausedForward:
                 return None
             record.name, record.gaps = schema.ROLLOUT, ()
             if earlier is not None and earlier.parent is record.parent and not record.waits:
-                record.void, record.parent, record.end_ns = True, earlier, now_ns()
+                record.suppressed, record.parent, record.end_ns = True, earlier, now_ns()
                 self.record, self._rollout = earlier, None
         return self.resume()
 
@@ -112,7 +112,7 @@ class PausedForward:
         """End a forward without giving it a span."""
         self.end_rollout()
         if self.record is not None:
-            self.record.void = True
+            self.record.suppressed = True
         self.end()
 
     def _note_gaps(self, forward: Record) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_train.base import schema
 from otel_train.base.guard import UNBALANCED, warn_once
+from otel_train.base.phases import MARKED_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.record import files, garbage, rollouts, values
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
@@ -16,7 +17,6 @@ from otel_train.record.records import Failure, Iteration, LoaderPass, Record, Tr
 from otel_train.record.rules import (
     MAX_BACKWARDS,
     MAX_HELD,
-    PER_BATCH,
     LoopRules,
     warn_of_no_iterations,
 )
@@ -31,10 +31,8 @@ MAX_DEPTH = 100
 MAX_WAITS = 1000
 """In one phase. Each costs two CUDA events, so further ones are not timed."""
 
-_HIDE_WAITS = frozenset({*CHECKPOINTS, *schema.WAIT_PHASES, schema.COMPILE})
-_NEVER_NESTED = frozenset(
-    {*PER_BATCH, schema.ROLLOUT, schema.OPTIMIZER_STEP, schema.OPTIMIZER_INIT}
-)
+_HIDE_WAITS = frozenset({*CHECKPOINTS, *WAIT_PHASES, schema.COMPILE})
+_NEVER_NESTED = frozenset({*MARKED_PHASES, schema.OPTIMIZER_INIT})
 _LOOPS = (schema.TRAINING_LOOP, schema.VALIDATION_LOOP)
 
 
@@ -97,13 +95,13 @@ class LoopMachine(LoopRules):
         self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self.next_step
         self._updated = self._saw_forward = self._looped = False
         self._counts_epochs, self._sampling = True, rollouts.Sampling()
-        self.dormant = opens_loop and not (self._searches or self.recorder.tape.records)
+        self.dormant = opens_loop and not (self._searches or self.recorder.queue.records)
 
     def hooks_off(self) -> None:
         self.hooked = False
         self._settle()
         self._weights_moved = None
-        self.recorder.end_lingering()
+        self.recorder.end_pending_checkpoint()
         if self._looped and not (self._failed or self._opens_loop or self.has_trained()):
             warn_of_no_iterations()
 
@@ -144,7 +142,7 @@ class LoopMachine(LoopRules):
         return self._open_phase(schema.DATALOADING, auto=True)
 
     def end_guessed_fetch(self, record: Record, error: BaseException | None) -> None:
-        record.void |= isinstance(error, StopIteration) and not record.shared
+        record.suppressed |= isinstance(error, StopIteration) and not record.shared
         self._end(record, error)
 
     def fetched(self, batch: Any, *, first: bool = False) -> None:
@@ -362,7 +360,7 @@ class LoopMachine(LoopRules):
         """The open phase waits for other ranks where no hook sees it."""
         if self.iteration is not None:
             names = (record.name for record in reversed(self.recorder.stack))
-            phase = next((name for name in names if name in schema.WORK_PHASES), schema.OTHER)
+            phase = next((name for name in names if name in WORK_PHASES), schema.OTHER)
             # Code that communicates in its forward pass does so in its backward pass too.
             mirrored = [schema.BACKWARD] if phase == schema.FORWARD else []
             self.iteration.hide_waits([phase, *mirrored, *also])
@@ -408,7 +406,7 @@ class LoopMachine(LoopRules):
     def end(self, record: Record, error: BaseException | None = None) -> None:
         if record.name is schema.DATALOADING:
             exhausted = isinstance(error, StopIteration)
-            record.void |= exhausted and not record.shared
+            record.suppressed |= exhausted and not record.shared
             self._end(record, error)
             self._after_fetch(exhausted=exhausted)
         elif error is not None or record.name is schema.BACKWARD or not self._paused.take(record):
@@ -438,8 +436,8 @@ class LoopMachine(LoopRules):
             self._before_by_hand(name)
         if name in _NEVER_NESTED:
             stack = self.recorder.stack
-            if stack and stack[-1].name is name and not stack[-1].void:
-                self._open_void(name)
+            if stack and stack[-1].name is name and not stack[-1].suppressed:
+                self._open_suppressed(name)
             else:
                 self._open_phase(name, attributes)
         elif name is schema.ITERATION:
@@ -449,7 +447,7 @@ class LoopMachine(LoopRules):
         elif name is not schema.VALIDATION_LOOP and name not in CHECKPOINTS:
             self._open_phase(name, attributes)
         elif self.recorder.innermost(name):
-            self._open_void(name)
+            self._open_suppressed(name)
         elif name is schema.VALIDATION_LOOP:
             self._open_validation(attributes)
         else:
@@ -519,7 +517,7 @@ class LoopMachine(LoopRules):
             return
         iteration = loader.open_iteration
         if isinstance(error, StopIteration):
-            fetch.void = not fetch.shared
+            fetch.suppressed = not fetch.shared
             self._end(fetch)
             if iteration is not None and iteration.decided:
                 self._end(iteration)
@@ -614,9 +612,9 @@ class LoopMachine(LoopRules):
         """If `patient`, only when no further file can come. Any thread may call this."""
         recorder = self.recorder
         if not patient or not (
-            recorder.holds or any(map(files.may_go_on, recorder.lingering.copy()))
+            recorder.holds or any(map(files.may_go_on, recorder.pending_checkpoint.copy()))
         ):
-            recorder.end_lingering()
+            recorder.end_pending_checkpoint()
 
     def end_program(self, error: BaseException | None = None) -> None:
         """Without an error, the user's open blocks are left for `interrupt`."""
@@ -627,13 +625,13 @@ class LoopMachine(LoopRules):
 
     def forget_if_idle(self) -> None:
         """Drop all records, if they hold nothing but the set-up of another run."""
-        stack, ended = self.recorder.stack, self.recorder.tape.records
+        stack, ended = self.recorder.stack, self.recorder.queue.records
         by_hand = any(not r.auto and r.name != schema.GC for r in [*stack, *ended.copy()])
         if not (self.has_trained() or self._searches or stack[1:] or by_hand):
             for record in stack[:]:
                 self.recorder.pause(record)
             self.window, self._looped = None, False
-            self.recorder.lingering.clear()
+            self.recorder.pending_checkpoint.clear()
             ended.clear()
 
     def interrupt(self, failure: Failure) -> None:
@@ -659,7 +657,7 @@ class LoopMachine(LoopRules):
         """The program dies of this while no record is open. Any thread may call this."""
         record = self.recorder.adopt(Record(), None)
         record.name, record.end_ns, record.failure = schema.FAILURE, record.start_ns, failure
-        self.recorder.tape.put(record)
+        self.recorder.queue.put(record)
 
     def forked(self) -> None:
         """In a forked child: record nothing more for the parent's run."""

@@ -11,6 +11,7 @@ from opentelemetry.trace import SpanContext
 
 from otel_train.base import schema
 from otel_train.base.guard import contained, pass_on_if_users, warn_once
+from otel_train.base.phases import COMPUTING_PHASES
 from otel_train.record import values
 from otel_train.record.bridge import Bridge
 from otel_train.record.records import Record, now_ns
@@ -29,10 +30,10 @@ MAX_WAITING = 200_000
 _MAX_COLLECTIONS = 1000
 _BRIEF_NS = 10_000_000
 """A step can have hundreds of waits that return sooner, which are not worth a poll each."""
-_COMPUTING = frozenset({schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY, schema.ROLLOUT})
+_COMPUTING = frozenset(COMPUTING_PHASES)
 
 
-class Tape:
+class RecordQueue:
     """Carries ended records from all threads to the worker."""
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class Tape:
     def put(self, record: Record) -> None:
         if len(self.records) < MAX_WAITING:
             self.records.append(record)
-        elif not record.void:
+        elif not record.suppressed:
             self.dropped += 1
 
 
@@ -53,17 +54,17 @@ class Recorder:
 
     def __init__(
         self,
-        tape: Tape,
+        tape: RecordQueue,
         context_of: Callable[[Record], SpanContext | None],
         *,
         nvtx: bool,
     ) -> None:
-        self.tape = tape
+        self.queue = tape
         self.thread = threading.current_thread()
         self.stack: list[Record] = []
         self.publish: Callable[[Record], None] = tape.put
         self.held: list[Record] = []
-        self.lingering: deque[Record] = deque()
+        self.pending_checkpoint: deque[Record] = deque()
         """A checkpoint that may get another file. It has ended when anything else happens."""
         self.collections: deque[Collection] = deque(maxlen=_MAX_COLLECTIONS)
         """Long garbage collections. They get their records when the next one starts or ends."""
@@ -89,8 +90,8 @@ class Recorder:
         stack = self.stack
         if self.collections:
             self._add_collections()
-        if self.lingering:
-            self.end_lingering()
+        if self.pending_checkpoint:
+            self.end_pending_checkpoint()
         if stack:
             parent = stack[-1]
             record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
@@ -110,8 +111,8 @@ class Recorder:
         self.moved_ns = record.end_ns = now_ns()
         if self.collections:
             self._add_collections()
-        if self.lingering:
-            self.end_lingering()
+        if self.pending_checkpoint:
+            self.end_pending_checkpoint()
         if self._on_device:
             self._end_on_device(record)
         stack = self.stack
@@ -122,15 +123,15 @@ class Recorder:
         if not stack and self._bridge is not None:
             self._bridge.close()
 
-    def take_lingering(self) -> Record | None:
+    def take_pending_checkpoint(self) -> Record | None:
         """Any thread may call this, and the next."""
         try:
-            return self.lingering.pop()
+            return self.pending_checkpoint.pop()
         except IndexError:
             return None
 
-    def end_lingering(self) -> None:
-        if (record := self.take_lingering()) is not None:
+    def end_pending_checkpoint(self) -> None:
+        if (record := self.take_pending_checkpoint()) is not None:
             self.publish(record)
 
     @property
@@ -142,16 +143,16 @@ class Recorder:
         self.publish = self.held.append
 
     def release(self) -> None:
-        self.publish = put = self.tape.put
+        self.publish = put = self.queue.put
         for record in self.held:
             put(record)
         self.held.clear()
 
-    def disconnect(self) -> Tape:
+    def disconnect(self) -> RecordQueue:
         """Pass nothing on any more, and return the tape that we were writing to."""
-        self.end_lingering()
-        tape, self.tape = self.tape, Tape()
-        self.publish = self.tape.put
+        self.end_pending_checkpoint()
+        tape, self.queue = self.queue, RecordQueue()
+        self.publish = self.queue.put
         if self._bridge is not None:
             self._bridge.close()
         return tape
@@ -174,7 +175,7 @@ class Recorder:
 
     def innermost(self, name: str) -> Record | None:
         for record in reversed(self.stack):
-            if record.name == name and not record.void:
+            if record.name == name and not record.suppressed:
                 return record
         return None
 

@@ -61,7 +61,7 @@ class Record:
     failure: Failure | None = None
     auto: bool = False
     """No `with` block will close it, so closing it from outside is no mistake of the user's."""
-    void: bool = False
+    suppressed: bool = False
     """It gives no span, and its children go to its parent."""
     detached: bool = False
     """It gives a span, but what starts in it goes to the training loop: it outlasts a trace."""
@@ -220,7 +220,7 @@ class LoaderPass:
 class Note(Record):
     """Values that were logged outside any iteration, or too late for theirs. It is no span."""
 
-    void = True
+    suppressed = True
     logs: list[dict[str, Any]]
     validation: Validation | None = None
 
@@ -228,4 +228,4 @@ class Note(Record):
 class Break(Record):
     """Ends the metrics window early, as the end of a loop would. It is no span."""
 
-    void = True
+    suppressed = True

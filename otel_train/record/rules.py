@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 
 from otel_train.base import schema
 from otel_train.base.guard import UNBALANCED, warn_once
+from otel_train.base.phases import OPAQUE_PHASES
 from otel_train.record.graphs import GraphContent
 from otel_train.record.recorder import Attributes
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
 from otel_train.record.rollouts import Sampling
 from otel_train.record.state import CHECKPOINTS, LoopState
 
-PER_BATCH = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
-_OPAQUE = frozenset(
-    {*PER_BATCH, schema.ROLLOUT, schema.OPTIMIZER_INIT, schema.COMPILE, *CHECKPOINTS}
-)
+_OPAQUE = frozenset({*OPAQUE_PHASES, schema.OPTIMIZER_INIT})
 """What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
 _REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
 """If a hook has opened one of these, the same phase placed by hand takes its place."""
@@ -56,7 +54,7 @@ class LoopRules(LoopState):
     def inside(self) -> str | None:
         """The outermost open phase that hides what torch does inside it."""
         for record in self.recorder.stack:
-            if record.name in _OPAQUE and not record.void:
+            if record.name in _OPAQUE and not record.suppressed:
                 return record.name
         return None
 
@@ -180,7 +178,7 @@ class LoopRules(LoopState):
         """A phase that is placed by hand is the same sign as its hook, and wins over that."""
         ours = self.recorder.innermost(name) if name in _REPLACEABLE else None
         if ours is not None and ours.auto:
-            ours.void = True
+            ours.suppressed = True
             if name is schema.BACKWARD and self.iteration is not None:
                 self.iteration.backwards -= 1
         elif self.inside() is not None:
@@ -378,14 +376,14 @@ class LoopRules(LoopState):
         if self.window is None and self.validation is None:
             self._open_loop(attributes)
         else:
-            self._open_void(schema.TRAINING_LOOP)
+            self._open_suppressed(schema.TRAINING_LOOP)
 
     def _enter_iteration(self, attributes: Attributes, step: int | None) -> None:
         iteration = self.iteration
         if iteration is None:
             iteration = self._open_iteration(attributes)
         elif iteration.decided:
-            self._open_void(schema.ITERATION)
+            self._open_suppressed(schema.ITERATION)
         else:
             # The hooks began this iteration at its fetch, just before the user's block.
             iteration.auto = iteration.found = iteration.unused_batch = False

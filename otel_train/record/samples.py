@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.record.records import Iteration, Record
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
@@ -29,15 +30,15 @@ class Sample(NamedTuple):
         if paused is not None and paused.name is schema.ROLLOUT:
             record = paused if (paused.host_end_ns or paused.end_ns) >= self.time_ns else record
         while record is not None:
-            if record.void:
+            if record.suppressed:
                 pass
-            elif record.name in schema.PAUSES:
+            elif record.name in PAUSES:
                 return record.name
             elif isinstance(record, Iteration):
                 if record.validation is not None:
                     return schema.VALIDATION_LOOP
                 return found or schema.OTHER
-            elif found is None and record.name in (*schema.STEP_PHASES, schema.COMPILE):
+            elif found is None and record.name in (*STEP_PHASES, schema.COMPILE):
                 found = record.name
             record = record.parent
         return found or schema.BETWEEN

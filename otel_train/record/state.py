@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from otel_train.base import schema
 from otel_train.base.guard import warn_once
+from otel_train.base.phases import WORK_PHASES
 from otel_train.base.settings import Settings
 from otel_train.record import files, traces, values
 from otel_train.record.forwards import PausedForward
@@ -137,7 +138,7 @@ class LoopState:
 
     def _add_file(self, name: str, attributes: Mapping[str, Any]) -> Record | None:
         """Open the last checkpoint again, if this is another of its files."""
-        if (last := self.recorder.take_lingering()) is None:
+        if (last := self.recorder.take_pending_checkpoint()) is None:
             return None
         if not files.belongs(last, name, attributes):
             self.recorder.publish(last)
@@ -147,10 +148,10 @@ class LoopState:
         self.recorder.resume(last)
         return last
 
-    def _open_void(self, name: str) -> None:
+    def _open_suppressed(self, name: str) -> None:
         """A phase inside itself is one thing, and gets one span."""
         record = Record()
-        record.name, record.void = name, True
+        record.name, record.suppressed = name, True
         self.recorder.open(record)
 
     def _prepare(self) -> None:
@@ -234,7 +235,7 @@ class LoopState:
             self.window = traces.turn_window(self.recorder, iteration, self.window)
         else:
             iteration.parent = self.validation or outer or self.window
-        iteration.void = True
+        iteration.suppressed = True
         self.recorder.pause(iteration)
         self.iteration = outer
         self._decide(iteration)
@@ -274,10 +275,10 @@ class LoopState:
         recorder.pause(record)
         if record.name in CHECKPOINTS:
             files.note_size(record)
-            if record.paths and not record.void and record.failure is None:
-                recorder.lingering.append(record)
+            if record.paths and not record.suppressed and record.failure is None:
+                recorder.pending_checkpoint.append(record)
                 return
-        if not record.void:
+        if not record.suppressed:
             recorder.publish(record)
 
     def _close_validation(self, validation: Validation) -> None:
@@ -291,7 +292,7 @@ class LoopState:
         outer = recorder.innermost(schema.ITERATION)
         self.iteration = outer if isinstance(outer, Iteration) else None
         # Never held back: the undecided iteration that has ended it is not inside it.
-        recorder.tape.put(validation)
+        recorder.queue.put(validation)
 
     def _cut(self, iteration: Iteration | None) -> None:
         """End `iteration` if it has done its update: validation or a checkpoint follows."""
@@ -335,9 +336,9 @@ class LoopState:
         if recorder.timeline is not None and self._world_size > 1:
             if not recorder.times_device:
                 # The host waits wherever it next needs a result.
-                iteration.hide_waits(schema.WORK_PHASES)
+                iteration.hide_waits(WORK_PHASES)
             elif recorder.timeline.streams.waits_unseen:
-                iteration.hide_waits(set(schema.WORK_PHASES) - {schema.DATALOADING})
+                iteration.hide_waits(set(WORK_PHASES) - {schema.DATALOADING})
 
     def _count(self, iteration: Iteration) -> None:
         self._logs.last = iteration
@@ -373,6 +374,6 @@ def _move_out(iteration: Iteration, above: list[Record]) -> None:
     for record in above:
         if record.parent not in above:
             record.parent = iteration.parent
-    block = next((record for record in above if not record.void), None)
+    block = next((record for record in above if not record.suppressed), None)
     if block and iteration.stepped and 0 < iteration.stepped.end_ns <= block.start_ns:
         iteration.end_ns, iteration.end_mark = block.start_ns, block.start_mark

@@ -39,7 +39,7 @@ def turn_window(
         return window
     window.end_ns, window.end_mark = following.start_ns, following.start_mark
     recorder.replace(window, following)
-    recorder.tape.put(window)
+    recorder.queue.put(window)
     return following
 
 
@@ -59,4 +59,4 @@ def close_part(recorder: Recorder, validation: Validation) -> None:
     part, last, validation.part = validation.part, validation.last, None
     if part is not None and last is not None and last.batch >= part.first_batch:
         part.end_ns, part.end_mark = last.end_ns, last.end_mark
-        recorder.tape.put(part)
+        recorder.queue.put(part)

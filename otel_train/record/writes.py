@@ -7,7 +7,7 @@ from otel_train.record.records import Failure, Record, now_ns
 
 class Write:
     def __init__(self, recorder: Recorder, save: Record) -> None:
-        self._tape = recorder.tape
+        self._tape = recorder.queue
         self._record = write = recorder.adopt(Record(), save)
         write.name, write.attributes = schema.CHECKPOINT_WRITE, dict(save.attributes or {})
         write.start_ns = save.start_ns

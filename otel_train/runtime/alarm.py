@@ -50,14 +50,14 @@ class Alarms:
         # Without torchrun, the store ends with the process group.
         if (roll := self._roll_call()) is None or stores.process_group() is None:
             return False, False
-        self._exchange.errand(roll.listen, Deadline(GLANCE_S))
+        self._exchange.submit_store_call(roll.listen, Deadline(GLANCE_S))
         before, self._activity = self._activity, roll.activity
         return roll.call not in ("", self._answered), before not in (None, roll.activity)
 
     def say_busy(self) -> None:
         """The others stand still for as long, and cannot tell why from where they are."""
         if (roll := self._roll_call()) is not None:
-            self._exchange.errand(roll.offer, Deadline(0))
+            self._exchange.submit_store_call(roll.offer, Deadline(0))
 
     def forget_peers(self) -> None:
         self._activity = None
@@ -65,7 +65,7 @@ class Alarms:
     def all_clear(self) -> None:
         self._session.metrics.totals.culprits = []
         if (roll := self._roll_call()) is not None:
-            self._exchange.errand(roll.close, Deadline(0), urgent=True)
+            self._exchange.submit_store_call(roll.close, Deadline(0), urgent=True)
 
     def sound(self, machine: LoopMachine, phase: str, since_ns: int, *, overdue: bool) -> None:
         """Unless its own time is `overdue`, it only answers another rank's roll call."""
@@ -121,7 +121,7 @@ class Alarms:
                 if roll.is_own:
                     self._conclude(roll.gather(store))
 
-        self._exchange.errand(answer, Deadline(0), urgent=True)
+        self._exchange.submit_store_call(answer, Deadline(0), urgent=True)
         return taken.wait(STORE_S)
 
     def _conclude(self, answers: Answers) -> None:

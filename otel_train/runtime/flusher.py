@@ -68,7 +68,7 @@ class Flusher:
         self._session.membership.begin()
         machine.end_validation()
         machine.cut_iteration()
-        self._session.tape.put(Break())
+        self._session.queue.put(Break())
         self._await_devices()
         self._catch_up()
         self._session.membership.address = None
@@ -98,7 +98,9 @@ class Flusher:
         if (address := session.membership.address) is not None and address.outlives_group:
             metrics.exchange.say_goodbye()
             if session.failed:
-                metrics.exchange.errand(session.membership.end_launch, Deadline(0), urgent=True)
+                metrics.exchange.submit_store_call(
+                    session.membership.end_launch, Deadline(0), urgent=True
+                )
         metrics.exchange.close(self._for_peers(PEERS_S))
         if metrics.wandb is not None:
             metrics.wandb.close(exiting=exiting)
@@ -118,7 +120,9 @@ class Flusher:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
         for machine in self._session.machines:
             machine.end_checkpoint()
-        if self._session.helping or not (self._session.used or self._worker.user_spans.waiting):
+        if self._session.is_pool_worker or not (
+            self._session.used or self._worker.user_spans.waiting
+        ):
             return False
         self._session.membership.settle_within(store.PATIENCE_S)
         self._worker.catch_up()

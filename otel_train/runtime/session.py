@@ -18,7 +18,7 @@ from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
-from otel_train.record.recorder import Recorder, Tape
+from otel_train.record.recorder import Recorder, RecordQueue
 from otel_train.record.records import Loop, Record, now_ns
 from otel_train.runtime import current
 from otel_train.runtime.flusher import Flusher
@@ -30,7 +30,7 @@ from otel_train.runtime.worker import Worker
 from otel_train.sensors import cuda
 from otel_train.sensors.places import place_of
 from otel_train.sensors.sampler import Sampler
-from otel_train.store.otlp.steps import Life
+from otel_train.store.otlp.steps import Heartbeat
 
 _UNSETTLED_RECORDS = 1000
 _IDLE_NS = 400_000_000
@@ -50,14 +50,14 @@ class Session:
         self.looped = False
         """Whether a training loop has begun."""
         self._asked_for = False
-        self.tape = Tape()
+        self.queue = RecordQueue()
         self._loops, ordinal = itertools.count(), next(_ordinals)
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
         self.destinations = Destinations(settings)
         self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
         self.membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
         self.worker = Worker(
-            self.tape, metrics.meter, self.destinations, resource, self._life, self._on_tick
+            self.queue, metrics.meter, self.destinations, resource, self._life, self._on_tick
         )
         self.watchdog = Watchdog(self)
         self.flusher = Flusher(self)
@@ -71,10 +71,10 @@ class Session:
 
     @property
     def used(self) -> bool:
-        return bool(self.membership.proposed or (self.tape.records and not self.dormant))
+        return bool(self.membership.proposed or (self.queue.records and not self.dormant))
 
     @property
-    def helping(self) -> bool:
+    def is_pool_worker(self) -> bool:
         """A pool's worker that has neither trained nor called `init`. A run of its own would hide
         its parent's."""
         wanted = self.looped or self._asked_for or self.membership.proposed
@@ -84,7 +84,7 @@ class Session:
     def dormant(self) -> bool:
         """It writes nothing, as nothing shows that this process trains: it is a helper, or only
         `otel-train run` has started it. A job's ranks cannot wait, as one may get stuck before."""
-        if self.helping:
+        if self.is_pool_worker:
             return True
         if self.membership.proposed or not all(each.dormant for each in self.machines):
             return False
@@ -110,7 +110,7 @@ class Session:
         self.resource.layout = earlier.resource.layout
 
     def new_machine(self) -> LoopMachine:
-        recorder = Recorder(self.tape, self._context_of, nvtx=self.settings.nvtx)
+        recorder = Recorder(self.queue, self._context_of, nvtx=self.settings.nvtx)
         alive = [m for m in self.machines if m.recorder.stack or m.recorder.thread.is_alive()]
         for ended in set(self.machines) - set(alive):
             ended.recorder.poll_device()
@@ -167,17 +167,17 @@ class Session:
 
     # From the background threads
 
-    def _life(self) -> Life:
+    def _life(self) -> Heartbeat:
         time_ns, peers = now_ns() + self.resource.wall_offset_ns, self._has_peers()
         if self.closing:
-            return Life(progress.FAILED if self.failed else progress.FINISHED, time_ns)
+            return Heartbeat(progress.FAILED if self.failed else progress.FINISHED, time_ns)
         if self.watchdog.hung or any(machine.recorder.stack for machine in self.machines):
-            return Life(progress.RUNNING, time_ns, beats=True)
+            return Heartbeat(progress.RUNNING, time_ns, beats=True)
         if origin.in_ray_worker():
             # It will be killed without a warning, which is then no failure.
-            return Life(progress.FAILED if self.failed else progress.FINISHED, time_ns)
+            return Heartbeat(progress.FAILED if self.failed else progress.FINISHED, time_ns)
         # A notebook's kernel may now sit there for weeks.
-        return Life(progress.FAILED if self.failed else progress.IDLE, time_ns, beats=peers)
+        return Heartbeat(progress.FAILED if self.failed else progress.IDLE, time_ns, beats=peers)
 
     def _has_peers(self) -> bool:
         return (identity := self.membership.identity) is not None and identity.world_size > 1
@@ -209,12 +209,12 @@ class Session:
     def _on_tick(self) -> None:
         for machine in self.machines:
             machine.end_checkpoint(patient=True)
-        waiting = len(self.tape.records)
+        waiting = len(self.queue.records)
         if self.dormant:
             # The training thread may clear the tape.
             with contextlib.suppress(IndexError):
                 for _ in range(waiting - _UNSETTLED_RECORDS):
-                    self.tape.records.popleft()
+                    self.queue.records.popleft()
         elif waiting > _UNSETTLED_RECORDS or (waiting and store.process_group()):
             self.membership.begin()
         idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from otel_train.base import schema
 from otel_train.base.background import Background
+from otel_train.base.phases import PHASES
 from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
@@ -24,8 +25,6 @@ LEAST_S = 60.0
 PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
 SLOW_ALLOWANCE = 10
-
-_SLOW = {schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD, schema.COMPILE, schema.OPTIMIZER_INIT}
 
 
 class Watchdog:
@@ -127,8 +126,10 @@ class Watchdog:
 
 
 def _may_take_long(record: Record) -> bool:
-    # A rollout by hand may wait for an inference server, where no hook sees its progress.
-    return record.name in _SLOW or (record.name is schema.ROLLOUT and not record.auto)
+    if (row := PHASES.get(record.name)) is None:
+        return record.name == schema.OPTIMIZER_INIT
+    when = row.may_take_long
+    return when == "always" or (when == "if marked by hand" and not record.auto)
 
 
 def _seconds_since(time_ns: int) -> float:
@@ -139,4 +140,4 @@ def _phase(machine: LoopMachine, stack: list[Record]) -> str:
     frame = sys._current_frames().get(machine.recorder.thread.ident or 0)
     if frame and any(each.f_code.co_name == JOINING for each, _ in traceback.walk_stack(frame)):
         return JOINING
-    return next((record.name for record in reversed(stack) if not record.void), OUTSIDE)
+    return next((record.name for record in reversed(stack) if not record.suppressed), OUTSIDE)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from otel_train.base.background import Background, Deadline, give_way
+from otel_train.base.background import Background, Deadline, yield_gil
 from otel_train.base.guard import contain, contained
 from otel_train.export.metrics.meter import Meter
 from otel_train.export.otlp.destinations import Destinations
@@ -12,9 +12,9 @@ from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import UserSpans
 from otel_train.export.resource import Resource
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
-from otel_train.record.recorder import Tape
+from otel_train.record.recorder import RecordQueue
 from otel_train.record.records import Iteration, Record, TraceWindow, now_ns
-from otel_train.store.otlp.steps import Life
+from otel_train.store.otlp.steps import Heartbeat
 
 PERIOD_S = 1.0
 WAIT_S = 30.0
@@ -29,11 +29,11 @@ _ROW_NS = 3 * 10**9
 class Worker:
     def __init__(
         self,
-        tape: Tape,
+        tape: RecordQueue,
         meter: Meter,
         destinations: Destinations,
         resource: Resource,
-        life: Callable[[], Life],
+        life: Callable[[], Heartbeat],
         on_tick: Callable[[], None],
     ) -> None:
         """`on_tick` runs after each pass over the tape."""
@@ -72,13 +72,13 @@ class Worker:
             while self.urgent:
                 self._meter.add(record := self.urgent.popleft())
                 encoder.add(record)
-            give_way()
+            yield_gil()
             self._meter.fold()
             for spans in self.user_spans.encoded(self._resource.current):
                 encoder.add_foreign(spans)
                 self._write(encoder, if_full=True)
-                give_way()
-            give_way()
+                yield_gil()
+            yield_gil()
             self._add_last_roots(now_ns() - _ROW_NS)
             for request in requests:
                 with contained("the worker"):
@@ -108,14 +108,14 @@ class Worker:
                 else:
                     encoder.add(record)
             except Exception as error:
-                self._tape.dropped += not record.void
+                self._tape.dropped += not record.suppressed
                 contain("the worker", error)
             if not plain and isinstance(record, Iteration):
                 record.release()
             if count % 8 == 0 or record.attributes:
                 self._write(encoder, if_full=True)
                 if len(records) < _FAR_BEHIND:
-                    give_way()
+                    yield_gil()
 
     def _add_last_roots(self, ended_by_ns: float = math.inf) -> None:
         roots = self._last_roots

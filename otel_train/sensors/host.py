@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from otel_train.base import schema
-from otel_train.base.background import Background, give_way, is_ours
+from otel_train.base.background import Background, is_ours, yield_gil
 from otel_train.sensors import processes
 from otel_train.sensors.cgroups import Limits
 
@@ -97,7 +97,7 @@ def _scheduled_ns(pids: list[int]) -> dict[tuple[int, int], tuple[int, int]]:
     for pid in pids:
         with contextlib.suppress(OSError):
             for thread in os.listdir(f"/proc/{pid}/task"):
-                give_way()
+                yield_gil()
                 path = f"/proc/{pid}/task/{thread}/schedstat"
                 with contextlib.suppress(OSError, ValueError), open(path, "rb", 0) as file:
                     ran_ns, waited_ns, _ = file.read(100).split()

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.findings import REGRESSION, Finding
 from otel_train.diagnose.stragglers import episodes
@@ -77,7 +77,7 @@ def compare(run: RunReport, base: RunReport, tolerance: float = TOLERANCE) -> Co
     regressed = speed is not None and speed.slower_percent > max(tolerance, noise)
     large_s = LARGE_SHARE * (table.step_s - earlier.step_s * work) if regressed else math.inf
     smallest_s, phases = episodes.smallest_excess(earlier.step_s * work), {}
-    for phase in (p for p in schema.STEP_PHASES if p in table.means or p in earlier.means):
+    for phase in (p for p in STEP_PHASES if p in table.means or p in earlier.means):
         (before, base_error, _), (after, error, rank) = earlier.level(phase), table.level(phase)
         errors = LIKELY_ERRORS if after - before * work >= large_s else STANDARD_ERRORS
         least = max(smallest_s, errors * math.hypot(base_error * work, error))
@@ -130,7 +130,7 @@ def _work(run: RunReport, base: RunReport, speed: Speed) -> float:
 def _error(run: RunReport) -> float:
     """Return the standard error of the mean step, as a share of it."""
     table = next(x.table for x in run.run.launches[::-1] if x.table.steps > x.table.warm_up.columns)
-    steps = robust.row_means(rollouts.levelled(table.whole()).total(schema.STEP_PHASES).T)
+    steps = robust.row_means(rollouts.levelled(table.whole()).total(STEP_PHASES).T)
     return float(np.nanstd(steps) / math.sqrt(len(steps)) / run.table.step_s)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train.base.background import give_way
+from otel_train.base.background import yield_gil
 from otel_train.base.guard import logger
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import TRIFLING_S, diagnose
@@ -70,7 +70,7 @@ class LiveDiagnosis:
         if due or self._waiting_bytes >= WAITING_BYTES:
             waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
             self._add(waiting)
-            give_way()
+            yield_gil()
         if due and self._table.steps:
             started_ns = time.thread_time_ns()
             self._judge(last)
@@ -102,7 +102,7 @@ class LiveDiagnosis:
 
     def _judge(self, last: bool) -> None:
         table, diagnosis = self._table, diagnose(self._table)
-        give_way()
+        yield_gil()
         spent = goodput.account([goodput.launch_time(table)])
         self.goodput = spent.ratio if spent else None
         self._follow_straggler(diagnosis.stragglers)

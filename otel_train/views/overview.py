@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.code import CodePlace
@@ -61,7 +62,7 @@ class Overview:
 
 
 def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughput:
-    step_s = robust.mean(timings.total(schema.STEP_PHASES))
+    step_s = robust.mean(timings.total(STEP_PHASES))
     replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
 
     def per_second(column: str) -> float | None:
@@ -96,7 +97,7 @@ def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
     """The samples say how a phase's time is shared, and the spans how long it is."""
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
     costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
-    for phase in schema.PHASES:
+    for phase in PHASES:
         if sampled_s := sum(costs.get(phase, {}).values()):
             exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)
             scale = robust.mean(timings[phase]) / sampled_s if exact else 1.0

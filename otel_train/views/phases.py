@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose.table.table import Pause, StepTable
 from otel_train.diagnose.table.timings import Floats
 
@@ -24,7 +24,7 @@ class RankRow:
 class PhaseTable:
     def __init__(self, tables: list[StepTable]) -> None:
         self._ranks = np.unique(np.concatenate([t.ranks.numbers[t.recorded] for t in tables]))
-        totals, self._squares = np.zeros((2, len(schema.STEP_PHASES), len(self._ranks)))
+        totals, self._squares = np.zeros((2, len(STEP_PHASES), len(self._ranks)))
         self._timed, iterations = np.zeros((2, len(self._ranks)), dtype=int)
         places: dict[int, tuple[str, int]] = {}
         for table in tables:
@@ -33,13 +33,13 @@ class PhaseTable:
             iterations[rows] += table.steps_by_rank[recorded]
             self._timed[rows] += table.timed_by_rank[recorded]
             for sums, its in ((totals, table.timed), (self._squares, table.squares)):
-                sums[:, rows] += [its[phase][recorded] for phase in schema.STEP_PHASES]
+                sums[:, rows] += [its[phase][recorded] for phase in STEP_PHASES]
             places |= {row: (who.hosts[at], int(who.stages[at])) for at, row in enumerate(rows)}
 
         occurred = list(map(np.any, totals))
 
         def means(sums: Floats, count: int) -> dict[str, float]:
-            occurring = zip(schema.STEP_PHASES, sums, occurred, strict=True)
+            occurring = zip(STEP_PHASES, sums, occurred, strict=True)
             return {phase: float(s / count) for phase, s, occurs in occurring if occurs and count}
 
         self.means = means(totals.sum(axis=1), self._timed.sum())
@@ -53,15 +53,13 @@ class PhaseTable:
             for row, rank in enumerate(self._ranks.tolist())
         ]
         pauses = np.sum([list(table.pauses().values()) for table in tables], axis=0).tolist()
-        self.pauses = {
-            p: Pause(int(n), s) for p, (n, s) in zip(schema.PAUSES, pauses, strict=True) if n
-        }
+        self.pauses = {p: Pause(int(n), s) for p, (n, s) in zip(PAUSES, pauses, strict=True) if n}
 
     def notable_rows(self, named: set[int], most: int) -> list[RankRow]:
         """Return all rows if they fit; else the named ranks and those that work longest."""
 
         def order(row: RankRow) -> tuple[bool, float]:
-            return row.rank not in named, -sum(row.phases.get(p, 0) for p in schema.WORK_PHASES)
+            return row.rank not in named, -sum(row.phases.get(p, 0) for p in WORK_PHASES)
 
         return self.rows if len(self.rows) <= most else sorted(self.rows, key=order)[:most]
 
@@ -72,7 +70,7 @@ class PhaseTable:
         means = {at: row.phases[phase] for at, row in enumerate(self.rows) if phase in row.phases}
         if not means:
             return 0.0, 0.0, None
-        at = (min if phase in schema.WAIT_PHASES else max)(means, key=means.__getitem__)
-        square = self._squares[schema.STEP_PHASES.index(phase), at] / self._timed[at]
+        at = (min if phase in WAIT_PHASES else max)(means, key=means.__getitem__)
+        square = self._squares[STEP_PHASES.index(phase), at] / self._timed[at]
         error = math.sqrt(max(0.0, square - means[at] ** 2) / self._timed[at])
         return means[at], error, self.rows[at].rank

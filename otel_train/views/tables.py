@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views.baseline import Comparison
@@ -64,7 +65,7 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
         rows.append(["share", *blanks, *(f"{table.means[p] / step_s:.0%}" for p in phases)])
 
     caption = f"Mean {unit} per step, without warm-up."
-    if waits := [phase for phase in phases if phase in schema.WAIT_PHASES]:
+    if waits := [phase for phase in phases if phase in WAIT_PHASES]:
         caption += f" Time in {' and '.join(waits)} is spent waiting."
     if len(shown) < len(table.rows):
         caption += f" These are the {len(shown)} slowest of {len(table.rows):,} ranks."
@@ -120,7 +121,7 @@ def code(summary: RunReport) -> Grid | None:
 
 def pause_lines(summary: RunReport) -> list[str]:
     parts = [
-        f"{wording.count(number, schema.PHASES[name].label)} of {wording.duration(s / number)}"
+        f"{wording.count(number, PHASES[name].label)} of {wording.duration(s / number)}"
         for name, (number, s) in summary.table.pauses.items()
     ]
     return [f"Outside the steps: {', '.join(parts)}."] if parts else []

@@ -6,7 +6,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from otel_train.base import schema
+from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
 from otel_train.views import tables, verdict
 from otel_train.views.baseline import Comparison
@@ -14,7 +14,7 @@ from otel_train.views.summary import RunReport
 
 MOST_ROWS = 16
 _FOLDED = ("host", "where in the code", "your span", "before", "now", "run")
-_SHORT_HEADERS = {name: schema.PHASES[name].label for name in schema.STEP_PHASES}
+_SHORT_HEADERS = {name: PHASES[name].label for name in STEP_PHASES}
 _STYLES = dict.fromkeys(
     (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), "bold red"
 )

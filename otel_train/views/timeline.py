@@ -8,6 +8,7 @@ import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.timings import GPU_MEMORY
@@ -26,7 +27,7 @@ Event = dict[str, Any]
 _LOOP, _AROUND, _STEPS, _BACKGROUND = 1, 2, 3, 4
 _TRACKS = {_LOOP: "loop", _AROUND: "around the steps", _STEPS: "steps", _BACKGROUND: "background"}
 """The spans of a track must nest, so those that can overlap a step's edge have their own."""
-_ON_STEPS = frozenset({*schema.PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
+_ON_STEPS = frozenset({*PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
 _APART = {
     schema.TRAINING_LOOP: _LOOP,
     schema.CHECKPOINT_WRITE: _BACKGROUND,

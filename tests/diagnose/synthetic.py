@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.diagnose import diagnosis
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.table import StepTable
@@ -71,7 +71,7 @@ class Job:
         arrivals = sum(self.work[phase] for phase in BEFORE_SYNC)
         arrivals[:, 1:] += sum(self.work[phase] for phase in AFTER_SYNC)[:, :-1]
         waits = arrivals.max(axis=0) - arrivals + self.communication_s
-        nothing = {phase: np.zeros(self.shape) for phase in schema.STEP_PHASES}
+        nothing = {phase: np.zeros(self.shape) for phase in STEP_PHASES}
         return nothing | {p: t.copy() for p, t in self.work.items()} | {"gradient_sync": waits}
 
     def step_s(self):
@@ -99,7 +99,7 @@ class Job:
 def table_of(timings, columns=1 << 15, at_once=1000):
     """Return the table that these timings fill, given `at_once` steps at a time."""
     table = StepTable(timings.ranks, columns=columns, warm_up_steps=0)
-    lengths = np.nansum(timings.total(schema.STEP_PHASES + schema.PAUSES), axis=1)
+    lengths = np.nansum(timings.total(STEP_PHASES + PAUSES), axis=1)
     table.starts_s, table.ends_s = 0 * lengths, lengths
     for start in range(0, timings.columns, at_once):
         part = timings.select(slice(start, start + at_once))
@@ -116,7 +116,7 @@ def diagnose(timings, **options):
 def windows(timings, size):
     """Yield what rank 0 would get from the ranks every `size` steps."""
     who, names = timings.ranks, [name for name in timings.tables if timings[name].any()]
-    ends_ns = 10**18 + np.cumsum(timings.total(schema.STEP_PHASES + schema.PAUSES) * 1e9, axis=1)
+    ends_ns = 10**18 + np.cumsum(timings.total(STEP_PHASES + PAUSES) * 1e9, axis=1)
     packers = [rows.RowPacker(10**18) for _ in who.hosts]
     for start in range(0, timings.columns, size):
         part, window = timings.select(slice(start, start + size)), []

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose.table.notes import StepNotes
 from otel_train.diagnose.table.rows import RowPacker
 from otel_train.diagnose.table.timings import NONFINITE
@@ -104,7 +105,7 @@ def resumed():
     has every column that there is."""
     first, second = Job.healthy(2, 30, noise=0), Job.healthy(2, 30, noise=0)
     for job in (first, second):
-        job.work |= {p: np.full(job.shape, 0.1) for p in schema.STEP_PHASES if p not in job.work}
+        job.work |= {p: np.full(job.shape, 0.1) for p in STEP_PHASES if p not in job.work}
     second.first_step = 20
     second.work["forward"][:, 5] += 2
     resource = {"host.name": "gpu-h100-0017.cluster.example", "train.pipeline_stage": 1}
@@ -437,7 +438,7 @@ def assert_readable(page, size, theme):
 @pytest.mark.slow
 def test_it_is_readable_at_both_widths_in_both_themes(pages, theme):
     page = pages(resumed)
-    assert texts(page, "#ranks th")[4:] == list(schema.STEP_PHASES)
+    assert texts(page, "#ranks th")[4:] == list(STEP_PHASES)
     for size in (NARROW, WIDE):
         assert_readable(page, size, theme)
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from otel_train.base import schema
+from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from tests.stack import scenarios
 from tests.stack.grafana import BOARDS, PANELS, ask, choices, fill, prometheus, shown
 from tests.stack.spans import cli, jaeger_get, tags
@@ -106,7 +106,7 @@ def test_steps_and_ranks_are_counted(stack, run, panel):
 def test_the_phases_are_as_long_as_planted_and_add_up_to_the_step(run, panel):
     phases, step = panel("Step time by phase"), panel("Step time")["Step time"]
 
-    assert phases.keys() == {*schema.WORK_PHASES, *schema.WAIT_PHASES}
+    assert phases.keys() == {*WORK_PHASES, *WAIT_PHASES}
     assert sum(phases.values()) == pytest.approx(step, rel=0.05)
     loading_s = (3 * scenarios.LOADING_S + scenarios.SLOW_LOADING_S) / 4
     assert as_planted(phases["dataloading"], loading_s, run, "dataloading")

@@ -56,7 +56,7 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
     )
     extra_tokens = robust.excess_over_peers(timings[schema.TOKENS][groups[worst]])
     correlation = _correlation(lead, extra_tokens)
-    by_chance = costs[worst] < CPU_IMBALANCE_SHARE * step_s and cores.do_the_arithmetic(timings)
+    by_chance = costs[worst] < CPU_IMBALANCE_SHARE * step_s and cores.is_cpu_training(timings)
     if by_chance and correlation < 0.5:
         return
     if correlation >= 0.5:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import HOST_PHASES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -22,7 +23,6 @@ MIN_IDLE_S = 0.001
 MIN_READINGS = 3
 UNSURE_SHARE = 0.5
 
-_HOSTS_OWN = (schema.DATALOADING, schema.OTHER, schema.BETWEEN)
 """The phases that usually give the device little to do."""
 _LAUNCHES = (
     "The host launches kernels more slowly than the GPU runs them, or waits for results. Use a "
@@ -46,8 +46,8 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.timings.recorded(tuple(CAUGHT_UP.values())):
         return
     timings = evidence.timings.of_rows(evidence.healthy_rows)
-    steps = timings.total(schema.STEP_PHASES)
-    last = np.nan_to_num(timings.total(schema.WAIT_PHASES), nan=np.inf).argmin(axis=0)
+    steps = timings.total(STEP_PHASES)
+    last = np.nan_to_num(timings.total(WAIT_PHASES), nan=np.inf).argmin(axis=0)
     at_last = last[None, :], np.arange(timings.columns)[None, :]
     most = {n: float(robust.means_without_outlier(t[at_last])[0]) for n, t in _limits(timings)}
     step_s, loading_s = robust.mean(steps), most[schema.DATALOADING]
@@ -61,7 +61,7 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
         shares = np.clip(idle / max(sum(means.values()), 1e-9), 0, 1)
         idle_s, surely_s = (loading_s + shares * (sum(most.values()) - loading_s)).tolist()
     else:
-        most = {name: most[name] for name in _HOSTS_OWN}
+        most = {name: most[name] for name in HOST_PHASES}
         idle_s = surely_s = sum(most.values())
     if not surely_s >= max(IDLE_SHARE * step_s, MIN_IDLE_S):
         return
@@ -95,15 +95,15 @@ def cannot_tell(timings: Timings) -> bool:
     """Say whether the GPUs may well be idle in the model's own phases, with no reading to tell."""
     if not timings.recorded(tuple(CAUGHT_UP.values())):
         return False
-    in_model = sum(table for name, table in _limits(timings) if name not in _HOSTS_OWN)
+    in_model = sum(table for name, table in _limits(timings) if name not in HOST_PHASES)
     unsure_s = robust.mean(np.fmax.reduce(in_model, axis=0))
-    unsure = unsure_s >= UNSURE_SHARE * robust.mean(timings.total(schema.STEP_PHASES))
+    unsure = unsure_s >= UNSURE_SHARE * robust.mean(timings.total(STEP_PHASES))
     return unsure and math.isnan(_utilization(timings)[0])
 
 
 def _limits(timings: Timings) -> Iterator[tuple[str, Floats]]:
     """Yield the longest that a GPU can have been idle in each phase."""
-    return ((name, timings[CAUGHT_UP.get(name, name)]) for name in schema.WORK_PHASES)
+    return ((name, timings[CAUGHT_UP.get(name, name)]) for name in WORK_PHASES)
 
 
 def _utilization(timings: Timings) -> tuple[float, float]:

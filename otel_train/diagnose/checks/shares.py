@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import INTERRUPTIONS, WAIT_PHASES
 from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -25,14 +26,14 @@ _OUTSIDE = (schema.OTHER, schema.BETWEEN)
 def can_see_outside(evidence: Evidence) -> bool:
     """Without a forward, or with waits that have no span, that time may be anything."""
     timings = evidence.timings
-    waits_known = evidence.alone or timings.recorded(schema.WAIT_PHASES)
+    waits_known = evidence.alone or timings.recorded(WAIT_PHASES)
     computes = timings.recorded((schema.FORWARD, schema.GRAPH_REPLAY))
     return computes and waits_known and timings.visible(_OUTSIDE) == _OUTSIDE
 
 
 def outside_phases(evidence: Evidence) -> Iterator[Finding]:
     timings = evidence.timings
-    interrupted = timings.total(schema.INTERRUPTIONS)
+    interrupted = timings.total(INTERRUPTIONS)
     means = robust.means_without_outlier(np.fmax(timings.total(_OUTSIDE) - interrupted, 0))
     cost_s = float(np.sort(np.nan_to_num(means))[len(means) // 4])
     if cost_s < max(OUTSIDE_SHARE * evidence.mean_step_s, MIN_COST_S):
@@ -53,17 +54,17 @@ def can_see_communication(evidence: Evidence) -> bool:
     """A pipeline's stages also wait for one another's work."""
     timings = evidence.timings
     whole_job = len(timings.ranks.numbers) == evidence.world_size > 1
-    return whole_job and timings.recorded(schema.WAIT_PHASES) and not timings.ranks.stages.any()
+    return whole_job and timings.recorded(WAIT_PHASES) and not timings.ranks.stages.any()
 
 
 def communication_bound(evidence: Evidence) -> Iterator[Finding]:
     """The rank that waits least in a step waits for nobody: its time is the communication's."""
     timings = evidence.timings
-    least = timings.total(schema.WAIT_PHASES).min(axis=0, keepdims=True)
+    least = timings.total(WAIT_PHASES).min(axis=0, keepdims=True)
     cost_s = float(robust.means_without_outlier(least)[0])
     if not cost_s >= max(COMMUNICATION_SHARE * evidence.mean_step_s, MIN_COST_S):
         return
-    phase = max(schema.WAIT_PHASES, key=lambda name: robust.mean(timings[name].min(axis=0)))
+    phase = max(WAIT_PHASES, key=lambda name: robust.mean(timings[name].min(axis=0)))
     fewer = (
         "accumulate gradients over several batches under no_sync(), or use larger batches"
         if phase == schema.GRADIENT_SYNC

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import HOST_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Stall
@@ -17,18 +18,16 @@ MOST_STALLS = 5
 UNLIKE = 3
 """A stall this many times as long as those of its pattern is also listed alone."""
 
-_LOADER_STARTS = (schema.DATALOADING, schema.BETWEEN, schema.OTHER)
-
 
 def stalls(evidence: Evidence) -> Iterator[Stall]:
     """Find the longest steps in which some rank worked, or every rank waited, for much longer."""
     timings = evidence.single_steps
     views = [
         (phases, _beyond_usual(evidence, phases))
-        for phases in (timings.trusted_phases(), timings.visible(schema.WORK_PHASES))
+        for phases in (timings.trusted_phases(), timings.visible(WORK_PHASES))
     ]
     # Only a wait that every rank sits through is nobody's work: the network's, for example.
-    waiting = schema.WAIT_PHASES + timings.hidden_phases()
+    waiting = WAIT_PHASES + timings.hidden_phases()
     waits = timings.total(waiting)
     shared = waits.min(axis=0) - robust.median(waits.min(axis=0))
     views.append((waiting, np.broadcast_to(shared, waits.shape)))
@@ -75,7 +74,7 @@ def _finding(evidence: Evidence, pattern: Pattern, kind: str, when: str) -> Find
     steps = frozenset(pattern.steps.tolist())
     each_s = pattern.seconds * pattern.stalls / len(steps)
     # Workers start in `iter(loader)`, which no phase covers, and the first fetch waits for them.
-    phases = (pattern.phase, *(_LOADER_STARTS if pattern.each_epoch else ()))
+    phases = (pattern.phase, *(HOST_PHASES if pattern.each_epoch else ()))
     places = evidence.places(phases, each_s, steps=steps, ranks=pattern.ranks, beyond_usual=True)
     scale = pattern.seconds_per_step / each_s
     return Finding(
@@ -95,7 +94,7 @@ def _finding(evidence: Evidence, pattern: Pattern, kind: str, when: str) -> Find
 
 
 def _advice(pattern: Pattern) -> str:
-    if pattern.each_epoch and pattern.phase in _LOADER_STARTS:
+    if pattern.each_epoch and pattern.phase in HOST_PHASES:
         return (
             "Give the DataLoader persistent_workers=True, so that its workers start and open their "
             "data only once. If it has that, or no workers, move the code that runs once an epoch."
@@ -105,7 +104,7 @@ def _advice(pattern: Pattern) -> str:
             "Some batches take far longer to load. Read ahead with more num_workers or a larger "
             "prefetch_factor, or copy the data to a local disk."
         )
-    if pattern.phase in schema.WAIT_PHASES:
+    if pattern.phase in WAIT_PHASES:
         return "Every rank waits in these steps. Look at the network, and at their collectives."
     if pattern.period or pattern.each_epoch:
         return "Do that work less often, or in a background thread or process."

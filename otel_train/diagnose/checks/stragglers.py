@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
@@ -132,7 +132,7 @@ def _share_seen(evidence: Evidence, suspect: Suspect) -> float:
     during, without = near & episode.slow, near & calm
     if episode.intermittent or min(during.sum(), without.sum()) < 2 * episodes.MIN_STEPS:
         return 1.0
-    steps = sum(timings[phase][suspect.row] for phase in schema.STEP_PHASES) + np.zeros(len(near))
+    steps = sum(timings[phase][suspect.row] for phase in STEP_PHASES) + np.zeros(len(near))
     growth_s = robust.median(steps[during]) - robust.median(steps[without])
     error_s = sum(robust.spread(steps[part]) / np.sqrt(part.sum()) for part in (during, without))
     comparison = PeerComparison(suspect.row, suspect.group, during)

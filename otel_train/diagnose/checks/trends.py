@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -51,12 +52,12 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
         return
     size = max(END_COLUMNS, round(END_SHARE * timings.columns))
     healthy = timings.of_rows(evidence.healthy_rows)
-    waits = np.fmin.reduce(timings.total(schema.WAIT_PHASES), axis=0)
-    length = _typical(healthy.total(schema.WORK_PHASES) - healthy[schema.COMPILE]) + waits
+    waits = np.fmin.reduce(timings.total(WAIT_PHASES), axis=0)
+    length = _typical(healthy.total(WORK_PHASES) - healthy[schema.COMPILE]) + waits
     early, late = np.nan_to_num(length[:size]), np.nan_to_num(length[-size:])
     before_s, now_s = robust.median(early), robust.median(late)
     end_s = float(late.sum()) * timings.steps_per_column
-    if_short = 1 + cores.SWING if cores.do_the_arithmetic(timings) else SLOWER
+    if_short = 1 + cores.SWING if cores.is_cpu_training(timings) else SLOWER
     needed = (SLOWER_IF_LONG if end_s >= LONG_S else if_short) * _more_data(healthy, size)
     apart = np.quantile(late, 0.25) > np.quantile(early, 0.75)
     if not (
@@ -64,11 +65,11 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
     ):
         return
 
-    series = {name: _typical(healthy[name]) for name in schema.WORK_PHASES}
-    series |= {name: np.fmin.reduce(timings[name], axis=0) for name in schema.WAIT_PHASES}
+    series = {name: _typical(healthy[name]) for name in WORK_PHASES}
+    series |= {name: np.fmin.reduce(timings[name], axis=0) for name in WAIT_PHASES}
     grown = {name: robust.median(s[-size:]) - robust.median(s[:size]) for name, s in series.items()}
     phase = max(grown, key=grown.__getitem__)
-    if evidence.suspects and phase not in (*timings.trusted_phases(), *schema.WAIT_PHASES):
+    if evidence.suspects and phase not in (*timings.trusted_phases(), *WAIT_PHASES):
         return  # The others may only be waiting for a straggler there.
     start, sudden = _onset(np.clip(np.nan_to_num(length), before_s, now_s) - before_s)
     first_step, steps = int(timings.first_steps[start]), timings.first_steps

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from otel_train.base import schema
+from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE, UNKNOWN, Alarm
 from otel_train.diagnose.failures.progress import FAILED, RUNNING, ByRank
@@ -11,7 +12,7 @@ from otel_train.diagnose.findings import HANG, Statement
 from otel_train.diagnose.table.code import CodePlace
 
 STUCK, SILENT, MISMATCH = "stuck", "silent", "mismatch"
-WAITING = (*schema.WAIT_PHASES, JOINING)
+WAITING = (*WAIT_PHASES, JOINING)
 MOST_SIDES = 4
 
 _UNEVEN = "If ranks have different numbers of batches, even them out or use DDP's join()."

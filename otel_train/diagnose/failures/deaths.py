@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures import progress as states
 from otel_train.diagnose.failures.blame import SILENT, Hang
@@ -106,7 +107,7 @@ class Ending:
         table, progress = self._table, self._progress
         if not any(each.silent for each in progress.values()) or not self._has_timings():
             return []
-        if not table.recent().recorded(schema.WAIT_PHASES):
+        if not table.recent().recorded(WAIT_PHASES):
             return []
         steps = max(2, states.SILENT_S * table.steps / max(table.steps_s(), 1e-9))
         behind = {r: table.last_step - (each.last_step or 0) for r, each in progress.items()}

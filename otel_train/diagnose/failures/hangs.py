@@ -1,6 +1,7 @@
 """Tells the ranks that hold a job up from the ranks that wait for them."""
 
 from otel_train.base import schema
+from otel_train.base.phases import MAY_HIDE_WAITS
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures import waits
 from otel_train.diagnose.failures.alarms import Alarm
@@ -8,7 +9,7 @@ from otel_train.diagnose.failures.blame import WAITING, Blame, Hang
 from otel_train.diagnose.failures.progress import ByRank
 from otel_train.diagnose.failures.stalled import by_stall, has_done, has_ended, step_of
 
-MAY_HIDE_A_WAIT = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP, schema.ITERATION)
+MAY_HIDE_A_WAIT = (*MAY_HIDE_WAITS, schema.ITERATION)
 
 
 def find_hangs(alarms: list[Alarm], progress: ByRank, world_size: int) -> list[Hang]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.table.rows import THROTTLED
 from otel_train.diagnose.table.timings import COMPUTE_PHASES, Flags, Floats, Ints, Timings
@@ -84,4 +85,4 @@ def causes(timings: Timings, slow: PeerComparison, phase: str, excess_s: float) 
         yield Cause("gpu_hot", f"Its GPU{heat}.", ADVICE["gpu"])
     if phase == schema.ROLLOUT:
         yield Cause("rollout", "", ADVICE["rollout"])
-    yield Cause("unknown", "", ADVICE["unknown" if schema.PHASES[phase].has_span else "unmarked"])
+    yield Cause("unknown", "", ADVICE["unknown" if PHASES[phase].has_span else "unmarked"])

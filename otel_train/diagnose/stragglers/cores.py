@@ -44,7 +44,7 @@ def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> 
     return [each for each in suspects if not lost_the_race(each)]
 
 
-def do_the_arithmetic(timings: Timings) -> bool:
+def is_cpu_training(timings: Timings) -> bool:
     """Say whether the model runs on the cores, so that its times follow their speed."""
     busy = robust.mean(timings[schema.HOST_CPU]) >= 0.5
     return busy and not timings.recorded(tuple(CAUGHT_UP.values()))
@@ -52,7 +52,7 @@ def do_the_arithmetic(timings: Timings) -> bool:
 
 def without_swings(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:
     """Drop the ranks whose arithmetic was a little slower for a moment, and is no longer."""
-    if not suspects or not do_the_arithmetic(timings):
+    if not suspects or not is_cpu_training(timings):
         return suspects
     compute = timings.total(COMPUTE_PHASES)
 

@@ -6,17 +6,18 @@ A running rank feeds it its records, and the report feeds it the spans of input 
 import copy
 
 from otel_train.base import schema
+from otel_train.base.phases import INTERRUPTIONS, PAUSES, PHASES, STEP_PHASES, WAIT_PHASES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.rows import PackedRows, Row, RowPacker
 from otel_train.diagnose.table.timings import HIDDEN_WAITS, SPAN_READINGS
 from otel_train.record.records import Iteration, Record, ValidationPart
 
-_PAUSES = frozenset(schema.PAUSES)
-_PHASES = frozenset(name for name in schema.STEP_PHASES if schema.PHASES[name].has_span)
-_NOT_IN_THE_STEP = (*schema.PAUSES, rows.COMPILE_OUTSIDE)
+_PAUSES = frozenset(PAUSES)
+_PHASES = frozenset(name for name in STEP_PHASES if PHASES[name].has_span)
+_NOT_IN_THE_STEP = (*PAUSES, rows.COMPILE_OUTSIDE)
 _LISTS = {schema.GPU_THROTTLED: rows.THROTTLED, schema.HIDDEN_WAITS: HIDDEN_WAITS}
 """The attributes that list words, each of which has a column."""
-_OURS = frozenset({*schema.PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
+_OURS = frozenset({*PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
 _READINGS = frozenset(SPAN_READINGS)
 _MOST_OPEN = 1000
 
@@ -63,11 +64,11 @@ class Accounting:
     def add(self, record: Record) -> None:
         """Take in an ended span that is no training iteration."""
         name = record.name
-        if record.void or name == schema.CHECKPOINT_WRITE or type(record) is ValidationPart:
+        if record.suppressed or name == schema.CHECKPOINT_WRITE or type(record) is ValidationPart:
             return
         holder, pause, outer = None, None, record.parent
         while outer is not None:
-            if outer.void:
+            if outer.suppressed:
                 pass
             elif type(outer) is Iteration:
                 if outer.validation is None:
@@ -97,9 +98,9 @@ class Accounting:
                     _move_on_gpu(values, name, gap)
             elif name == schema.BACKWARD:
                 account.backward_ends_ns.append(record.end_ns)
-            elif holder is not None and name in schema.WAIT_PHASES:
+            elif holder is not None and name in WAIT_PHASES:
                 _move(account.waits_s, None, holder, seconds)
-        elif account is not None and pause is None and name in schema.INTERRUPTIONS:
+        elif account is not None and pause is None and name in INTERRUPTIONS:
             _move(values, None, name, seconds)
         elif account is not None and pause is None and name not in _OURS:
             _move(account.spans_s, None, name, seconds)
@@ -114,9 +115,9 @@ class Accounting:
             # It belongs to the step that learns from it.
             _move(values, None, name, seconds)
             self._explained_s += seconds
-        elif name in schema.WAIT_PHASES and pause is None and holder == schema.ROLLOUT:
+        elif name in WAIT_PHASES and pause is None and holder == schema.ROLLOUT:
             _move(values, holder, schema.COLLECTIVE, seconds)
-        elif name in schema.WAIT_PHASES and pause is None:
+        elif name in WAIT_PHASES and pause is None:
             self._waited_s += seconds
 
     def close(self, iteration: Iteration) -> tuple[StepAccount, Row | None]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, PHASES, STEP_PHASES
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.table import StepTable
 
@@ -14,7 +15,7 @@ STARTUP = "startup"
 DOWNTIME = "downtime"
 OTHER = "other"
 
-_PARTS = {name: str(schema.PHASES[name].lost_to) for name in schema.PAUSES} | {rows.OUTSIDE: OTHER}
+_PARTS = {name: str(PHASES[name].lost_to) for name in PAUSES} | {rows.OUTSIDE: OTHER}
 _PARTS_ONCE = {
     rows.STARTUP: STARTUP,
     schema.COMPILE: "compile",
@@ -45,7 +46,7 @@ class LaunchTime:
 
 def launch_time(table: StepTable, first_step: float = np.inf) -> LaunchTime:
     """Split the time of a launch that began at `first_step`, which the table may no longer have."""
-    row = _witness(table)
+    row = _reference_rank(table)
     start_s, end_s = float(table.starts_s[row]), float(table.ends_s[row])
     if not table.steps:
         return LaunchTime(start_s, end_s, {STARTUP: end_s - start_s})
@@ -91,18 +92,18 @@ def account(launches: list[LaunchTime]) -> Goodput | None:
     return Goodput(useful_s / wall_s, wall_s, useful_s, lost)
 
 
-def _witness(table: StepTable) -> int:
+def _reference_rank(table: StepTable) -> int:
     """The rank that paused longest: the others sit out its checkpoints inside their steps."""
     # A live run's ranks are a few steps apart, which should not decide it.
     enough = (table.steps_by_rank >= 0.9 * table.steps_by_rank.max()) & ~np.isnan(table.ends_s)
-    return int(np.where(enough, sum(map(table.sums, schema.PAUSES)), -1).argmax())
+    return int(np.where(enough, sum(map(table.sums, PAUSES)), -1).argmax())
 
 
 def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str, float]:
     """Split one rank's steps. What warm-up takes beyond the usual goes to `once`, as start-up."""
     warm_up, stalled_s = table.warm_up, float(table.stalled_s()[row])
     warm = np.maximum(
-        warm_up.total(schema.STEP_PHASES) - warm_up.total((schema.COMPILE, schema.ROLLOUT)), 0
+        warm_up.total(STEP_PHASES) - warm_up.total((schema.COMPILE, schema.ROLLOUT)), 0
     )
     warming = np.maximum(warm - table.usual_s(row), 0)
     once[STARTUP] += float(np.nansum(warming[row]))

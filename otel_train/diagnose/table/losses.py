@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, rollouts
 from otel_train.diagnose.table.timings import Floats, Timings
 
@@ -20,7 +21,7 @@ REPEATED_STEPS = f"{PREFIX}repeated_steps"
 STALL_STEPS = 2.0
 MIN_STALL_S = 0.25
 
-_LOST = {name: to for name in schema.STEP_PHASES if (to := schema.PHASES[name].lost_to)}
+_LOST = {name: to for name in STEP_PHASES if (to := PHASES[name].lost_to)}
 
 
 def least_stall_s(step_s: Any) -> Any:
@@ -34,7 +35,7 @@ def split(timings: Timings, repeated_from: float, less: Floats | float = 0.0) ->
     The losses are a typical rank's, in the stage of the slowest one. So one rank's slow loader is
     straggling, and communication that even the slowest rank sits through is useful.
     """
-    whole = timings.total(schema.STEP_PHASES)
+    whole = timings.total(STEP_PHASES)
     # A wait without a span makes all ranks' work look equal, in the phases that include it.
     views = [*timings.doubtful_phases(), timings.trusted_phases()]
     found = [_typical_losses(timings, whole, timings.total(view)) for view in views]
@@ -54,8 +55,8 @@ def split(timings: Timings, repeated_from: float, less: Floats | float = 0.0) ->
 
 def length(timings: Timings) -> Floats:
     """Return the longest work in each step, and the wait that every rank sat through."""
-    shared = np.fmin.reduce(timings.total(schema.WAIT_PHASES), axis=0)
-    work = timings.total(schema.WORK_PHASES) + rollouts.shift(timings)
+    shared = np.fmin.reduce(timings.total(WAIT_PHASES), axis=0)
+    work = timings.total(WORK_PHASES) + rollouts.shift(timings)
     seconds: Floats = robust.column_maxima(work) + shared
     return seconds
 

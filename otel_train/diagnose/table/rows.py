@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, PHASES, WORK_PHASES
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.timings import HIDDEN_WAITS, READINGS, Floats
 
@@ -19,14 +20,14 @@ OUTSIDE = "outside_steps"
 COMPILE_OUTSIDE = "compile_outside_steps"
 NEW_EPOCH = "new_epoch"
 """1 in a step whose epoch is not that of the step before."""
-COUNTS = {pause: f"{pause}/count" for pause in schema.PAUSES}
+COUNTS = {pause: f"{pause}/count" for pause in PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
-CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in schema.WORK_PHASES if name != schema.BETWEEN}
+CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in WORK_PHASES if name != schema.BETWEEN}
 """The part of a phase in which the GPU had caught up with the host."""
 ON_HOST = {name: f"host/{name}" for name in CAUGHT_UP}
 """The host's time in a phase whose own column has the GPU's."""
 COLUMNS = (
-    *schema.PHASES,
+    *PHASES,
     *(STARTUP, IDLE, OUTSIDE, COMPILE_OUTSIDE, NEW_EPOCH),
     *COUNTS.values(),
     *READINGS,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
@@ -108,18 +109,18 @@ class StepTable:
 
     def steps_s(self) -> float:
         """Return the time in steps of the rank with the least, which waits for no other's pause."""
-        seconds = sum(map(self.sums, schema.STEP_PHASES), -self.sums(schema.COMPILE))
+        seconds = sum(map(self.sums, STEP_PHASES), -self.sums(schema.COMPILE))
         return float(seconds[self.steps_by_rank == self.steps_by_rank.max()].min())
 
     def usual_s(self, place: int) -> float:
         """Return one rank's typical step without its rollout, or infinity if all were warm-up."""
         timings = self._pool.means(self.ranks, np.array([place]))
-        seconds = timings.total(schema.STEP_PHASES) - timings[schema.ROLLOUT]
+        seconds = timings.total(STEP_PHASES) - timings[schema.ROLLOUT]
         return float(np.nan_to_num(robust.median(seconds), nan=np.inf))
 
     def pauses(self) -> dict[str, Pause]:
         found = {}
-        for name in schema.PAUSES:
+        for name in PAUSES:
             seconds = self.sums(name)
             count = self.sums(rows.COUNTS[name])[seconds.argmax()]
             found[name] = Pause(round(count), float(seconds.max()))
@@ -154,7 +155,7 @@ class StepTable:
                 continue
             known = np.fmax(table, 0, dtype=float)
             self.timed[name] += known.sum(axis=1)
-            if name in schema.STEP_PHASES:
+            if name in STEP_PHASES:
                 self.squares[name] += np.einsum("ij,ij->i", known, known)
         useful = {losses.USEFUL: parts[losses.USEFUL]}
         self._latest = latest = self._latest.then(replace(block, tables=block.tables | useful))

@@ -7,6 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_train.base import schema
+from otel_train.base.phases import (
+    COMPUTING_PHASES,
+    MARKED_PHASES,
+    SPARSE_PHASES,
+    WAIT_PHASES,
+    WORK_PHASES,
+)
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
@@ -19,10 +26,9 @@ NONFINITE = "train.nonfinite_steps"
 GPU_MEMORY, GPU_MEMORY_FREE = "gpu.memory.allocated", "gpu.memory.free"
 READINGS = (*SPAN_READINGS, NONFINITE, GPU_MEMORY, GPU_MEMORY_FREE, *schema.HOST_READINGS)
 """The values of a step that may be unknown. Any other is zero where it does not occur."""
-HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in schema.WORK_PHASES}
+HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in WORK_PHASES}
 """1 where the phase may hold waits for other ranks that have no span."""
-COMPUTE_PHASES = (schema.FORWARD, schema.BACKWARD, schema.GRAPH_REPLAY)
-MARKED_PHASES = tuple(name for name in schema.WORK_PHASES if schema.PHASES[name].has_span)
+COMPUTE_PHASES = tuple(name for name in COMPUTING_PHASES if name not in SPARSE_PHASES)
 
 
 @dataclass(slots=True)
@@ -94,13 +100,13 @@ class Timings:
     def trusted_phases(self) -> tuple[str, ...]:
         """Return the phases that are surely own work. Elsewhere, a wait that has no span of its
         own would pass for work, and get the waiting rank blamed."""
-        waits_known = self.recorded(schema.WAIT_PHASES)
+        waits_known = self.recorded(WAIT_PHASES)
         return self.visible(tuple(n for n in MARKED_PHASES if waits_known or n != schema.BACKWARD))
 
     def doubtful_phases(self) -> list[tuple[str, ...]]:
         """Return the wider sets of phases that may be all work, depending on where waits hide."""
-        widest = self.visible(schema.WORK_PHASES)
-        if self.recorded(schema.WAIT_PHASES):
+        widest = self.visible(WORK_PHASES)
+        if self.recorded(WAIT_PHASES):
             return [widest]
         # Of two ranks, a wait in `other` for a slow backward looks just like the reverse.
         unmarked = (schema.BETWEEN, schema.OTHER)[: 1 + (len(self.ranks.numbers) > 2)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train.base import schema
-from otel_train.base.background import give_way
+from otel_train.base.background import yield_gil
 from otel_train.base.guard import contained, logger
 from otel_train.export.files import FileSink
 from otel_train.export.metrics import rows
@@ -41,7 +41,7 @@ class Aggregator:
     def add(self, summaries: list[RankSummary], *, outdated: bool = False) -> None:
         """They are `outdated` if a later window is already there, so that no verdict is due."""
         merged = merge(summaries)
-        give_way()
+        yield_gil()
         row = Row({X_AXIS: merged.iteration})
         if summaries[0].position[2]:
             row.values |= rows.validation_values(merged, self._datasets)
@@ -49,7 +49,7 @@ class Aggregator:
                 self.files.add_validation(merged.iteration, row.values)
         else:
             row.values |= self._window_values(merged)
-            give_way()
+            yield_gil()
             last = all(summary.timers is not None or summary.alone for summary in summaries)
             with contained("the live diagnosis"):
                 verdict = self._diagnose(summaries, last and not outdated)

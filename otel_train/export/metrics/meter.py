@@ -9,8 +9,9 @@ from typing import Any
 from pybase64 import b64encode_as_string
 
 from otel_train.base import schema
-from otel_train.base.background import give_way
+from otel_train.base.background import yield_gil
 from otel_train.base.guard import warn_once
+from otel_train.base.phases import PAUSES, PHASES, STEP_PHASES
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.rows import RowPacker
 from otel_train.export.metrics import logged
@@ -30,7 +31,7 @@ BATCHES = "batches"
 GPU = "gpu"
 HOST = "host"
 
-_IN_EVERY_STEP = frozenset(schema.STEP_PHASES)
+_IN_EVERY_STEP = frozenset(STEP_PHASES)
 
 
 class _ValidationCounts:
@@ -73,11 +74,7 @@ class Meter:
         if record.gaps:
             between_ns = sum(gap.end_ns - gap.start_ns for gap in record.gaps)
             record.set(schema.BETWEEN_CALLS, between_ns / 1e9)
-        if (
-            record.name in schema.PAUSES
-            and not record.void
-            and type(record) in (Record, Validation)
-        ):
+        if record.name in PAUSES and not record.suppressed and type(record) in (Record, Validation):
             self._add_pause(record)
         if record.attributes and schema.CHECKPOINT_PATH in record.attributes:
             checkpoints.measure(record.name, record.attributes, self._note_size)
@@ -212,7 +209,7 @@ class Meter:
     def _add_pause(self, record: Record) -> None:
         self._readings.interrupt()
         duration_s = (record.end_ns - record.start_ns) / 1e9
-        if schema.PHASES[record.name].metric:
+        if PHASES[record.name].metric:
             self._window.own.add(record.name, duration_s)
         self._totals.seconds[record.name] += duration_s
         if record.name is schema.CHECKPOINT_SAVE:
@@ -260,12 +257,12 @@ class Meter:
     def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
         window = self._window
         window.fold(self._totals)
-        give_way()
+        yield_gil()
         end = self._window_end if window.iterations else self._end_of(self._step)
         self._window, self._window_end = MetricsWindow(), 0
         summary, who = self._describe(window), self._resource.current()
         summary.alone, summary.timers = alone, {} if last else None
-        give_way()
+        yield_gil()
         place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
         summary.rows = RankRows._make(
             (*map(who.get, place), self._accounting.pack(self._for_rank_0))

@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.accounting import StepAccount
 from otel_train.diagnose.table.notes import WORKERS, Recompile, StepNotes
@@ -38,7 +39,7 @@ class Observations:
         while samples and samples[0].time_ns <= until_ns:
             sample = samples.popleft()
             phase = sample.phase()
-            if phase in schema.PAUSES or not sample.waits_for_gpu():
+            if phase in PAUSES or not sample.waits_for_gpu():
                 phase = rows.STARTUP if self._first and phase == schema.BETWEEN else phase
                 notes.samples.append((phase, sample.place, sample.seconds))
         notes.recompiles = [Recompile(*each) for each in iteration.recompiles]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy
 from pybase64 import b64decode
 
-from otel_train.base import schema
 from otel_train.base.guard import warn_once
+from otel_train.base.phases import PHASES
 from otel_train.export.metrics import logged
 from otel_train.export.metrics.meter import BATCHES, GPU, HOST, MAX_KEYS
 from otel_train.export.metrics.summary import DatasetNames, Merged, Stats
@@ -18,7 +18,7 @@ X_AXIS = "iteration"
 BAR_CHART_AT = (100, 1000, 2000, 5000, 15000, 30000)
 
 _TIMES = {"profiler/avg_iteration_time": ITERATION} | {
-    f"profiler/{phase.metric}": name for name, phase in schema.PHASES.items() if phase.metric
+    f"profiler/{phase.metric}": name for name, phase in PHASES.items() if phase.metric
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.base.settings import Settings
 from otel_train.diagnose.failures.blame import Culprit
 from otel_train.export.metrics.timers import Timer
@@ -32,7 +33,7 @@ class Totals:
         """The phases that have been found to hold waits without a span."""
         self.wandb_run: dict[str, Any] | None = None
         self.lock = threading.Lock()
-        self.seconds = dict.fromkeys(schema.STEP_PHASES + schema.PAUSES, 0.0)
+        self.seconds = dict.fromkeys(STEP_PHASES + PAUSES, 0.0)
         self.buckets = [0] * (len(BUCKETS_S) + 1)
         self.iteration_s = 0.0
         self.tokens: float | None = None

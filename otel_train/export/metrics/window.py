@@ -1,6 +1,7 @@
 """Adds up one rank's iterations over one metrics window."""
 
 from otel_train.base import schema
+from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose.table.accounting import StepAccount
 from otel_train.export.metrics import logged
 from otel_train.export.metrics.summary import RankSummary, Stats
@@ -69,7 +70,7 @@ class MetricsWindow:
         self._forwards += sum([account.forwards for _, account in pairs])
         rows = [account.seconds for _, account in pairs]
         waits = [account.waits_s for _, account in pairs if account.waits_s]
-        for phase in set().union(*rows).intersection(schema.STEP_PHASES):
+        for phase in set().union(*rows).intersection(STEP_PHASES):
             own_s = sum([row.get(phase, 0) for row in rows])
             waited_s = sum([wait.get(phase, 0) for wait in waits])
             self._seconds[phase] = self._seconds.get(phase, 0) + own_s + waited_s
@@ -88,7 +89,7 @@ class MetricsWindow:
             if seconds:
                 self.own.add(f"{TIMED}/{name}", seconds)
         for phase, seconds in sorted(self._seconds.items()):
-            if schema.PHASES[phase].metric:
+            if PHASES[phase].metric:
                 count = self._forwards if phase == schema.FORWARD else self.own.weight(ITERATION)
                 self.own.put(phase, seconds, count, 0, 0)
         return RankSummary(own=self.own.pack(), shared=self.shared.pack(), iteration=self.next_step)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from otel_train.base.background import Deadline, give_way
+from otel_train.base.background import Deadline, yield_gil
 from otel_train.base.guard import warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
@@ -18,7 +18,7 @@ from otel_train.export.otlp.shipper import Shipper
 from otel_train.store.journal.frames import Frame, count_spans
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
-from otel_train.store.otlp.steps import Life
+from otel_train.store.otlp.steps import Heartbeat
 
 _PATIENCE_S = 60.0
 
@@ -62,7 +62,7 @@ class Destinations:
         encoder: Encoder,
         resource: Mapping[str, Any],
         overflow: int = 0,
-        steps: tuple[JournalRows, Life] | None = None,
+        steps: tuple[JournalRows, Heartbeat] | None = None,
     ) -> None:
         """Make a frame of what is new. `overflow` counts all spans that never got into one."""
         eventful, table, interim = encoder.eventful, None, False
@@ -71,7 +71,7 @@ class Destinations:
             table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return
-        give_way()
+        yield_gil()
         # Two serialized requests in a row are one request.
         head, spans = table.SerializeToString() if table else b"", encoder.take(resource)
         payload, count = head + spans.SerializeToString(), count_spans(spans) + bool(head)
@@ -80,7 +80,7 @@ class Destinations:
         for taker in (self._writer, self._shipper, self._exporters):
             if taker is not None:
                 taker.put(frame)
-                give_way()
+                yield_gil()
         since = self._shipper.failing_since if self._shipper else None
         if since is not None and time.monotonic() - since > _PATIENCE_S:
             self._advise_push()

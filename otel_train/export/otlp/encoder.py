@@ -14,6 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_train.base import schema
 from otel_train.base.identity import Identity
+from otel_train.base.phases import PER_BATCH_PHASES
 from otel_train.base.settings import Settings
 from otel_train.base.text import storable
 from otel_train.export.otlp.trace_ids import TraceIds, root_of
@@ -33,7 +34,7 @@ MAX_STACK_TEXT = 32 << 10
 Events = deque[tuple[int, Mapping[str, Any]]]
 """Metrics rows for the next `training_loop` span, each with its time."""
 
-_MICROBATCH_PHASES = frozenset({schema.DATALOADING, schema.FORWARD, schema.BACKWARD})
+_MICROBATCH_PHASES = frozenset(PER_BATCH_PHASES)
 _LONG_TEXTS = (schema.HANG_STACK, schema.HANG_WORKER_STACK, schema.HANG_POSITION)
 _PLAIN_SPAN_BYTES = 150
 _MOST_PLACES = 1000
@@ -89,7 +90,7 @@ class Encoder:
         if record.id in self._places and (own := self._places.pop(record.id)).collectives:
             self._add_collectives(record, own)
         parent = record.parent
-        if record.void or not (self._whole or self.ids.exported(record)):
+        if record.suppressed or not (self._whole or self.ids.exported(record)):
             return
         if parent is None:
             self.eventful |= record.name == schema.HANG or (
@@ -210,7 +211,7 @@ class Encoder:
         self.add(record)
 
     def _gather(self, collective: Record, parent: Record) -> bool:
-        while parent.void and parent.parent is not None:
+        while parent.suppressed and parent.parent is not None:
             parent = parent.parent
         place = self._places.get(parent.id) or self._place_in(parent)
         if place.iteration is None or collective.failure is not None:
@@ -241,7 +242,7 @@ class Encoder:
             place = _Place(
                 outer.trace, outer.head, outer.sampled, outer.iteration, outer.counts, []
             )
-        if not parent.void and (self._whole or ids.exported(parent)):
+        if not parent.suppressed and (self._whole or ids.exported(parent)):
             if isinstance(parent, Iteration):
                 place.iteration, place.counts = parent, {}
             if place.iteration is None:

@@ -7,14 +7,14 @@ from typing import Any
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.base import schema
-from otel_train.base.background import give_way
+from otel_train.base.background import yield_gil
 from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.rows import Row, RowPacker
 from otel_train.sensors import processes, software
 from otel_train.store.otlp import attributes
-from otel_train.store.otlp.steps import Life, encode
+from otel_train.store.otlp.steps import Heartbeat, encode
 
 BATCH_ROWS = 250
 SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
@@ -42,7 +42,7 @@ class JournalRows:
         self._batch.rows.append(row)
 
     def take(
-        self, resource: Mapping[str, Any], life: Life, *, batch: bool
+        self, resource: Mapping[str, Any], life: Heartbeat, *, batch: bool
     ) -> tuple[ExportTraceServiceRequest | None, bool]:
         """Return what is new, if anything is, and whether a later batch will repeat it."""
         changed = life.state != self._state
@@ -61,7 +61,7 @@ class JournalRows:
             # Not in every frame, of which they would be a good part.
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
-        give_way()
+        yield_gil()
         request = encode(accounting.pack(self._batch) if batch else rows, resource)
         # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
         sign: dict[str, Any] = {}

@@ -24,7 +24,7 @@ def append_sigterm(journal: Path) -> None:
                 last_rows = group
     if last_frame is None or last_rows is None:
         return
-    if steps.sign_of_life(last_rows.scope_spans[0].spans[-1])[0].state == RUNNING:
+    if steps.heartbeat_of(last_rows.scope_spans[0].spans[-1])[0].state == RUNNING:
         writer = segments.Journal(journal, sys.maxsize)
         writer.append(Frame.of(_failure(last_rows), last_frame.end, last_frame.dropped))
         writer.close()

@@ -38,12 +38,12 @@ class TraceIds:
 
     def exported(self, record: Record) -> bool:
         """Whether `record` gives a span at the chosen level of detail."""
-        if record.void or self._detail == "phases":
-            return not record.void
+        if record.suppressed or self._detail == "phases":
+            return not record.suppressed
         if self._detail == "loop" and isinstance(record, Iteration | ValidationPart):
             return False
         parent = record.parent
-        while parent is not None and (parent.void or not isinstance(parent, Iteration)):
+        while parent is not None and (parent.suppressed or not isinstance(parent, Iteration)):
             parent = parent.parent
         if parent is None:
             return True

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from otel_train.base import schema
 from otel_train.base.guard import contained
+from otel_train.base.phases import WORK_PHASES
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
 from otel_train.hooks.torch import batches, compiled, distributed, updates
 from otel_train.hooks.torch.modules import modules
@@ -114,7 +115,7 @@ def _end_backward(
     if machine.iteration is not None and machine.iteration.fetched:
         batches.stop_looking_for_queues()
     if distributed.waits_are_unhooked():
-        machine.hide_waits(*set(schema.WORK_PHASES) - {schema.DATALOADING})
+        machine.hide_waits(*set(WORK_PHASES) - {schema.DATALOADING})
     if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
         updates.watch(machine, module)
 

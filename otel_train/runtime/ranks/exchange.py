@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.base.background import Background, Backlog, Deadline, give_way
+from otel_train.base.background import Background, Backlog, Deadline, yield_gil
 from otel_train.base.guard import contained, warn_once
 from otel_train.base.identity import Identity
 from otel_train.diagnose import wording
@@ -56,7 +56,9 @@ class Exchange:
     def connected(self) -> bool:
         return self._connection is not None and self._connection.store is not None
 
-    def errand(self, call: Callable[[Any], None], wait: Deadline, *, urgent: bool = False) -> None:
+    def submit_store_call(
+        self, call: Callable[[Any], None], wait: Deadline, *, urgent: bool = False
+    ) -> None:
         """Let our thread call it with the store. Unless it is `urgent`, not behind other calls."""
         if self._connection is not None and (urgent or call not in self._errands):
             self._errands.append(call)
@@ -228,14 +230,14 @@ class Exchange:
         for line in lines:
             with contained("a summary from another rank"):
                 self._take(gather, RankSummary.loads(line))
-            give_way()
+            yield_gil()
         ready = list(gather.ready(force=not self.connected))
         windows = [summaries for summaries in ready if not summaries[0].position[2]]
         for summaries in ready:
             if self.connected and (late := gather.late_for(summaries)):
                 warn_once("late", f"the merged metrics lack {wording.ranks(late)}: no word came")
             self._aggregator.add(summaries, outdated=bool(windows) and summaries is not windows[-1])
-            give_way()
+            yield_gil()
         if self._aggregator.loop_ended and not gather.waiting:
             self._aggregator.write_summaries()
 

@@ -13,7 +13,7 @@ from otel_train.diagnose.table.rows import PackedRows, row_bytes
 from otel_train.store.otlp import attributes
 
 
-class Life(NamedTuple):
+class Heartbeat(NamedTuple):
     """A rank's sign of life."""
 
     state: str
@@ -59,11 +59,11 @@ def decode(span: Span) -> PackedRows | None:
     return PackedRows(columns, first_row, start_ns, end_ns, data, notes)
 
 
-def sign_of_life(span: Span) -> tuple[Life, str | None]:
+def heartbeat_of(span: Span) -> tuple[Heartbeat, str | None]:
     """Return it, and the mark of the rank's process if the span has that."""
     values = {attribute.key: attribute.value for attribute in span.attributes}
     mark = values[schema.STEPS_PROCESS].string_value if schema.STEPS_PROCESS in values else None
     if schema.STEPS_STATE in values and schema.STEPS_WRITTEN in values:
         state, written = values[schema.STEPS_STATE], values[schema.STEPS_WRITTEN]
-        return Life(state.string_value, written.int_value), mark
-    return Life(RUNNING, span.end_time_unix_nano), mark
+        return Heartbeat(state.string_value, written.int_value), mark
+    return Heartbeat(RUNNING, span.end_time_unix_nano), mark

@@ -2,12 +2,12 @@
 
 import statistics
 
-from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.diagnose.failures.progress import CLOCKS_S
 from otel_train.diagnose.table import rows
 from otel_train.store.reader.collect import RankInput
 
-_TIMES = [*schema.STEP_PHASES, *schema.PAUSES, rows.STARTUP, rows.OUTSIDE, rows.COMPILE_OUTSIDE]
+_TIMES = [*STEP_PHASES, *PAUSES, rows.STARTUP, rows.OUTSIDE, rows.COMPILE_OUTSIDE]
 
 
 def offsets_s(launches: list[list[RankInput]]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from otel_train.diagnose.table.code import KeptNotes
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.store.otlp import steps
 from otel_train.store.otlp.attributes import as_dict
-from otel_train.store.otlp.steps import Life
+from otel_train.store.otlp.steps import Heartbeat
 from otel_train.store.reader.spans import RankSpans, whole_number
 from otel_train.store.reader.spool import SpooledRows
 
@@ -40,7 +40,7 @@ class RankInput:
     failure: RankFailure | None = None
     loop_end_s: float = 0.0
     end_ns: int = 0
-    life: Life | None = None
+    life: Heartbeat | None = None
     mark: str | None = None
     """None if its version wrote no signs of life."""
     silent: bool = False
@@ -70,7 +70,7 @@ class RankInput:
         known = self.life and self.mark is not None and self.life.state in progress.WRITTEN
         return self.life.state if self.life and known else progress.UNKNOWN
 
-    def add_sign(self, life: Life, mark: str | None) -> None:
+    def add_heartbeat(self, life: Heartbeat, mark: str | None) -> None:
         self.mark = self.mark if mark is None else mark
         if self.life is None or life.now_ns >= self.life.now_ns:
             self.life = life
@@ -143,7 +143,7 @@ class Collected(Sorter):
                 else:
                     target.spans = None
                     self.keep_rows(target, packed)
-                    target.add_sign(*steps.sign_of_life(span))
+                    target.add_heartbeat(*steps.heartbeat_of(span))
             target.end_ns = max(target.end_ns, span.end_time_unix_nano)
             if target.spans is not None and not has_rows:
                 target.spans.add(scope.spans)
@@ -177,7 +177,7 @@ def _note_event(target: RankInput, span: Span) -> None:
         target.failure = target.failure or RankFailure(target.rank, step, message, kind)
         if kind == SIGNAL and message == schema.SIGTERM:
             # The rank's parent writes this span, so no sign of life follows it.
-            target.add_sign(Life(progress.FAILED, span.end_time_unix_nano), None)
+            target.add_heartbeat(Heartbeat(progress.FAILED, span.end_time_unix_nano), None)
     elif name == schema.TRAINING_LOOP and not cut_short:
         target.loop_end_s = max(target.loop_end_s, end_s)
     elif name == schema.HANG and schema.HANG_PHASE in values:

@@ -9,6 +9,7 @@ import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_train.base import schema
+from otel_train.base.phases import MAY_HIDE_WAITS
 from otel_train.diagnose.table.accounting import ATTRIBUTES, Accounting
 from otel_train.diagnose.table.rows import PackedRows, RowPacker
 from otel_train.diagnose.table.timings import SPAN_READINGS
@@ -16,7 +17,6 @@ from otel_train.record.records import Failure, Iteration, Record, Validation, Va
 from otel_train.store.otlp.attributes import as_dict
 
 _UNFINISHED = Failure(message="unfinished")
-_COMPUTING = (schema.FORWARD, schema.BACKWARD, schema.OPTIMIZER_STEP)
 _FRAMES = (schema.ITERATION, schema.VALIDATION_LOOP)
 _WAIT, _BETWEEN_CALLS = schema.WAIT.encode(), schema.BETWEEN_CALLS.encode()
 _DEEPEST = 200
@@ -105,7 +105,7 @@ class RankSpans:
         for index in array("q", kept[np.lexsort((codes[kept] == 0, ends[kept]))].tobytes()):
             record = unended.get(index) or build(index, 0)
             del unended[index]
-            self.orphans += record.parent is None and record.name in _COMPUTING
+            self.orphans += record.parent is None and record.name in MAY_HIDE_WAITS
             if (details := self._details.get(index)) is not None:
                 self.invalid += type(record) is Iteration and record.step < 0
                 if details[0] > 0:

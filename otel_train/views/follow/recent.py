@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.failures.progress import HEARTBEAT_S
 from otel_train.diagnose.table import rows
@@ -18,10 +19,10 @@ from otel_train.store.reader.launch import Launch
 from otel_train.views.overview import Overview, Throughput
 
 _TIMES = [
-    *(*schema.STEP_PHASES, *schema.PAUSES),
+    *(*STEP_PHASES, *PAUSES),
     *(rows.STARTUP, rows.IDLE, rows.OUTSIDE, rows.COMPILE_OUTSIDE),
 ]
-_SHOWN = {*schema.STEP_PHASES, *HIDDEN_WAITS.values(), schema.TOKENS, schema.SAMPLES, NONFINITE}
+_SHOWN = {*STEP_PHASES, *HIDDEN_WAITS.values(), schema.TOKENS, schema.SAMPLES, NONFINITE}
 
 
 def last_step(ranks: list[FollowedRank]) -> tuple[int, float] | None:
@@ -60,10 +61,10 @@ class RecentSteps:
             return
         timings = table.whole()
         self.throughput = Overview(replace(launch, table=table)).throughput
-        phases = [name for name in schema.STEP_PHASES if timings.recorded((name,))]
+        phases = [name for name in STEP_PHASES if timings.recorded((name,))]
         self.phases = {name: robust.row_means(timings[name]) for name in phases}
-        waits_known = timings.recorded(schema.WAIT_PHASES) or len(self.ranks.numbers) == 1
-        work = timings.visible(schema.WORK_PHASES) if waits_known else timings.trusted_phases()
+        waits_known = timings.recorded(WAIT_PHASES) or len(self.ranks.numbers) == 1
+        work = timings.visible(WORK_PHASES) if waits_known else timings.trusted_phases()
         self.work = tuple(name for name in work if name in self.phases)
         self.nonfinite = timings.known(NONFINITE) and bool(
             (table.last_nonfinite >= table.last_steps).any()

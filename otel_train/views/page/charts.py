@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.evidence import typical_step_s
 from otel_train.diagnose.table.table import StepTable
@@ -63,7 +63,7 @@ def chart_data(
                     "launch": numbers[launch.id],
                     "first": int(part.first_steps[0]),
                     "last": int(part.last_steps[-1]),
-                    "phases": [_ms(robust.mean(part[phase])) for phase in schema.STEP_PHASES],
+                    "phases": [_ms(robust.mean(part[phase])) for phase in STEP_PHASES],
                     "nonfinite": curves.is_nonfinite(part),
                     "opens": worst.step,
                     **_heat_cells(heat, ranks, ranks_per_row),
@@ -84,7 +84,7 @@ def chart_data(
         for each in openable
     ]
     return {
-        "phases": schema.STEP_PHASES,
+        "phases": STEP_PHASES,
         "spanNames": [name[:LONGEST_NAME] for name in names],
         "stepMs": _ms(typical_step_s(shown[launches[-1].id])),
         "ranks": ranks.tolist(),

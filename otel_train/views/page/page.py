@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from importlib import resources
 from typing import Any
 
-from otel_train.base import schema
+from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
 from otel_train.diagnose.findings import Finding, Statement, Straggler
@@ -137,12 +137,12 @@ def _changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
 def _data(summary: RunReport, comparison: Comparison | None, links: Links) -> dict[str, Any]:
     diagnosis, base = summary.diagnosis, comparison.base if comparison else None
     blamed = {each.phase for each in diagnosis.found if not isinstance(each, Finding)}
-    blamed -= set(schema.WAIT_PHASES)
+    blamed -= set(WAIT_PHASES)
     return {
         "alone": len(summary.table.rows) == summary.world_size == 1,
         "resumed": len(summary.run.launches) > 1,
         "steps": charts.chart_data(summary.run, blamed, links.steps, base.run if base else None),
-        "colours": [[name, row.colour] for name, row in schema.PHASES.items()],
+        "colours": [[name, row.colour] for name, row in PHASES.items()],
         "stragglers": [asdict(each) for each in diagnosis.stragglers[:MOST_OF_A_KIND]],
         "stalls": [{"step": each.step, "ms": each.seconds * 1e3} for each in diagnosis.stalls],
         "meanStep": _mean_step(summary),

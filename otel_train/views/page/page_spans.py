@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_train.base import schema
+from otel_train.base.phases import PAUSES
 from otel_train.diagnose.table.code import MOST_RANKS
 from otel_train.record.records import Iteration
 from otel_train.store.otlp.attributes import as_dict
@@ -75,7 +76,7 @@ def _bars(spans: RankSpans) -> list[tuple[int, Bar]]:
         outer, hidden = record, record.name == schema.CHECKPOINT_WRITE
         while type(outer) is not Iteration and outer.parent is not None:
             outer = outer.parent
-            hidden |= outer.name in schema.PAUSES
+            hidden |= outer.name in PAUSES
         if type(outer) is Iteration and not (hidden or outer.validation or outer.failure):
             start_s = max(0, record.start_ns - outer.start_ns) / 1e9
             length_s = (record.end_ns - record.start_ns) / 1e9

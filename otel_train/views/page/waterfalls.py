@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pybase64 import b64encode_as_string
 
-from otel_train.base import schema
+from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose.table import losses
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Floats, Timings
@@ -56,10 +56,10 @@ def pack(
 ) -> dict[str, Any]:
     """Return every rank's spans, each from the start of its own iteration. Adds to `names`."""
     ranks, timings = opened.launch.table.ranks.numbers, opened.timings
-    seconds, excess = np.zeros((len(ranks), len(schema.STEP_PHASES))), np.full(len(ranks), np.nan)
+    seconds, excess = np.zeros((len(ranks), len(STEP_PHASES))), np.full(len(ranks), np.nan)
     if timings is not None:
         rows = np.searchsorted(ranks, timings.ranks.numbers)
-        seconds[rows] = np.nan_to_num(np.hstack([timings[name] for name in schema.STEP_PHASES]))
+        seconds[rows] = np.nan_to_num(np.hstack([timings[name] for name in STEP_PHASES]))
         excess[rows] = opened.excess
     pooled = timings is not None and timings.steps_per_column > 1
 
@@ -68,7 +68,7 @@ def pack(
         key = opened.launch.id, rank, opened.step
         bars = spans.bars.get(key, [])
         if not bars and row.any():
-            end_to_end = zip(schema.STEP_PHASES, np.cumsum(row) - row, row, strict=True)
+            end_to_end = zip(STEP_PHASES, np.cumsum(row) - row, row, strict=True)
             bars, from_table = [bar for bar in end_to_end if bar[2] > 0], True
         bars = bars or spans.unfinished.get(key, [])
         shortened |= len(bars) > per_rank
@@ -95,7 +95,7 @@ def pack(
         "codes": _packed(np.array(codes), "u1"),
         "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
         "ends": _packed(np.minimum(np.rint(ends / tick_s), TICKS), "<u2"),
-        "phases": [schema.STEP_PHASES[at] for at in occurring],
+        "phases": [STEP_PHASES[at] for at in occurring],
         "seconds": _packed(np.minimum(seconds[:, occurring], np.finfo("f2").max), "<f2"),
     }
 

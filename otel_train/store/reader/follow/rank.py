@@ -118,7 +118,7 @@ class FollowedRank(Collected):
             return False
         self.rows.add(packed)
         if last:
-            self.input.add_sign(*steps.sign_of_life(span))
+            self.input.add_heartbeat(*steps.heartbeat_of(span))
             self.input.end_ns = max(self.input.end_ns, packed.end_ns)
         return True
 
