@@ -17,8 +17,9 @@ import psutil
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
 from otel_train.base import settings
-from otel_train.base.background import Deadline
+from otel_train.base.background import Deadline, JobThread
 from otel_train.base.identity import Identity
+from otel_train.export.files import FileSink
 from otel_train.export.metrics.aggregator import Aggregator
 from otel_train.export.metrics.rows import Row
 from otel_train.export.metrics.summary import RankSummary
@@ -109,8 +110,9 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     resource.identify(identity)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
-        aggregator = Aggregator(Totals(loaded, resource), rows.append)
-        aggregator.files.folder, exchange = Path(folder), Exchange(aggregator)
+        files = FileSink(JobThread("disk"), None)
+        files.folder = Path(folder)
+        exchange = Exchange(Aggregator(Totals(loaded, resource), files, rows.append))
         exchange.join(lambda: (identity, address.connect()), address.reconnect)
         for window in range(WINDOWS):
             start = time.process_time()
@@ -121,7 +123,7 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
                 time.sleep(0.05)
             times.append((time.process_time() - start) * 1000)
         exchange.close(Deadline(10))
-        aggregator.files.close(Deadline(10))
+        files.close(Deadline(10))
     if any(row.values["profiler/ranks_reporting"] != world_size for row in rows):
         raise SystemExit("a rank is missing from a row")
     if any(row.values.get("profiler/slowest_rank") != 1 for row in rows):

@@ -1,10 +1,11 @@
-"""The figures that the docs promise: stalls, journal size, the cost when off, exits and kills."""
+"""Measures stalls, the journal's size, our threads, the cost when off, exits and kills."""
 
 import multiprocessing
 import os
 import random
 import socket
 import tempfile
+import threading
 import time
 import timeit
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import numpy
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
 from benchmarks.sink import sink
+from otel_train.base.background import is_ours
 
 
 def step(wait: Callable[[], object]) -> None:
@@ -69,6 +71,20 @@ def journal_bytes() -> float:
                 step(lambda: time.sleep(random.uniform(0.02, 0.03)))
         ot.shutdown()
         return sum(path.stat().st_size for path in Path(folder).rglob("*.journal")) / 200
+
+
+def most_threads(url: str) -> list[str]:
+    """The names of our threads in a rank 0 that sends spans and metrics, at their most."""
+    most: list[str] = []
+    with tempfile.TemporaryDirectory() as folder:
+        ot.init(endpoint=url, dir=folder)
+        with ot.training_loop():
+            for _ in range(300):
+                step(lambda: time.sleep(0.002))
+                names = [thread.name for thread in threading.enumerate() if is_ours(thread)]
+                most = max(most, names, key=len)
+        ot.shutdown()
+    return sorted(name.removeprefix("otel_train-") for name in most)
 
 
 def switched_off() -> tuple[float, float]:
@@ -125,6 +141,7 @@ def lost_to_a_kill_s(after_s: float) -> float:
 def main() -> None:
     with sink() as receiver:
         traced = in_new_process(waits_for_the_gil, receiver.url)
+        threads = in_new_process(most_threads, receiver.url)
     plain = in_new_process(waits_for_the_gil, None)
     print("Stalls of the training thread at 100 steps a second, in ms, traced (and untraced)")
     for what, ours, base in zip(
@@ -137,6 +154,7 @@ def main() -> None:
     print(f"  {verdict(traced[1] < 1, 'p99 under 1 ms')}")
     size = in_new_process(journal_bytes)
     print(f"The journal: {size:.0f} bytes a step {verdict(size < 150, '150')}")
+    print(f"Our threads: {len(threads)} ({', '.join(threads)}) {verdict(len(threads) <= 6, '6')}")
     ours, least = in_new_process(switched_off)
     met = verdict(ours < 0.3, "0.3 µs")
     print(f"Switched off: {ours:.2f} µs a phase, {ours / least:.2f} of nullcontext's {met}")

@@ -119,8 +119,8 @@ def long_run(sample_stacks: bool) -> dict[str, float]:
             optimizer.step()
             time.sleep(max(0.0, start + (step + 1) * STEP_S - time.monotonic()))
             if time.monotonic() - start >= GROWN_S + MEASURED_S * len(marks):
-                used = {name: cpu_s(name) for name in ("sampler", "host")}
-                used["rest"] = cpu_s("worker", "journal", "exchange")
+                used = {"sensors": cpu_s("sensors")}
+                used["rest"] = cpu_s("worker", "disk", "exchange")
                 used["journal"] = sum(file.stat().st_size for file in folder.rglob("*.journal"))
                 marks.append(used | {"workers": sum(workers.values()), "at": time.time_ns()})
                 if len(marks) == 2:
@@ -159,7 +159,7 @@ def main() -> None:
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         on, off = pool.map(long_run, (True, False))
-    parts = {name: on[name] for name in ("sampler", "host", "workers")}
+    parts = {name: on[name] for name in ("sensors", "workers")}
     parts["their processing"] = max(0.0, on["rest"] - off["rest"])
     share = sum(parts.values())
     print(f"A rank with {WORKERS} workers and {1 / STEP_S:.0f} steps a second, after {GROWN_S} s")

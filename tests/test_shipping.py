@@ -261,7 +261,7 @@ def test_a_bad_disk_costs_one_warning_and_shipping_goes_on(fault, receiver, warn
     if fault == "stalled":
         # Let the writer end, or its warning of a broken pipe would reach the next test.
         with segment.open("rb"):
-            writer._thread.join(30)
+            eventually(lambda: not writer.thread.alive)
 
 
 def test_with_no_collector_one_line_says_how_to_push(warned, capsys):

@@ -6,14 +6,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import attrgetter
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from otel_train.base.guard import contained
+from otel_train.base.guard import contain
 
 T = TypeVar("T")
 
-
 _SLICE_S = 0.0003
+_RECHECK_S = 0.1
+"""How often a thread that waits for a job checks whether there is still a point in waiting."""
 
 
 class _Turn(threading.local):
@@ -24,8 +27,10 @@ _turn = _Turn()
 
 
 def yield_gil() -> None:
-    """Call this often in long work. In a thread of ours that has had the GIL for a while, it hands
-    that to the training thread, which would else wait for 5 ms."""
+    """Hand the GIL to the training thread, if a thread of ours has held it for a while.
+
+    Call this often in long work. Without it, the training thread waits for up to 5 ms.
+    """
     if time.monotonic() > _turn.ends_s:
         # After `sleep(0)` we would have it back too soon.
         time.sleep(0.0001)
@@ -63,7 +68,7 @@ class Deadline:
         return max(0.0, self._end - time.monotonic())
 
     def wait_for(self, condition: Callable[[], object]) -> bool:
-        """Poll until `condition` holds; False if time ran out first."""
+        """Poll for something that sends no notice, such as the GPU. False if time ran out."""
         pause_s = 0.0002
         while not condition():
             if not self.left_s:
@@ -72,60 +77,132 @@ class Deadline:
         return True
 
 
-class Background:
-    """A daemon thread that calls `work` every `period_s`, and whenever it is woken.
+class JobThread:
+    """A daemon thread that runs `Background` jobs, one at a time and the longest due first.
 
-    Make all of them at start-up: Python 3.12 refuses to start a thread during exit.
+    A job that blocks holds up the others, so only jobs that wait for the same thing share one.
+    The thread starts with its first job, and ends when all its jobs are stopped.
     """
 
-    def __init__(self, name: str, work: Callable[[], None], period_s: float | None = None) -> None:
-        self._work = work
-        self.period_s = period_s
-        """`work` may change it. Each needless wake-up takes the GIL from the training thread."""
-        self._woken = threading.Event()
-        self._stopping = False
-        self._begun = self._finished = 0
-        self._awaited = False
-        self._thread = start_thread(name, self._run)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.jobs: list[Background] = []
+        self._thread: threading.Thread | None = None
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+
+    @property
+    def alive(self) -> bool:
+        """Whether the thread runs. In a forked child it does not."""
+        return self._thread is not None and self._thread.is_alive()
+
+    def add(self, job: "Background") -> None:
+        self.jobs = [*self.jobs, job]
+        self._thread = self._thread or start_thread(self.name, self._run)
+        self.wake()
+
+    def remove(self, job: "Background", timeout_s: float) -> None:
+        self.jobs = [each for each in self.jobs if each is not job]
+        self.wake()
+        if self._thread is not None and not self.jobs:
+            self._thread.join(timeout_s)
 
     def wake(self) -> None:
-        self._woken.set()
-
-    def run(self, deadline: Deadline, unless: Callable[[], bool] = lambda: False) -> bool:
-        """Wait for one whole call of `work` that begins after now."""
-        begun, self._awaited = self._begun, True
-        self.wake()
-
-        def done() -> bool:
-            return self._finished > begun or not self._thread.is_alive()
-
-        return deadline.wait_for(lambda: done() or unless()) and done()
-
-    def stop(self, timeout_s: float = 0.05) -> None:
-        """End the thread. One that is stuck is left behind, and does not hold up the exit."""
-        self._stopping = True
-        self.wake()
-        self._thread.join(timeout_s)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def _run(self) -> None:
-        while True:
-            self._woken.wait(self.period_s)
-            self._woken.clear()
-            if self._stopping:
-                return
-            self._begun += 1
-            # Whoever waits for the work has no use for the GIL.
-            _turn.ends_s = math.inf if self._awaited else time.monotonic() + _SLICE_S
-            self._awaited = False
-            with contained(threading.current_thread().name):
-                self._work()
-            self._finished = self._begun
+        while jobs := self.jobs:
+            job = min(jobs, key=attrgetter("due_s"))
+            if (wait_s := job.due_s - time.monotonic()) <= 0:
+                job.call()
+            else:
+                _receive(self._wakeups, wait_s)
+
+
+class Background:
+    """A job that calls `work` every `period_s`, and whenever it is woken.
+
+    Make all jobs before the exit, during which Python 3.12 refuses to start a thread.
+    """
+
+    def __init__(
+        self, thread: JobThread | str, work: Callable[[], None], period_s: float | None = None
+    ) -> None:
+        """`thread` is a shared thread, or the name for a thread of the job's own."""
+        self.thread = JobThread(thread) if isinstance(thread, str) else thread
+        self.period_s = period_s
+        """`work` may change it. Each needless wake-up takes the GIL from the training thread."""
+        self._work = work
+        self._stopped = False
+        self._woken_s, self._next_s = math.inf, self._period_end_s()
+        self._waiters: set[SimpleQueue[None]] = set()
+        self.thread.add(self)
+
+    @property
+    def due_s(self) -> float:
+        """When the job should run next, on the clock of `time.monotonic`."""
+        return min(self._woken_s, self._next_s)
+
+    @property
+    def others_are_due(self) -> bool:
+        """Whether another job waits for the thread. Long work should then return."""
+        return any(job is not self and job.due_s <= time.monotonic() for job in self.thread.jobs)
+
+    def wake(self) -> None:
+        self._woken_s = min(self._woken_s, time.monotonic())
+        self.thread.wake()
+
+    def run(self, deadline: Deadline, unless: Callable[[], bool] | None = None) -> bool:
+        """Wait for one whole call of `work` that begins after now. Give up if `unless` holds."""
+        # With a `Condition`, Ctrl-C or a fork in the waiting thread could leave its lock held.
+        finished: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiters.add(finished)
+            self.wake()
+            while self.thread.alive and not self._stopped:
+                if not deadline.left_s or (unless is not None and unless()):
+                    return False
+                if _receive(finished, min(deadline.left_s, _RECHECK_S)):
+                    break
+            return True
+        finally:
+            self._waiters.discard(finished)
+
+    def stop(self, timeout_s: float = 0.05) -> None:
+        """End the job. A thread that is stuck is left behind, and does not hold up the exit."""
+        self._stopped = True
+        self.thread.remove(self, timeout_s)
+
+    def call(self) -> None:
+        """Do the work once. Only the job's thread calls this."""
+        self._woken_s = self._next_s = math.inf
+        waiters = self._waiters.copy()
+        # Whoever waits for the work has no use for the GIL.
+        _turn.ends_s = math.inf if waiters else time.monotonic() + _SLICE_S
+        try:
+            self._work()
+        except Exception as error:
+            contain(threading.current_thread().name, error)
+        self._next_s = self._period_end_s()
+        for waiter in waiters:
+            waiter.put(None)
+
+    def _period_end_s(self) -> float:
+        return math.inf if self.period_s is None else time.monotonic() + self.period_s
+
+
+def _receive(queue: SimpleQueue[None], timeout_s: float) -> bool:
+    try:
+        queue.get(timeout=None if timeout_s == math.inf else timeout_s)
+    except Empty:
+        return False
+    return True
 
 
 class Backlog(Generic[T]):
     """A queue that never blocks: past `limit` it drops its oldest items, and counts them."""
 
-    def __init__(self, limit: int, size: Callable[[T], int]) -> None:
+    def __init__(self, limit: int, size: Callable[[T], int] = lambda item: 1) -> None:
         self.dropped = 0
         self._limit = limit
         self._size = size
@@ -154,20 +231,3 @@ class Backlog(Generic[T]):
 
     def __bool__(self) -> bool:
         return bool(self._items)
-
-
-class Errands(Background):
-    """Runs calls that may block, such as writes to a slow disk, one after another."""
-
-    def __init__(self, name: str, limit: int = 1000) -> None:
-        self._calls: Backlog[Callable[[], None]] = Backlog(limit, lambda call: 1)
-        super().__init__(name, self._call_all)
-
-    def put(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
-        self.wake()
-
-    def _call_all(self) -> None:
-        for call in self._calls.drain():
-            with contained("a background write"):
-                call()

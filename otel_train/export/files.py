@@ -7,26 +7,42 @@ from typing import Any
 
 import fsspec
 
-from otel_train.base.background import Deadline, Errands
+from otel_train.base.background import Background, Backlog, Deadline, JobThread
 from otel_train.base.guard import warn_of_disk, warn_once
+
+_MOST_ROWS, _MOST_FILES = 10_000, 1000
 
 
 class FileSink:
-    """Each folder has its own thread, so that a slow bucket never holds up metrics.jsonl."""
+    """Writes to the run's folder in the disk's thread. A `summary_dir` gets a thread of its own,
+    so that a slow bucket holds up neither metrics.jsonl nor the journal."""
 
-    def __init__(self, summary_dir: str | None) -> None:
-        self.summary_dir = summary_dir
+    def __init__(self, disk: JobThread, summary_dir: str | None) -> None:
         self.all_ranks = True
         """Whether the timers of all ranks are written too, and not only rank 0's."""
         self.folder = Path()
-        self._lines: list[dict[str, Any]] = []
-        self._local = Errands("metrics-file", limit=1)
-        self._summaries = Errands("summaries")
+        self._rows: Backlog[dict[str, Any]] = Backlog(_MOST_ROWS)
+        self._files: Backlog[tuple[str, Any]] = Backlog(_MOST_FILES)
+        self._row_writer = Background(disk, self._append_rows)
+        self._file_writer = Background(disk, self._write_files)
+        self._summary_dir: str | None = None
+        self.summary_dir = summary_dir
+
+    @property
+    def summary_dir(self) -> str | None:
+        """Where the summaries go, if not to the run's folder. A trainer may set it late."""
+        return self._summary_dir
+
+    @summary_dir.setter
+    def summary_dir(self, folder: str | None) -> None:
+        if folder and self._file_writer.thread is self._row_writer.thread:
+            self._file_writer.stop()
+            self._file_writer = Background("summaries", self._write_files)
+        self._summary_dir = folder
 
     def add_row(self, values: dict[str, Any]) -> None:
-        if len(self._lines) < 10_000:
-            self._lines.append(values)
-        self._local.put(self._append)
+        self._rows.put(values)
+        self._row_writer.wake()
 
     def add_validation(self, iteration: int, values: dict[str, Any]) -> None:
         self._write(f"wandb_loss_val_log/Val_Iter{iteration:09d}.json", values)
@@ -47,27 +63,31 @@ class FileSink:
                 self._write(f"telemetry_callback_{name}.json", content)
 
     def flush(self, deadline: Deadline) -> bool:
-        return all([self._local.run(deadline), self._summaries.run(deadline)])
+        return all([self._row_writer.run(deadline), self._file_writer.run(deadline)])
 
     def close(self, deadline: Deadline) -> None:
-        self._local.run(deadline)
-        if not self._summaries.run(deadline):
+        self._row_writer.run(deadline)
+        if not self._file_writer.run(deadline):
             self._warn("it does not answer")
-        self._local.stop()
-        self._summaries.stop()
+        self._row_writer.stop()
+        self._file_writer.stop()
 
-    def _append(self) -> None:
-        rows = self._lines[:]
-        del self._lines[: len(rows)]
+    def _append_rows(self) -> None:
+        if not (lines := [json.dumps(row) + "\n" for row in self._rows.drain()]):
+            return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / "metrics.jsonl").open("a") as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows)
+                file.writelines(lines)
         except OSError as error:
             warn_of_disk(self.folder, error.strerror)
 
     def _write(self, name: str, content: Any) -> None:
-        def write() -> None:
+        self._files.put((name, content))
+        self._file_writer.wake()
+
+    def _write_files(self) -> None:
+        for name, content in self._files.drain():
             try:
                 # Not fsspec.open, which takes `*` and `::` in a folder's name for patterns.
                 system, folder = self._file_system()
@@ -75,8 +95,6 @@ class FileSink:
                 system.pipe_file(f"{folder}/{name}", json.dumps(content, indent=2).encode())
             except Exception as error:
                 self._warn(type(error).__name__)
-
-        self._summaries.put(write)
 
     def _file_system(self) -> tuple[Any, str]:
         if self.summary_dir and "://" in self.summary_dir:

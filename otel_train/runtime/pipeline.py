@@ -4,13 +4,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from otel_train.base.background import Deadline
+from otel_train.base.background import Deadline, JobThread
 from otel_train.base.settings import Settings
+from otel_train.export.files import FileSink
 from otel_train.export.metrics.aggregator import Aggregator
 from otel_train.export.metrics.meter import Meter
 from otel_train.export.metrics.rows import Row
 from otel_train.export.metrics.totals import Totals
 from otel_train.export.otlp import endpoint
+from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.metrics import OtlpSink
 from otel_train.export.resource import Resource
 from otel_train.export.wandb.sink import WandbSink
@@ -24,20 +26,29 @@ MAX_EVENTS = MAX_EVENT_KEYS = 128
 
 class MetricsPipeline:
     def __init__(
-        self, settings: Settings, resource: Resource, health: Callable[[], Mapping[str, float]]
+        self,
+        settings: Settings,
+        resource: Resource,
+        destinations: Destinations,
+        health: Callable[[], Mapping[str, float]],
     ) -> None:
         self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
         """The rows for the next `training_loop` span, each with its time."""
         self.totals = Totals(settings, resource)
-        self.sensors = GpuSensors(self.totals.add_reading)
-        self.host_sensors = HostSensors(self.totals.add_host_reading)
-        self.aggregator = Aggregator(self.totals, self._publish)
-        self.files = self.aggregator.files
+        self.sensor_thread = JobThread("sensors")
+        self.sensors = GpuSensors(self.sensor_thread, self.totals.add_reading)
+        self.host_sensors = HostSensors(self.sensor_thread, self.totals.add_host_reading)
+        self.files = FileSink(destinations.disk_thread, settings.summary_dir)
+        self.aggregator = Aggregator(self.totals, self.files, self._publish)
         self.exchange = Exchange(self.aggregator)
         self.meter = Meter(self.totals, self.exchange.put)
         self.wandb: WandbSink | None = None
         target = endpoint.resolve(settings.endpoint, "metrics")
-        self._otlp = OtlpSink(target, self.totals, health) if target else None
+        self._otlp = (
+            OtlpSink(destinations.thread_for(target), target, self.totals, health)
+            if target
+            else None
+        )
         self._sent_early = False
 
     def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:

@@ -54,14 +54,16 @@ class Session:
         self._loops, ordinal = itertools.count(), next(_ordinals)
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
         self.destinations = Destinations(settings)
-        self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
+        self.metrics = metrics = MetricsPipeline(settings, resource, self.destinations, self.health)
         self.membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
         self.worker = Worker(
             self.queue, metrics.meter, self.destinations, resource, self._life, self._on_tick
         )
         self.watchdog = Watchdog(self)
         self.flusher = Flusher(self)
-        self.sampler = Sampler(self._sample, time.monotonic()) if settings.sample_stacks else None
+        self.sampler: Sampler | None = None
+        if settings.sample_stacks:
+            self.sampler = Sampler(self._sample, time.monotonic(), thread=metrics.sensor_thread)
         self._stepping = False
 
     @property

@@ -1,4 +1,4 @@
-"""Reads the memory and the CPU of a rank and its workers, from a thread of its own."""
+"""Reads the memory and the CPU of a rank and its workers, in the background."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from otel_train.base import schema
-from otel_train.base.background import Background, is_ours, yield_gil
+from otel_train.base.background import Background, JobThread, is_ours, yield_gil
 from otel_train.sensors import processes
 from otel_train.sensors.cgroups import Limits
 
@@ -28,17 +28,20 @@ class HostReading:
 
 
 class HostSensors(Background):
-    def __init__(self, on_reading: Callable[[HostReading], None]) -> None:
+    """Reads often in a young run and seldom in an old one, once `watch` has been called."""
+
+    def __init__(self, thread: JobThread, on_reading: Callable[[HostReading], None]) -> None:
         self._on_reading = on_reading
         self._training_thread: int | None = None
         self._born_s = self._cpu_s = 0.0
         self._limits: Limits | None = None
+        self._process = psutil.Process()
         self._read_ns = 0
         self._threads: dict[tuple[int, int], tuple[int, int]] = {}
-        super().__init__("host", self._sample)
+        super().__init__(thread, self._sample)
 
     def watch(self, native_thread_id: int | None) -> None:
-        """Start, once. That thread is the one that trains."""
+        """Start reading, for the training thread with this id. Later calls do nothing."""
         if self._training_thread is None:
             self._training_thread, self._born_s = native_thread_id, time.monotonic()
             self.wake()
@@ -47,7 +50,7 @@ class HostSensors(Background):
         age_s = time.monotonic() - self._born_s
         self.period_s = min(max(age_s / READINGS_PER_AGE, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
         self._limits = limits = self._limits or Limits()
-        workers, own = _workers(), psutil.Process()
+        workers, own = _workers(), self._process
         since_ns, self._read_ns = self._read_ns, time.perf_counter_ns()
         values = self._cpu(own.pid, list(workers), self._read_ns - since_ns) | {
             schema.HOST_MEMORY: own.memory_info().rss,
@@ -70,7 +73,7 @@ class HostSensors(Background):
             ran[key] = max(0, ran_ns - ran_before_ns) / elapsed_ns
             waited[key] = max(0, waited_ns - waited_before_ns) / elapsed_ns
         workers_waited = sum(share for (pid, _), share in waited.items() if pid != own)
-        # Ours run for moments, but on a crowded host they wait for long.
+        # Our threads run only for moments, but on a crowded host they wait for long.
         ours = {(own, t.native_id) for t in threading.enumerate() if is_ours(t)}
         busy = sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran.keys() - ours)
         return {

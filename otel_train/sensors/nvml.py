@@ -1,4 +1,4 @@
-"""Reads the GPU's sensors through NVML, from a thread of its own."""
+"""Reads the GPU's sensors through NVML, in the background."""
 
 import contextlib
 import time
@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from otel_train.base.background import Background
+from otel_train.base.background import Background, JobThread
 from otel_train.base.guard import logger
 
 PERIOD_S = 2.0
@@ -72,12 +72,14 @@ def read(handle: Any) -> GpuReading:
 
 
 class GpuSensors(Background):
-    def __init__(self, on_reading: Callable[[GpuReading], None]) -> None:
+    """Reads one GPU, once `watch` has named it."""
+
+    def __init__(self, thread: JobThread, on_reading: Callable[[GpuReading], None]) -> None:
         self._on_reading = on_reading
         self._uuid: str | None = None
         self._handle: Any = None
         self._readings = 0
-        super().__init__("gpu", self._sample)
+        super().__init__(thread, self._sample)
 
     def watch(self, uuid: str) -> None:
         self._uuid = uuid

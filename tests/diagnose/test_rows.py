@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import otel_train as ot
 from otel_train.diagnose.table import rows
 from otel_train.store.journal import frames, reader
-from otel_train.store.otlp import steps
 from otel_train.store.reader import spool, stored
 from otel_train.store.reader.run import run_of
 from otel_train.views.document import document
@@ -131,7 +130,7 @@ def test_the_table_has_every_step_whatever_the_traces_leave_out(settings):
 
 @pytest.mark.parametrize("lost", [None, *range(7)])
 def test_a_lost_frame_costs_at_most_the_steps_that_no_other_has(monkeypatch, lost):
-    monkeypatch.setattr(steps, "BATCH_ROWS", 30)
+    monkeypatch.setattr("otel_train.export.otlp.journal_rows.BATCH_ROWS", 30)
     monkeypatch.setattr("otel_train.runtime.worker.PERIOD_S", 3600)
     ot.init(endpoint="none")
     for _ in range(7):

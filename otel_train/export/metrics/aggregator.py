@@ -18,8 +18,8 @@ from otel_train.views.live import LiveDiagnosis
 
 
 class Aggregator:
-    def __init__(self, totals: Totals, publish: Callable[[Row], None]) -> None:
-        self.files = FileSink(totals.settings.summary_dir)
+    def __init__(self, totals: Totals, files: FileSink, publish: Callable[[Row], None]) -> None:
+        self.files = files
         self.trainer_logs: dict[str, Any] = {}
         """What a framework's trainer has last logged itself."""
         self._totals, self._publish = totals, publish

@@ -13,8 +13,8 @@ from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.rows import Row, RowPacker
 from otel_train.sensors import processes, software
-from otel_train.store.otlp import attributes
-from otel_train.store.otlp.steps import Heartbeat, encode
+from otel_train.store.otlp import attributes, steps
+from otel_train.store.otlp.steps import Heartbeat
 
 BATCH_ROWS = 250
 SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
@@ -62,7 +62,7 @@ class JournalRows:
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
         yield_gil()
-        request = encode(accounting.pack(self._batch) if batch else rows, resource)
+        request = steps.encode(accounting.pack(self._batch) if batch else rows, resource)
         # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
         sign: dict[str, Any] = {}
         if batch or changed or life.state != RUNNING or life.now_ns - rows.end_ns > _PROMPT_NS:

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
 
 from otel_train.base import schema
-from otel_train.base.background import Background, Deadline
+from otel_train.base.background import Background, Deadline, JobThread
 from otel_train.base.guard import warn_once
 from otel_train.export.metrics.totals import BUCKETS_S, Totals
 from otel_train.export.otlp import endpoint, transport
@@ -57,7 +57,11 @@ _SUMS = {
 
 class OtlpSink(Background):
     def __init__(
-        self, target: endpoint.Endpoint, totals: Totals, health: Callable[[], Mapping[str, float]]
+        self,
+        thread: JobThread,
+        target: endpoint.Endpoint,
+        totals: Totals,
+        health: Callable[[], Mapping[str, float]],
     ) -> None:
         self._totals, self._health = totals, health
         self._target, self._transport = target, transport.connect(target)
@@ -68,7 +72,7 @@ class OtlpSink(Background):
         """The last outcome, if it calls for a retry."""
         self._failing_since: float | None = None
         self._forbidden_until = 0.0
-        super().__init__("otlp-metrics", self._send, self._interval_s)
+        super().__init__(thread, self._send, self._interval_s)
 
     def close(self, deadline: Deadline) -> None:
         for attempt in range(1 + _RETRIES_AT_CLOSE):

@@ -15,6 +15,8 @@ from otel_train.store.journal.writer import BUFFER_BYTES, Writer
 
 
 class Shipper:
+    """Retries with back-off. The sender of the metrics may share the thread of its `job`."""
+
     def __init__(self, endpoint: Endpoint, writer: Writer) -> None:
         self.endpoint = endpoint
         self.receipts: Receipts | None = None
@@ -33,7 +35,7 @@ class Shipper:
         self._backoff = Backoff()
         self._retry_at = self._forbidden_until = 0.0
         self._closed = False
-        self._thread = Background("shipper", self._ship)
+        self.job = Background("collector", self._ship)
 
     @property
     def backlog(self) -> int:
@@ -49,14 +51,14 @@ class Shipper:
         if frame.count:
             self._recent.put(frame)
             self._end = frame.end
-            self._thread.wake()
+            self.job.wake()
 
     def flush(self, deadline: Deadline) -> bool:
         """Wait for the backlog to drain, but not for a collector that cannot be reached."""
         end = self._end
         while self._done < end and deadline.left_s:
             self._retry_at = self._forbidden_until
-            if not self._thread.run(deadline) or self._done >= end:
+            if not self.job.run(deadline) or self._done >= end:
                 break
             unreachable = (failure := self._failure) is not None and failure.unreachable
             if unreachable or self._forbidden_until - time.monotonic() > deadline.left_s:
@@ -67,14 +69,14 @@ class Shipper:
     def close(self) -> None:
         self._closed = True
         self._transport.close()
-        self._thread.stop()
+        self.job.stop()
 
     def _ship(self) -> None:
         try:
             self._send_all()
         finally:
             wait_s = max(0.05, self._retry_at - time.monotonic())
-            self._thread.period_s = wait_s if self._delivery else None
+            self.job.period_s = wait_s if self._delivery else None
 
     def _send_all(self) -> None:
         while not self._closed and time.monotonic() >= self._retry_at:
@@ -86,6 +88,10 @@ class Shipper:
             failure = self._delivery.attempt(self._transport)
             if failure is None:
                 self._finish(self._delivery)
+                if self.job.others_are_due:
+                    # A long backlog must not keep the metrics from their turn.
+                    self.job.wake()
+                    return
             else:
                 now, delay_s = time.monotonic(), self._backoff.next_s(failure)
                 self._failure, self.failing_since = failure, self.failing_since or now

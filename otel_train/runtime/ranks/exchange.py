@@ -30,7 +30,7 @@ class Exchange:
 
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
-        self._summaries: Backlog[RankSummary] = Backlog(10_000, lambda summary: 1)
+        self._summaries: Backlog[RankSummary] = Backlog(10_000)
         self._joining: Callable[[], None] | None = None
         self._joining_for: Deadline | None = None
         """While our thread first connects: how long that is worth waiting for."""
