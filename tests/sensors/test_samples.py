@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -61,15 +60,14 @@ def test_samples_hold_no_values():
 
 
 def test_the_setting_turns_samples_off():
-    threads = set()
+    samplers = set()
 
     def train():
         for _ in Net().steps(DataLoader(torch.ones(12, 4), num_workers=1)):
-            threads.update(thread.name for thread in threading.enumerate())
+            samplers.add(current.session.sampler)
 
     assert traced(train, "runs", sample_stacks=False)[1]["code"] == {}
-    assert "otel_train-host" in threads
-    assert "otel_train-sampler" not in threads
+    assert samplers == {None}
 
 
 class Slow(Dataset):
