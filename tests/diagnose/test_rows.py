@@ -147,6 +147,22 @@ def test_a_lost_frame_costs_at_most_the_steps_that_no_other_has(monkeypatch, los
     assert report_of("copy")["iterations"] == (60 if lost in (2, 5, 6) else 70)
 
 
+def test_heartbeats_that_repeat_the_same_rows_have_ids_of_their_own(monkeypatch):
+    monkeypatch.setattr("otel_train.export.otlp.journal_rows.HEARTBEAT_S", 0)
+    ot.init(endpoint="none")
+    with ot.training_loop():
+        list(ot.iterations(range(3)))
+        for _ in range(4):
+            assert ot.flush(60)
+    ot.shutdown()
+
+    [folder] = reader.journals(Path("otel_runs"))
+    groups = [g for f in reader.journal_frames(folder, []) for g in f.request().resource_spans]
+    spans = [span for group in groups for scope in group.scope_spans for span in scope.spans]
+    assert [span.name for span in spans].count("otel_train.steps") >= 5
+    assert len({span.span_id for span in spans}) == len(spans)
+
+
 def test_rows_that_were_changed_on_the_way_are_left_out_with_a_note():
     ot.init(endpoint="none")
     with ot.training_loop():

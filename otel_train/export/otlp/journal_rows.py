@@ -1,5 +1,6 @@
 """Decides which rows of the table of steps, and which heartbeat, go into the next frame."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,7 @@ class JournalRows:
     def __init__(self, accounting: Accounting, start_ns: int) -> None:
         self.new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
         self._accounting = accounting
+        self._ordinals = itertools.count()
         self._software: dict[str, str] = {}
         self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
@@ -62,7 +64,9 @@ class JournalRows:
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
         yield_gil()
-        request = steps.encode(accounting.pack(self._batch) if batch else rows, resource)
+        request = steps.encode(
+            accounting.pack(self._batch) if batch else rows, resource, next(self._ordinals)
+        )
         # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
         sign: dict[str, Any] = {}
         if batch or changed or life.state != RUNNING or life.now_ns - rows.end_ns > _PROMPT_NS:

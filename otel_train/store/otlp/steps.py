@@ -23,14 +23,19 @@ class Heartbeat(NamedTuple):
     """Whether it must write even when it has nothing new."""
 
 
-def encode(rows: PackedRows, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:
+def encode(
+    rows: PackedRows, resource: Mapping[str, Any], ordinal: int = 0
+) -> ExportTraceServiceRequest:
+    """Return a request with one span. `ordinal` counts the rank's earlier spans of this kind,
+    which gives a heartbeat or a batch an id of its own even if it repeats the same rows."""
     request = ExportTraceServiceRequest()
     group = request.resource_spans.add()
     service = f"{resource[schema.SERVICE_NAME]}{schema.STEPS_SERVICE}"
     attributes.fill(group.resource.attributes, {**resource, schema.SERVICE_NAME: service})
     scope = group.scope_spans.add()
     scope.scope.name = schema.STEPS_SCOPE
-    words = f"{resource[schema.LAUNCH_ID]}/{resource[schema.RANK]}/{rows.first_row}/{rows.end_ns}"
+    writer = f"{resource[schema.LAUNCH_ID]}/{resource[schema.RANK]}"
+    words = f"{writer}/{ordinal}/{rows.first_row}/{rows.end_ns}"
     trace_id = hashlib.blake2b(words.encode(), digest_size=16).digest()
     span = scope.spans.add(name=schema.STEPS_SCOPE, trace_id=trace_id, span_id=trace_id[:8])
     span.start_time_unix_nano, span.end_time_unix_nano = rows.start_ns, rows.end_ns
