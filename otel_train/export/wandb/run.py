@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from otel_train.export.wandb.keys import UserKeys
 from otel_train.base.background import Deadline, start_thread
 from otel_train.base.guard import contained
+from otel_train.export.wandb.keys import UserKeys
 
 CONFIG_KEY = "otel_train"
 MAX_UNCONFIRMED = 32

@@ -1,0 +1,1 @@
+"""Writes rank 0's metrics to wandb."""
