@@ -112,7 +112,8 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     with tempfile.TemporaryDirectory() as folder:
         files = FileSink(JobThread("disk"), None)
         files.folder = Path(folder)
-        exchange = Exchange(Aggregator(Totals(loaded, resource), files, rows.append))
+        totals = Totals(resource.attributes)
+        exchange = Exchange(Aggregator(loaded, resource, totals, files, rows.append))
         exchange.join(lambda: (identity, address.connect()), address.reconnect)
         for window in range(WINDOWS):
             start = time.process_time()

@@ -123,14 +123,12 @@ def test_two_replicas(ranks_per_replica):
     assert [first[f"profiler/{key}_time"] for key in times] == pytest.approx(
         [sum(span["duration_s"] for span in each) / (2 * ranks) for each in spans.values()]
     )
-    slowest_s = max(
-        sum(
-            span["duration_s"] for span in spans["iteration"] if span["resource"]["train.rank"] == r
-        )
-        for r in range(ranks)
-    )
-    assert first["profiler/tokens_per_second"] == pytest.approx(210 / slowest_s)
-    assert first["profiler/samples_per_second"] == pytest.approx(6 / slowest_s)
+    # Each rank's wall time, from the start of its first step to the end of its second.
+    starts_ns = [span["start_ns"] for span in captured.named("iteration", mode="train", step=0)]
+    ends_ns = [span["end_ns"] for span in captured.named("iteration", mode="train", step=1)]
+    wall_s = (sum(ends_ns) - sum(starts_ns)) / ranks / 1e9
+    assert first["profiler/tokens_per_second"] == pytest.approx(210 / wall_s)
+    assert first["profiler/samples_per_second"] == pytest.approx(6 / wall_s)
 
 
 def test_four_replicas_and_their_files():

@@ -11,6 +11,7 @@ import pytest
 
 import otel_train as ot
 from tests import jobs
+from tests.diagnose.scenarios import report_of
 
 STORED = Path(__file__).parent / "samples" / "metric_rows.json"
 UNSTEADY = ("host/", "profiler/goodput", "profiler/slowest_rank")
@@ -102,9 +103,9 @@ RUNS = {
 }
 
 
-def train(rank, name):
+def train(rank, name, log_every=4):
     clock = Clock()
-    ot.init(log_every=4, run_id="run", flops_per_token=1e9, peak_tflops=100, sample_stacks=False)
+    ot.init(log_every=log_every, run_id="run", flops_per_token=1e9, peak_tflops=100)
     ot.set_layout(replica=rank // 2)
     with ot.training_loop():
         RUNS[name][0](clock, rank)
@@ -135,3 +136,13 @@ def test_rows_and_timers_are_the_stored_ones(name):
     for timer, statistics in stored["timers"].items():
         assert found["timers"][timer].pop("median") == pytest.approx(statistics.pop("median"), 0.01)
         assert found["timers"][timer] == pytest.approx(statistics, rel=1e-9)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_window_of_the_whole_run_has_the_reports_throughput(name):
+    jobs.run(train, RUNS[name][1], name, 100)
+
+    [row] = [row for row in jobs.recorded().rows if "profiler/mfu" in row]
+    reported = report_of("otel_runs")["throughput"]
+
+    assert {key: row.get(f"profiler/{key}") for key in reported} == pytest.approx(reported)

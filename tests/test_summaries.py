@@ -34,7 +34,7 @@ entries = st.fixed_dictionaries(
 )
 
 
-def RunReport(rank, logs, add):
+def summary_of(rank, logs, add):
     shared, keys = Stats(), b""
     for batch in logged.Reader().batches(logs):
         add(shared, batch)
@@ -48,8 +48,8 @@ def RunReport(rank, logs, add):
 @given(st.lists(st.tuples(st.integers(0, 3), entries), max_size=12))
 def test_merging_any_split_equals_summarising_the_whole(dealt):
     for add in (logged.add_training, logged.add_validation):
-        whole = merge([RunReport(0, [entry for _, entry in dealt], add)])
-        parts = [RunReport(rank, [e for r, e in dealt if r == rank], add) for rank in range(4)]
+        whole = merge([summary_of(0, [entry for _, entry in dealt], add)])
+        parts = [summary_of(rank, [e for r, e in dealt if r == rank], add) for rank in range(4)]
         twins = [RankSummary.loads(part.dumps()) for part in parts]
         for twin in twins:
             twin.rank += 4
@@ -61,11 +61,11 @@ def test_merging_any_split_equals_summarising_the_whole(dealt):
 
 
 def test_pipeline_stages_of_a_replica_each_add_what_only_they_have():
-    logs = [{"tokens": 8}, {"tokens": 8}, {"tokens": 8, "loss": 2.0}, {"loss": 2.0}]
-    stages = [RunReport(rank, [entry], logged.add_training) for rank, entry in enumerate(logs)]
+    logs = [{"lr": 8}, {"lr": 8}, {"lr": 8, "loss": 2.0}, {"loss": 2.0}]
+    stages = [summary_of(rank, [entry], logged.add_training) for rank, entry in enumerate(logs)]
     for stage in stages:
         stage.replica = 0
-    assert merge(stages).shared == {"tokens": [8, 1, 8, 8], "loss": [2, 1, 2, 2]}
+    assert merge(stages).shared == {"number/lr": [8, 1, 8, 8], "loss": [2, 1, 2, 2]}
 
 
 @given(st.lists(st.lists(st.floats(1e-6, 1e4), max_size=30), min_size=1).filter(any))

@@ -182,8 +182,9 @@ def test_a_resume_drops_no_row_and_spoils_no_rate(mode):
     iterations = jobs.recorded().named("iteration")
     assert [span["attributes"]["train.step"] for span in iterations] == list(range(20, 40))
     assert first["profiler/checkpoint_load_time"] >= 0.3
-    for row, end, steady in ((first, 25, iterations[1:5]), (second, 40, iterations[5:])):
-        rate = 100 * len(steady) / sum(span["duration_s"] for span in steady)
+    for row, end, before, last in ((first, 25, 0, 4), (second, 40, 4, 19)):
+        wall_s = (iterations[last]["end_ns"] - iterations[before]["end_ns"]) / 1e9
+        rate = 100 * (last - before) / wall_s
         assert (row["iteration"], row["profiler/tokens_per_second"]) == (end, pytest.approx(rate))
 
 

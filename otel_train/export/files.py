@@ -21,6 +21,7 @@ class FileSink:
         self.all_ranks = True
         """Whether the timers of all ranks are written too, and not only rank 0's."""
         self.folder = Path()
+        self.wandb_run: dict[str, Any] | None = None
         self._rows: Backlog[dict[str, Any]] = Backlog(_MOST_ROWS)
         self._files: Backlog[tuple[str, Any]] = Backlog(_MOST_FILES)
         self._row_writer = Background(disk, self._append_rows)
@@ -47,16 +48,14 @@ class FileSink:
     def add_validation(self, iteration: int, values: dict[str, Any]) -> None:
         self._write(f"wandb_loss_val_log/Val_Iter{iteration:09d}.json", values)
 
-    def write_summaries(
-        self, timers: dict[int, Any], metrics: dict[str, Any], wandb_run: dict[str, Any] | None
-    ) -> None:
+    def write_summaries(self, timers: dict[int, Any], metrics: dict[str, Any]) -> None:
         by_rank = {f"rank{rank:04d}": timers[rank] for rank in sorted(timers)}
         contents = {
             "rank0000": timers.get(0),
             "all_ranks": by_rank if self.all_ranks else None,
             "gpu_temperature_summary": _temperatures(timers) if self.all_ranks else None,
             "metrics_rank0000": dict(metrics),
-            "wandb_rank0000": wandb_run,
+            "wandb_rank0000": self.wandb_run,
         }
         for name, content in contents.items():
             if content:

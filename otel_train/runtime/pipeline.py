@@ -34,25 +34,23 @@ class MetricsPipeline:
     ) -> None:
         self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
         """The rows for the next `training_loop` span, each with its time."""
-        self.totals = Totals(settings, resource)
-        self.sensor_thread = JobThread("sensors")
-        self.sensors = GpuSensors(self.sensor_thread, self.totals.add_reading)
-        self.host_sensors = HostSensors(self.sensor_thread, self.totals.add_host_reading)
+        self._settings, self._resource = settings, resource
+        self.totals = totals = Totals(resource.attributes)
         self.files = FileSink(destinations.disk_thread, settings.summary_dir)
-        self.aggregator = Aggregator(self.totals, self.files, self._publish)
+        self.aggregator = Aggregator(settings, resource, totals, self.files, self._publish)
         self.exchange = Exchange(self.aggregator)
-        self.meter = Meter(self.totals, self.exchange.put)
+        self.meter = Meter(settings, resource, totals, self.exchange.put)
+        self.sensor_thread = JobThread("sensors")
+        self.gpu_sensors = GpuSensors(self.sensor_thread, self.meter.readings.add_gpu)
+        self.host_sensors = HostSensors(self.sensor_thread, self.meter.readings.add_host)
         self.wandb: WandbSink | None = None
-        target = endpoint.resolve(settings.endpoint, "metrics")
-        self._otlp = (
-            OtlpSink(destinations.thread_for(target), target, self.totals, health)
-            if target
-            else None
-        )
+        self._otlp: OtlpSink | None = None
+        if target := endpoint.resolve(settings.endpoint, "metrics"):
+            self._otlp = OtlpSink(destinations.thread_for(target), target, resource, totals, health)
         self._sent_early = False
 
     def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
-        self.wandb = WandbSink(self.totals, before_finish)
+        self.wandb = WandbSink(self._settings, self._resource, self.files, before_finish)
         return self.wandb
 
     def tick(self) -> None:
@@ -69,7 +67,7 @@ class MetricsPipeline:
     def close(self, deadline: Deadline) -> None:
         if self._otlp is not None:
             self._otlp.close(deadline)
-        self.sensors.stop()
+        self.gpu_sensors.stop()
         self.host_sensors.stop()
 
     def _publish(self, row: Row) -> None:

@@ -156,7 +156,7 @@ class Session:
         timeline = recorder.use_device(timed=self.settings.clock == "auto")
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
             self.resource.attributes.update(cuda.describe(timeline.index))
-            self.metrics.sensors.watch(self.resource.attributes[schema.GPU_UUID])
+            self.metrics.gpu_sensors.watch(self.resource.attributes[schema.GPU_UUID])
         return world_size
 
     def loop_ended(self, failed: bool) -> None:

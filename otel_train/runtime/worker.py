@@ -124,6 +124,7 @@ class Worker:
 
     def _write(self, encoder: Encoder, *, if_full: bool = False) -> None:
         rows = self._meter.journal_rows
-        if not if_full or encoder.size >= FRAME_BYTES or len(rows.new.rows) >= FRAME_ROWS:
+        if not if_full or encoder.size >= FRAME_BYTES or rows.new.waiting >= FRAME_ROWS:
+            self._meter.fold()
             dropped = self._tape.dropped + self.user_spans.dropped
             self._destinations.put(encoder, self._resource.current(), dropped, (rows, self._life()))

@@ -131,6 +131,8 @@ def test_the_table_has_every_step_whatever_the_traces_leave_out(settings):
 @pytest.mark.parametrize("lost", [None, *range(7)])
 def test_a_lost_frame_costs_at_most_the_steps_that_no_other_has(monkeypatch, lost):
     monkeypatch.setattr("otel_train.export.otlp.journal_rows.BATCH_ROWS", 30)
+    monkeypatch.setattr("otel_train.export.otlp.journal_rows.LONGEST_BATCH_NS", 3600 * 10**9)
+    monkeypatch.setattr("otel_train.export.otlp.journal_rows.SHORTEST_BATCH_NS", 3600 * 10**9)
     monkeypatch.setattr("otel_train.runtime.worker.PERIOD_S", 3600)
     ot.init(endpoint="none")
     for _ in range(7):

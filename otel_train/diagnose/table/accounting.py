@@ -6,7 +6,14 @@ A running rank feeds it its records, and the report feeds it the spans of input 
 import copy
 
 from otel_train.base import schema
-from otel_train.base.phases import INTERRUPTIONS, PAUSES, PHASES, STEP_PHASES, WAIT_PHASES
+from otel_train.base.phases import (
+    INTERRUPTIONS,
+    PAUSES,
+    PHASES,
+    SPARSE_PHASES,
+    STEP_PHASES,
+    WAIT_PHASES,
+)
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.rows import PackedRows, Row, RowPacker
 from otel_train.diagnose.table.timings import HIDDEN_WAITS, SPAN_READINGS
@@ -14,7 +21,7 @@ from otel_train.record.records import Iteration, Record, ValidationPart
 
 _PAUSES = frozenset(PAUSES)
 _PHASES = frozenset(name for name in STEP_PHASES if PHASES[name].has_span)
-_NOT_IN_THE_STEP = (*PAUSES, rows.COMPILE_OUTSIDE)
+_NOT_IN_THE_STEP = frozenset({*PAUSES, rows.COMPILE_OUTSIDE})
 _LISTS = {schema.GPU_THROTTLED: rows.THROTTLED, schema.HIDDEN_WAITS: HIDDEN_WAITS}
 """The attributes that list words, each of which has a column."""
 _OURS = frozenset({*PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
@@ -22,13 +29,21 @@ _READINGS = frozenset(SPAN_READINGS)
 _MOST_OPEN = 1000
 
 ATTRIBUTES = (*SPAN_READINGS, *_LISTS)
-"""Those of an iteration that go into its row."""
+"""The attributes of an iteration that go into its row."""
 
 
 class StepAccount:
     """The time of one training iteration."""
 
-    __slots__ = ("backward_ends_ns", "duration_s", "forwards", "seconds", "spans_s", "waits_s")
+    __slots__ = (
+        "backward_ends_ns",
+        "duration_s",
+        "forwards",
+        "seconds",
+        "spans_s",
+        "start_ns",
+        "waits_s",
+    )
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -38,7 +53,7 @@ class StepAccount:
         self.spans_s: dict[str, float] = {}
         """In the user's own spans, by name. They are also in the phase around them."""
         self.backward_ends_ns: list[int] = []
-        self.forwards = 0
+        self.forwards = self.start_ns = 0
         self.duration_s = 0.0
         """Without the pauses inside it."""
 
@@ -105,26 +120,25 @@ class Accounting:
         elif account is not None and pause is None and name not in _OURS:
             _move(account.spans_s, None, name, seconds)
         elif (name in _PAUSES and name != pause) or name == schema.COMPILE:
-            source = pause or ((holder or schema.OTHER) if account else _rollout(holder))
+            source = pause or ((holder or schema.OTHER) if account else _sparse(holder))
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)
             if name in _PAUSES:
                 _move(values, None, rows.COUNTS[name], 1)
             _move_on_gpu(values, source, record)
             self._explained_s += 0 if source else seconds
-        elif name == schema.ROLLOUT and pause is None:
-            # It belongs to the step that learns from it.
+        elif name in SPARSE_PHASES and pause is None:
+            # A sparse phase belongs to the step that it prepares.
             _move(values, None, name, seconds)
             self._explained_s += seconds
-        elif name in WAIT_PHASES and pause is None and holder == schema.ROLLOUT:
+        elif name in WAIT_PHASES and pause is None and holder in SPARSE_PHASES:
             _move(values, holder, schema.COLLECTIVE, seconds)
         elif name in WAIT_PHASES and pause is None:
             self._waited_s += seconds
 
     def close(self, iteration: Iteration) -> tuple[StepAccount, Row | None]:
         """Take in a training iteration. One that did not run to its end gives no row."""
-        account = _closed(
-            self._open.pop(iteration.id) if iteration.id in self._open else StepAccount(), iteration
-        )
+        account = self._open.pop(iteration.id) if iteration.id in self._open else StepAccount()
+        _closed(account, iteration)
         values, step = account.seconds, iteration.step
         self.end_ns = max(self.end_ns, iteration.end_ns)
         if iteration.failure is not None or not iteration.timed:
@@ -140,8 +154,6 @@ class Accounting:
             account.duration_s += seconds if name in _PHASES else 0
         if self._complete or step <= self._step + 1 or self._gap_is == rows.STARTUP:
             values[self._gap_is] = self._unexplained_s(iteration.start_ns)
-        if iteration.attributes:
-            _add_readings(values, iteration.attributes)
         if iteration.epoch != self._epoch and self._step != rows.NO_STEP:
             values[rows.NEW_EPOCH] = 1.0
         self._epoch = iteration.epoch
@@ -152,10 +164,12 @@ class Accounting:
 
     def peek(self, iteration: Iteration) -> StepAccount:
         """Return the account of an iteration that is still open, as if it had ended."""
-        return _closed(copy.deepcopy(self._open.get(iteration.id)) or StepAccount(), iteration)
+        account = _closed(copy.deepcopy(self._open.get(iteration.id)) or StepAccount(), iteration)
+        account.seconds[self._gap_is] = self._unexplained_s(iteration.start_ns)
+        return account
 
     def end_loop(self) -> None:
-        """What comes before the next step is no part of it."""
+        """Note that a loop has ended, so that the time until the next step counts as idle."""
         if self._gap_is == schema.BETWEEN:
             self._gap_is = rows.IDLE
 
@@ -185,9 +199,9 @@ class Accounting:
         return seconds if seconds > 2e-9 else 0.0
 
 
-def _rollout(holder: str | None) -> str | None:
-    """Of the phases outside an iteration, only this has a column."""
-    return holder if holder == schema.ROLLOUT else None
+def _sparse(holder: str | None) -> str | None:
+    """Return `holder` if it counts outside an iteration, as only the sparse phases do."""
+    return holder if holder in SPARSE_PHASES else None
 
 
 def _move(values: dict[str, float], source: str | None, target: str, amount: float) -> None:
@@ -197,7 +211,7 @@ def _move(values: dict[str, float], source: str | None, target: str, amount: flo
 
 
 def _move_on_gpu(values: dict[str, float], source: str | None, record: Record) -> None:
-    """Move a record's other two times, if its own are the GPU's."""
+    """Move the host's time and the GPU's idle time, if the record was timed on the GPU."""
     if record.host_ns is not None:
         target = schema.OTHER if type(record) is Iteration else record.name
         for columns, ns in ((rows.CAUGHT_UP, record.caught_up_ns), (rows.ON_HOST, record.host_ns)):
@@ -215,7 +229,9 @@ def _closed(account: StepAccount, iteration: Iteration) -> StepAccount:
             values[name] = 0.0
         elif name in _NOT_IN_THE_STEP:
             seconds -= value
-    account.duration_s = seconds
+    account.duration_s, account.start_ns = seconds, iteration.start_ns
+    if iteration.attributes:
+        _add_readings(values, iteration.attributes)
     return account
 
 

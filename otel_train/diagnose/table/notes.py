@@ -1,4 +1,4 @@
-"""What travels beside the rows of the table and fits no column. docs/journal.md has the format."""
+"""Notes travel beside the rows and hold what fits no column. docs/journal.md has the format."""
 
 import math
 from collections import Counter
@@ -34,34 +34,53 @@ class StepNotes:
 
 @dataclass(slots=True)
 class Notes:
-    """Those of some consecutive steps."""
+    """Collects the notes of some consecutive steps."""
 
     first_step: int = 0
     last_step: int = 0
     steps: int = 0
     timed_steps: int = 0
     samples: dict[tuple[int | None, str, Place], float] = field(default_factory=dict)
-    """Seconds by step, phase and place. Without a step, they are of all these steps."""
+    """Seconds by step, phase and place. The step is None where all these steps are merged."""
     recompiles: Counter[Recompile] = field(default_factory=Counter)
     spans: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
-    """The first and the last finite one."""
+    """The first and the last finite loss."""
 
-    def add(self, step: int, notes: StepNotes, *, timed: bool, merged: bool = False) -> None:
-        self.first_step = min(step, self.first_step) if self.steps else step
-        self.last_step = max(step, self.last_step) if self.steps else step
+    def add(self, step: int, notes: StepNotes, *, timed: bool) -> None:
+        if not self.steps or step < self.first_step:
+            self.first_step = step
+        if not self.steps or step > self.last_step:
+            self.last_step = step
         self.steps += 1
-        for phase, place, seconds in notes.samples if timed or not merged else ():
-            key = None if merged else step, phase, place
+        for phase, place, seconds in notes.samples:
+            key = step, phase, place
             self.samples[key] = self.samples.get(key, 0.0) + seconds
         if notes.loss is not None and math.isfinite(notes.loss):
-            self.losses = [(self.losses or [notes.loss])[0], notes.loss]
+            self.losses = [self.losses[0] if self.losses else notes.loss, notes.loss]
         if timed:
             self.timed_steps += 1
             if notes.recompiles:
                 self.recompiles.update(notes.recompiles)
             for name, seconds in notes.spans.items():
                 self.spans[name] = self.spans.get(name, 0.0) + seconds
+
+    def extend(self, later: "Notes", *, merged: bool = False) -> None:
+        """Add the notes of later steps. If `merged`, the samples lose their steps, and a
+        warm-up's are left out."""
+        self.first_step = min(self.first_step, later.first_step) if self.steps else later.first_step
+        self.last_step = max(self.last_step, later.last_step) if self.steps else later.last_step
+        self.steps += later.steps
+        self.timed_steps += later.timed_steps
+        if later.timed_steps or not merged:
+            for (step, phase, place), seconds in later.samples.items():
+                key = None if merged else step, phase, place
+                self.samples[key] = self.samples.get(key, 0.0) + seconds
+        self.recompiles.update(later.recompiles)
+        for name, seconds in later.spans.items():
+            self.spans[name] = self.spans.get(name, 0.0) + seconds
+        if later.losses:
+            self.losses = [(self.losses or later.losses)[0], later.losses[-1]]
 
     def dumps(self) -> str:
         """Keep the costliest of each kind, so that the size is bounded."""

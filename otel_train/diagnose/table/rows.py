@@ -1,8 +1,7 @@
 """One rank's part of the table of steps, as it travels. docs/journal.md describes the bytes."""
 
 import math
-import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +36,10 @@ COLUMNS = (
     *HIDDEN_WAITS.values(),
 )
 
+_PLACES = {name: 2 + index for index, name in enumerate(COLUMNS)}
+_BLANKS = {name: math.nan if name in READINGS else 0.0 for name in COLUMNS}
+_BLANK_ROW = np.array([0, 0, *_BLANKS.values()])
+
 NO_STEP = -1
 Row = tuple[int, int, dict[str, float]]
 """How often the steps have gone back, the step, and the values by column."""
@@ -46,7 +49,7 @@ class PackedRows(NamedTuple):
     """Consecutive rows. The last has NO_STEP: it is the time since the last step, so far."""
 
     columns: str
-    """Their names, with commas between."""
+    """The columns' names, with commas between."""
     first_row: int
     """How many rows of this rank and launch came before."""
     start_ns: int
@@ -56,28 +59,61 @@ class PackedRows(NamedTuple):
     notes: str = ""
 
 
+class RowBlock:
+    """Holds consecutive rows as one array, from which they are packed and added up."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.names = [*_PLACES.keys() & set().union(*[values for _, _, values in rows])]
+        """The columns that some row has."""
+        self.table: Floats = np.empty((len(rows), len(_BLANK_ROW)))
+        """The two numbers of a row's key, and then all of COLUMNS."""
+        self.table[:] = _BLANK_ROW
+        names, blanks = self.names, [_BLANKS[name] for name in self.names]
+        self._places = [_PLACES[name] for name in names]
+        self.table[:, [0, 1, *self._places]] = [
+            (rewinds, step, *map(values.get, names, blanks)) for rewinds, step, values in rows
+        ]
+
+    def totals(self) -> dict[str, tuple[float, int]]:
+        """Return each column's sum, and the number of rows in which its value is known."""
+        values = self.table[:, self._places]
+        known = ~np.isnan(values)
+        sums, counts = values.sum(axis=0, where=known).tolist(), known.sum(axis=0).tolist()
+        return dict(zip(self.names, zip(sums, counts, strict=True), strict=True))
+
+
 class RowPacker:
     """Collects one rank's rows, and hands them on in parts."""
 
     def __init__(self, start_ns: int, *, brief: bool = False) -> None:
         """`brief` parts are so short that most have no reading of the host."""
         self._passing = set(schema.HOST_READINGS if brief else ())
+        self.blocks: list[RowBlock] = []
         self.rows: list[Row] = []
+        """Single rows, which come after the blocks."""
         self.notes = Notes()
         self._taken = 0
         self._start_ns = start_ns
         self._columns = {schema.OTHER}
 
+    @property
+    def waiting(self) -> int:
+        """The number of rows that the next part will have."""
+        return len(self.rows) + sum(len(block.table) for block in self.blocks)
+
     def take(self, rest: dict[str, float], last_step_end_ns: int, end_ns: int) -> PackedRows:
         """Return the rows since the last call, and the `rest` that has followed them."""
-        rows, self.rows = [*self.rows, (0, NO_STEP, rest)], []
+        blocks = [*self.blocks, RowBlock([*self.rows, (0, NO_STEP, rest)])]
+        self.blocks, self.rows = [], []
         # A column stays once it has occurred, so that a reader can join most parts as they are.
-        self._columns.update(*(values for _, _, values in rows))
-        names = [name for name in COLUMNS if name in self._columns]
+        self._columns.update(*(block.names for block in blocks))
+        names = sorted(self._columns, key=_PLACES.__getitem__)
         self._columns -= self._passing
-        blanks, pack = [_blank(name) for name in names], struct.Struct(f"<dd{len(names)}f").pack
-        data = b"".join([pack(n, step, *map(v.get, names, blanks)) for n, step, v in rows])
+        table = np.concatenate([block.table for block in blocks])
+        rows = np.empty(len(table), _row_type(len(names)))
+        rows["key"], rows["values"] = table[:, :2], table[:, [_PLACES[name] for name in names]]
         notes, self.notes = self.notes.dumps(), Notes()
+        data = rows.tobytes()
         packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, data, notes)
         self._taken, self._start_ns = self._taken + len(rows) - 1, last_step_end_ns
         return packed
@@ -96,17 +132,17 @@ def known_columns(*columns: str) -> list[str]:
 def unpack(columns: str, data: bytes, names: list[str]) -> Floats:
     """Return a column for each row: how often the steps have gone back, the step, then `names`."""
     stored = columns.split(",")
-    rows = np.frombuffer(data, [("key", "<f8", (2,)), ("values", "<f4", (len(stored),))])
+    rows = np.frombuffer(data, _row_type(len(stored)))
     table = np.empty((2 + len(names), len(rows)))
     with np.errstate(invalid="ignore"):
         # The input may be damaged, and nothing that is built from it may be infinite or NaN.
         table[:2] = np.fmin(np.fmax(rows["key"].T, NO_STEP), 2**53)
         for values, name in zip(table[2:], names, strict=True):
-            values[:] = rows["values"][:, stored.index(name)] if name in stored else _blank(name)
+            values[:] = rows["values"][:, stored.index(name)] if name in stored else _BLANKS[name]
             (np.maximum if name in READINGS else np.fmax)(values, 0, out=values)
             np.minimum(values, 1e12, out=values)
     return table
 
 
-def _blank(name: str) -> float:
-    return math.nan if name in READINGS else 0.0
+def _row_type(columns: int) -> np.dtype[Any]:
+    return np.dtype([("key", "<f8", (2,)), ("values", "<f4", (columns,))])

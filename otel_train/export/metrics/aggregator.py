@@ -1,5 +1,6 @@
 """Rank 0's end of the metrics: turns each position's summaries into a row, and hands it round."""
 
+import copy
 import json
 import logging
 from collections.abc import Callable
@@ -8,24 +9,33 @@ from typing import Any
 from otel_train.base import schema
 from otel_train.base.background import yield_gil
 from otel_train.base.guard import contained, logger
+from otel_train.base.settings import Settings
 from otel_train.export.files import FileSink
 from otel_train.export.metrics import rows
 from otel_train.export.metrics.rows import X_AXIS, DataMix, Row
 from otel_train.export.metrics.summary import DatasetNames, Merged, RankSummary, merge
 from otel_train.export.metrics.totals import Totals
+from otel_train.export.resource import Resource
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.views.live import LiveDiagnosis
 
 
 class Aggregator:
-    def __init__(self, totals: Totals, files: FileSink, publish: Callable[[Row], None]) -> None:
-        self.files = files
+    def __init__(
+        self,
+        settings: Settings,
+        resource: Resource,
+        totals: Totals,
+        files: FileSink,
+        publish: Callable[[Row], None],
+    ) -> None:
+        self._files = files
         self.trainer_logs: dict[str, Any] = {}
         """What a framework's trainer has last logged itself."""
         self._totals, self._publish = totals, publish
-        self._settings, self._resource = totals.settings, totals.resource
+        self._settings, self._resource = settings, resource
         self._datasets = DatasetNames()
-        self._mix = DataMix(totals.settings.data_stats_every, self._datasets)
+        self._mix = DataMix(settings.data_stats_every, self._datasets)
         self._diagnosis: LiveDiagnosis | None = None
         self._timers: dict[int, Any] = {}
         self._latest: dict[str, Any] = {}
@@ -46,7 +56,7 @@ class Aggregator:
         if summaries[0].position[2]:
             row.values |= rows.validation_values(merged, self._datasets)
             if len(row.values) > 1:
-                self.files.add_validation(merged.iteration, row.values)
+                self._files.add_validation(merged.iteration, row.values)
         else:
             row.values |= self._window_values(merged)
             yield_gil()
@@ -58,7 +68,7 @@ class Aggregator:
         if len(row.values) > 1:
             self._latest |= row.values
             self._summaries_due = True
-            self.files.add_row(row.values)
+            self._files.add_row(row.values)
             # Many scripts set the root logger to INFO, and do not mean to ask for our rows.
             if logger.isEnabledFor(level := logging.INFO if logger.level else logging.DEBUG):
                 logger.log(level, "otel_train: %s", json.dumps(row.values))
@@ -70,14 +80,14 @@ class Aggregator:
             return []
         merged = merge(summaries)
         row = Row({X_AXIS: merged.iteration} | self._window_values(merged))
-        self._mix.fork().add(merged, row, last=True)
+        copy.deepcopy(self._mix).add(merged, row, last=True)
         return [row] if len(row.values) > 1 else []
 
     def write_summaries(self) -> None:
         if self._summaries_due and self._timers:
             self._summaries_due = self.loop_ended = False
             latest = self.trainer_logs | self._latest
-            self.files.write_summaries(self._timers, latest, self._totals.wandb_run)
+            self._files.write_summaries(self._timers, latest)
 
     def _window_values(self, merged: Merged) -> dict[str, Any]:
         name = self._resource.attributes.get(schema.GPU_NAME, "")

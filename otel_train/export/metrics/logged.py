@@ -15,12 +15,12 @@ from otel_train.record.values import arrived
 
 MAX_NUMBERS = 128
 MAX_NAME = 200
+MAX_KEYS = 5_000_000
+"""Validation keys that are compared for repeats; more are only counted."""
 
 # The names in a summary's shared statistics. Groups go on with a slash and the user's name.
 LOSS = "loss"
 UNSTABLE = "unstable"
-TOKENS = "tokens"
-SAMPLES = "samples"
 LENGTH = "length"
 ASSISTANT = "assistant"
 KEYS = "keys"
@@ -70,7 +70,7 @@ class Reader:
         self._numbers: set[str] = set()
 
     def batches(self, entries: Iterable[dict[str, Any]]) -> Iterator[Batch]:
-        """Calls that repeat no name describe the same batch."""
+        """Yield the batches. Consecutive calls that repeat no name describe the same batch."""
         values: dict[str, Any] = {}
         for entry in entries:
             if not values.keys().isdisjoint(entry):
@@ -115,19 +115,8 @@ class Reader:
         return name in self._numbers
 
 
-def add_fetched(batches: list[Batch], samples: int | None, tokens: int | None) -> None:
-    """Add what the hooks have counted in the fetched batches, unless the user has logged it."""
-    for batch in batches:
-        samples = samples if batch.samples is None else None
-        tokens = tokens if batch.tokens is None else None
-    if samples is not None:
-        batches.append(Batch(samples=samples))
-    if tokens is not None:
-        batches.append(Batch(tokens=tokens))
-
-
 def span_attributes(batches: list[Batch]) -> dict[str, Any]:
-    """One iteration's values: totals of the counts, and means of the rest."""
+    """Return one iteration's values: totals of the counts, and means of the rest."""
     values: dict[str, Any] = {}
     means: dict[str, list[float]] = {}
     datasets: list[str] = []
@@ -163,10 +152,6 @@ def add_numbers(stats: Stats, batch: Batch) -> None:
 def add_training(stats: Stats, batch: Batch) -> None:
     if (loss := batch.loss) is not None:
         stats.add(*((LOSS, loss) if math.isfinite(loss) else (UNSTABLE, 1)))
-    if batch.tokens is not None:
-        stats.add(TOKENS, batch.tokens)
-    if batch.samples is not None:
-        stats.add(SAMPLES, batch.samples)
     if batch.tokens is None and batch.assistant_tokens is None and not batch.datasets:
         return
     samples = batch.samples or (len(batch.datasets) if len(batch.datasets) > 1 else None)
@@ -179,7 +164,7 @@ def add_training(stats: Stats, batch: Batch) -> None:
 
 
 def add_validation(stats: Stats, batch: Batch) -> bool:
-    """Returns False if the batch's loss is NaN or infinite."""
+    """Add a validation batch, and return False if its loss is NaN or infinite."""
     if batch.keys:
         stats.add(KEYS, len(batch.keys))
     loss = batch.loss
@@ -243,7 +228,7 @@ def _numbers(name: str, value: Any) -> list[float] | None:
 
 
 def _count(name: str, value: Any) -> tuple[float | None, list[float] | None]:
-    """A total, and its parts if it was given by sample."""
+    """Return a total, and its parts if it was given by sample."""
     numbers = _numbers(name, value)
     if numbers is None:
         return None, None

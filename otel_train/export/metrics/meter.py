@@ -12,6 +12,7 @@ from otel_train.base import schema
 from otel_train.base.background import yield_gil
 from otel_train.base.guard import warn_once
 from otel_train.base.phases import PAUSES, PHASES, STEP_PHASES
+from otel_train.base.settings import Settings
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.rows import RowPacker
 from otel_train.export.metrics import logged
@@ -19,19 +20,23 @@ from otel_train.export.metrics.observations import Observations
 from otel_train.export.metrics.readings import StepReadings
 from otel_train.export.metrics.summary import Position, RankSummary, Stats
 from otel_train.export.metrics.totals import Totals
-from otel_train.export.metrics.window import ITERATION, MetricsWindow
+from otel_train.export.metrics.window import (
+    BATCHES,
+    GPU,
+    HOST,
+    ITERATION,
+    MetricsWindow,
+    StepKind,
+    Steps,
+)
 from otel_train.export.otlp.journal_rows import JournalRows
+from otel_train.export.resource import Resource
 from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
 from otel_train.sensors import checkpoints
 from otel_train.views.live import RankRows
 
-MAX_KEYS = 5_000_000
-"""Validation keys that are compared for repeats; more are only counted."""
-BATCHES = "batches"
-GPU = "gpu"
-HOST = "host"
-
 _IN_EVERY_STEP = frozenset(STEP_PHASES)
+_MOST_BUFFERED = 1000
 
 
 class _ValidationCounts:
@@ -42,26 +47,37 @@ class _ValidationCounts:
 
 
 class Meter:
-    def __init__(self, totals: Totals, publish: Callable[[RankSummary], None]) -> None:
+    """Gives each step its row, and ends the windows. Only the worker's thread calls it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        resource: Resource,
+        totals: Totals,
+        publish: Callable[[RankSummary], None],
+    ) -> None:
+        self._settings, self._resource = settings, resource
         self._totals, self._publish = totals, publish
-        self._settings, self._resource = settings, resource = totals.settings, totals.resource
         self._reader = logged.Reader()
         born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
         self._accounting = Accounting(born_ns - offset_ns, offset_ns)
         self.journal_rows = JournalRows(self._accounting, born_ns)
         self._for_rank_0 = RowPacker(born_ns)
         self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
-        self._readings = StepReadings(totals)
+        self.readings = StepReadings(totals, resource.attributes)
         self.observations = Observations()
         self._window = MetricsWindow()
+        self._steps = Steps(StepKind(whole=True, counted=True, timed=False))
         self._window_end = 0
         self._position: Position = (0, 0, 0)
         self._step = settings.first_step
         self._warm_up = settings.skip_first_steps
-        self._epoch: tuple[int, int, int] | None = None
+        self._epoch: int | None = None
+        self._epoch_start_ns = self._epoch_end_ns = 0
         self._peeked: object = None
         self._waiting: list[RankSummary] = []
-        """A loop's last summary and those after it. Short loops share the costly statistics."""
+        """A loop's last summary and later ones. They wait for the costly statistics of the run,
+        which many short loops then share."""
 
     def add(self, record: Record) -> None:
         """Take in an ended record, and put what was logged into its attributes."""
@@ -89,8 +105,8 @@ class Meter:
             self._end_loop()
 
     def fold(self) -> None:
-        """Bring the totals up to date, and publish what has waited for them."""
-        self._window.fold(self._totals)
+        """Bring the journal's rows and the totals up to date, and publish what waited for them."""
+        self._fold_steps()
         waiting, self._waiting = self._waiting, []
         timers = self._totals.statistics() if waiting else None
         for summary in waiting:
@@ -99,70 +115,101 @@ class Meter:
 
     def peek(self, open_iteration: Iteration | None) -> None:
         """Publish the open window as it stands, for a wandb run that ends before it does."""
-        window = self._window
+        self._fold_steps()
+        window, step = self._window, self._step
         state = (id(window), window.iterations, open_iteration and len(open_iteration.logs or ()))
         if state == self._peeked or not (window or open_iteration):
             return
         self._peeked, window = state, copy.deepcopy(window)
         if open_iteration is not None and open_iteration.stepped is not None:
-            iteration = copy.copy(open_iteration)
+            iteration, step = copy.copy(open_iteration), open_iteration.step + 1
             iteration.end_ns = open_iteration.stepped.end_ns
             batches = list(self._reader.batches(list(iteration.logs or ())))
+            _set_attributes(iteration, batches)
             account = self._accounting.peek(iteration)
-            window.add_iteration(iteration, account, batches, not self._warm_up)
-        window.fold(None)
-        summary = self._describe(window)
+            steps = Steps(StepKind(whole=True, counted=True, timed=not self._warm_up))
+            steps.rows, steps.accounts = [(0, iteration.step, account.seconds)], [account]
+            window.add_batches(batches)
+            window.add_steps(steps)
+        summary = self._describe(window, step)
         summary.provisional = True
-        summary.position = (self._position[0], self._end_of(summary.iteration - 1), 0)
+        summary.position = (self._position[0], self._end_of(step - 1), 0)
         self._sign(summary)
 
     def close(self) -> None:
         """Publish what came after the last loop."""
+        self._fold_steps()
         if self._window and self._resource.attributes[schema.RANK] == 0:
             self._end_window(alone=True)
 
     def _add_iteration(self, iteration: Iteration) -> None:
         iteration.taken = True
         batches = self._take(iteration.logs) if iteration.logs else []
-        if iteration.validation is None:
-            logged.add_fetched(batches, iteration.fetched_samples, iteration.fetched_tokens or None)
-        if batches:
-            iteration.attributes = logged.span_attributes(batches) | (iteration.attributes or {})
+        _set_attributes(iteration, batches)
         if iteration.validation is not None:
             self._accounting.add(iteration)
             self._add_validation(iteration.validation, batches, iteration)
             return
-        readings = self._readings.describe(iteration, warming_up=self._warm_up > 0)
-        window, (account, row) = iteration.parent, self._accounting.close(iteration)
-        if row is not None:
-            account.seconds |= readings
-            notes = self.observations.notes(iteration, account)
-            self.journal_rows.add(row)
-            self.journal_rows.notes.add(iteration.step, notes, timed=not self._warm_up)
+        step, root = iteration.step, iteration.parent
         failed = iteration.failure is not None and iteration.stepped is None
-        if failed or (isinstance(window, TraceWindow) and not window.loop.counted):
-            return
-        if not self._window_end - self._settings.log_every <= iteration.step < self._window_end:
+        counted = not failed and (not isinstance(root, TraceWindow) or root.loop.counted)
+        if counted and not self._window_end - self._settings.log_every <= step < self._window_end:
             self._resource.attributes.setdefault(schema.FIRST_STEP_SOURCE, iteration.step_source)
-            self._jump_to(iteration.step)
-        self._step = self._totals.gauges[schema.METRIC_STEP] = iteration.step + 1
-        timed = iteration.timed and not self._warm_up
-        self._window.add_iteration(iteration, account, batches, timed)
-        if row is not None:
-            self._for_rank_0.rows.append(row)
-            self._for_rank_0.notes.add(iteration.step, notes, timed=timed, merged=True)
-        if iteration.attributes:
-            self._window.memory_peak = iteration.attributes.get(schema.GPU_MEMORY_PEAK)
-            self._count(batches)
-            if hidden := iteration.attributes.get(schema.HIDDEN_WAITS):
-                self._totals.hidden_waits = sorted({*self._totals.hidden_waits, *hidden.split(",")})
-        self._warm_up = max(0, self._warm_up - 1)
-        self._time_epoch(iteration)
+            self._jump_to(step)
+        self._buffer(iteration, counted)
+        if not counted:
+            return
+        self._step = step + 1
+        if batches:
+            self._add_batches(batches)
+        if iteration.attributes and schema.GPU_MEMORY_PEAK in iteration.attributes:
+            self._window.memory_peak = iteration.attributes[schema.GPU_MEMORY_PEAK]
+        if self._warm_up:
+            self._warm_up -= 1
+        if iteration.epoch != self._epoch:
+            self._end_epoch()
+            self._epoch, self._epoch_start_ns = iteration.epoch, iteration.start_ns
+        self._epoch_end_ns = iteration.end_ns
         if self._step == self._window_end:
             self._end_window()
 
+    def _buffer(self, iteration: Iteration, counted: bool) -> None:
+        kind = (
+            iteration.timed and iteration.failure is None,
+            counted,
+            iteration.timed and not self._warm_up,
+        )
+        if kind != self._steps.kind or len(self._steps.rows) >= _MOST_BUFFERED:
+            self._fold_steps()
+            self._steps.kind = StepKind(*kind)
+        readings = self.readings.describe(iteration, warming_up=self._warm_up > 0)
+        steps, (account, row) = self._steps, self._accounting.close(iteration)
+        if row is not None:
+            account.seconds |= readings
+            notes = self.observations.notes(iteration, account)
+            steps.notes.add(iteration.step, notes, timed=steps.kind.timed)
+        steps.rows.append(row or (0, iteration.step, account.seconds))
+        steps.accounts.append(account)
+
+    def _fold_steps(self) -> None:
+        """Hand the buffered steps to the journal, the window and the totals."""
+        if not (steps := self._steps).rows:
+            return
+        self._steps = Steps(steps.kind)
+        if steps.kind.whole:
+            self.journal_rows.add(steps.block, steps.notes)
+        if not steps.kind.counted:
+            return
+        self._window.add_steps(steps)
+        self._totals.add_steps(steps)
+        self._totals.gauges[schema.METRIC_STEP] = self._step
+        if steps.kind.whole:
+            self._for_rank_0.blocks.append(steps.block)
+            self._for_rank_0.notes.extend(steps.notes, merged=True)
+
     def _jump_to(self, step: int) -> None:
         self._resource.attributes.setdefault(schema.FIRST_STEP, step)
+        self._fold_steps()
         if self._window.iterations:
             self._end_window()
         self._window_end = self._end_of(step)
@@ -175,39 +222,32 @@ class Meter:
         del logs[: len(entries)]
         return list(self._reader.batches(entries))
 
-    def _count(self, batches: list[logged.Batch]) -> None:
-        totals = self._totals
+    def _add_batches(self, batches: list[logged.Batch]) -> None:
+        self._window.add_batches(batches)
         for batch in batches:
-            if batch.tokens is not None:
-                totals.tokens = (totals.tokens or 0) + batch.tokens
-            if batch.samples is not None:
-                totals.samples = (totals.samples or 0) + batch.samples
             if (loss := batch.loss) is not None and math.isfinite(loss):
-                totals.losses[schema.TRAIN] = loss
+                self._totals.losses[schema.TRAIN] = loss
 
-    def _time_epoch(self, iteration: Iteration | None) -> None:
-        epoch = self._epoch
-        if epoch is not None and (iteration is None or iteration.epoch != epoch[0]):
-            with self._totals.lock:
-                self._totals.timers["epochs"].extend([(epoch[2] - epoch[1]) / 1e9])
-            epoch = None
-        if iteration is not None:
-            epoch = (iteration.epoch, epoch[1] if epoch else iteration.start_ns, iteration.end_ns)
-        self._epoch = epoch
+    def _end_epoch(self) -> None:
+        if self._epoch is not None:
+            self._totals.add_epoch((self._epoch_end_ns - self._epoch_start_ns) / 1e9)
+        self._epoch = None
 
     def _add_note(self, note: Note) -> None:
         batches = self._take(note.logs)
         if note.validation is not None:
             self._add_validation(note.validation, batches, None)
-        else:
-            self._window.add_batches(batches, None)
-            self._count(batches)
+            return
+        self._add_batches(batches)
+        self._totals.add_counts(counts := logged.span_attributes(batches))
+        if schema.SAMPLES in counts:
+            self._window.add_samples(counts[schema.SAMPLES])
 
     def _note_size(self, size_bytes: int) -> None:
         self._totals.gauges[schema.METRIC_CHECKPOINT_SIZE] = size_bytes
 
     def _add_pause(self, record: Record) -> None:
-        self._readings.interrupt()
+        self.readings.interrupt()
         duration_s = (record.end_ns - record.start_ns) / 1e9
         if PHASES[record.name].metric:
             self._window.own.add(record.name, duration_s)
@@ -224,7 +264,7 @@ class Meter:
             counts.shared.add(BATCHES, 1)
         for batch in batches:
             logged.add_numbers(counts.shared, batch)
-            if len(counts.keys) < 8 * MAX_KEYS:
+            if len(counts.keys) < 8 * logged.MAX_KEYS:
                 counts.keys += batch.hashed_keys()
             if not logged.add_validation(counts.shared, batch):
                 rank = self._resource.attributes[schema.RANK]
@@ -244,23 +284,24 @@ class Meter:
             validation.set(schema.LOSS, loss)
             self._totals.losses[schema.VALIDATION] = loss
         _, step, ordinal = self._position
+        self._fold_steps()
         if validation.step < step and self._window.iterations:
             self._end_window()
         self._send(summary, validation.step, ordinal + 1 if step == validation.step else 1)
 
     def _end_loop(self) -> None:
-        self._readings.interrupt()
-        self._time_epoch(None)
+        self.readings.interrupt()
+        self._end_epoch()
         self._end_window(last=True)
         self._position = (self._position[0] + 1, 0, 0)
 
     def _end_window(self, *, last: bool = False, alone: bool = False) -> None:
+        self._fold_steps()
         window = self._window
-        window.fold(self._totals)
         yield_gil()
         end = self._window_end if window.iterations else self._end_of(self._step)
         self._window, self._window_end = MetricsWindow(), 0
-        summary, who = self._describe(window), self._resource.current()
+        summary, who = self._describe(window, self._step), self._resource.current()
         summary.alone, summary.timers = alone, {} if last else None
         yield_gil()
         place = (schema.RANK, schema.HOST_NAME, schema.PIPELINE_STAGE, schema.LAYOUT_KNOWN)
@@ -269,7 +310,7 @@ class Meter:
         )
         self._send(summary, end, 0)
 
-    def _describe(self, window: MetricsWindow) -> RankSummary:
+    def _describe(self, window: MetricsWindow, step: int) -> RankSummary:
         values: dict[str, float | None] = {"memory_peak": window.memory_peak}
         if (reading := self._totals.gpu) is not None and window.iterations:
             percent = None if reading.utilization is None else 100 * reading.utilization
@@ -281,7 +322,7 @@ class Meter:
         for name, value in self._totals.host.items() if window.iterations else ():
             window.own.add(f"{HOST}/{name.rpartition('.')[2]}", value)
         summary = window.summary()
-        summary.iteration = summary.iteration or self._step
+        summary.iteration = step
         return summary
 
     def _send(self, summary: RankSummary, step: int, ordinal: int) -> None:
@@ -298,3 +339,15 @@ class Meter:
             self._waiting.append(summary)
         else:
             self._publish(summary)
+
+
+def _set_attributes(iteration: Iteration, batches: list[logged.Batch]) -> None:
+    """Give the iteration what was logged. The hooks' counts fill in for those that were not."""
+    values = logged.span_attributes(batches) if batches else {}
+    if iteration.validation is None:
+        if iteration.fetched_samples is not None:
+            values.setdefault(schema.SAMPLES, iteration.fetched_samples)
+        if iteration.fetched_tokens:
+            values.setdefault(schema.TOKENS, iteration.fetched_tokens)
+    if values:
+        iteration.attributes = values | iteration.attributes if iteration.attributes else values

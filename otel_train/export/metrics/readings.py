@@ -1,56 +1,16 @@
 """Gives each step what the sensors of the GPU and the host read while it ran."""
 
 import statistics
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 from otel_train.base import schema
 from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE
 from otel_train.export.metrics.totals import Totals
 from otel_train.record.records import Iteration
-from otel_train.sensors.nvml import UTILIZATION_WINDOW_NS
-
-
-class StepReadings:
-    """A reading that looks back is used only if the rank did nothing but steps in that time."""
-
-    def __init__(self, totals: Totals) -> None:
-        self._totals = totals
-        self._steady_ns: int | None = None
-        """Since when that has been so; None if the rank has just done something else."""
-
-    def interrupt(self) -> None:
-        """Training has stopped, for a pause or because its loop has ended."""
-        self._steady_ns = None
-
-    def describe(self, iteration: Iteration, *, warming_up: bool) -> dict[str, float]:
-        """Set the iteration's attributes, and return the values that only its row gets."""
-        if warming_up or self._steady_ns is None:
-            self._steady_ns = iteration.end_ns if warming_up else iteration.start_ns
-        self._describe_gpu(iteration, self._steady_ns)
-        values, readings = {}, self._totals.host_readings
-        while readings and readings[0].taken_ns <= iteration.end_ns:
-            reading = readings.popleft()
-            steady = reading.since_ns >= self._steady_ns
-            values = {n: v for n, v in reading.values.items() if steady or n in _STATES}
-        if iteration.allocated_bytes is not None and iteration.attributes:
-            total = self._totals.resource.attributes.get(schema.GPU_MEMORY_TOTAL, 0)
-            values[GPU_MEMORY] = iteration.allocated_bytes
-            values[GPU_MEMORY_FREE] = total - iteration.attributes[schema.GPU_MEMORY_PEAK]
-        return values
-
-    def _describe_gpu(self, iteration: Iteration, steady_ns: int) -> None:
-        if (latest := self._totals.gpu) is None:
-            return
-        iteration.set(schema.GPU_TEMPERATURE, latest.temperature_c)
-        iteration.set(schema.GPU_THROTTLED, ",".join(latest.throttled) or None)
-        readings, shares = self._totals.gpu_readings, []
-        while readings and readings[0].taken_ns <= iteration.end_ns:
-            reading = readings.popleft()
-            steady = reading.taken_ns - UTILIZATION_WINDOW_NS >= steady_ns
-            if steady and reading.utilization is not None:
-                shares.append(reading.utilization)
-        if shares:
-            iteration.set(schema.GPU_UTILIZATION, statistics.fmean(shares))
-
+from otel_train.sensors.host import HostReading
+from otel_train.sensors.nvml import UTILIZATION_WINDOW_NS, GpuReading
 
 _STATES = (
     schema.HOST_MEMORY,
@@ -59,4 +19,57 @@ _STATES = (
     schema.HOST_WORKERS,
     schema.HOST_CORES,
 )
-"""These do not look back."""
+"""These readings describe a moment, and not the time since the last reading."""
+
+
+class StepReadings:
+    """A reading that looks back is used only if the rank did nothing but steps in that time."""
+
+    def __init__(self, totals: Totals, resource_attributes: Mapping[str, Any]) -> None:
+        self._totals, self._attributes = totals, resource_attributes
+        self._gpu: deque[GpuReading] = deque(maxlen=1000)
+        self._host: deque[HostReading] = deque(maxlen=1000)
+        """The two queues hold the readings that no step has been given yet."""
+        self._steady_ns: int | None = None
+        """Since when the rank has done only steps; None if it has just done something else."""
+
+    def add_gpu(self, reading: GpuReading) -> None:
+        self._gpu.append(reading)
+        self._totals.add_gpu_reading(reading)
+
+    def add_host(self, reading: HostReading) -> None:
+        self._host.append(reading)
+        self._totals.host = reading.values
+
+    def interrupt(self) -> None:
+        """Note that training has stopped, for a pause or because its loop has ended."""
+        self._steady_ns = None
+
+    def describe(self, iteration: Iteration, *, warming_up: bool) -> dict[str, float]:
+        """Set the iteration's attributes, and return the values that only its row gets."""
+        if warming_up or self._steady_ns is None:
+            self._steady_ns = iteration.end_ns if warming_up else iteration.start_ns
+        if (latest := self._totals.gpu) is not None:
+            self._describe_gpu(iteration, latest, self._steady_ns)
+        values, readings = {}, self._host
+        while readings and readings[0].taken_ns <= iteration.end_ns:
+            reading = readings.popleft()
+            steady = reading.since_ns >= self._steady_ns
+            values = {n: v for n, v in reading.values.items() if steady or n in _STATES}
+        if iteration.allocated_bytes is not None and iteration.attributes:
+            total = self._attributes.get(schema.GPU_MEMORY_TOTAL, 0)
+            values[GPU_MEMORY] = iteration.allocated_bytes
+            values[GPU_MEMORY_FREE] = total - iteration.attributes[schema.GPU_MEMORY_PEAK]
+        return values
+
+    def _describe_gpu(self, iteration: Iteration, latest: GpuReading, steady_ns: int) -> None:
+        iteration.set(schema.GPU_TEMPERATURE, latest.temperature_c)
+        iteration.set(schema.GPU_THROTTLED, ",".join(latest.throttled) or None)
+        readings, shares = self._gpu, []
+        while readings and readings[0].taken_ns <= iteration.end_ns:
+            reading = readings.popleft()
+            steady = reading.taken_ns - UTILIZATION_WINDOW_NS >= steady_ns
+            if steady and reading.utilization is not None:
+                shares.append(reading.utilization)
+        if shares:
+            iteration.set(schema.GPU_UTILIZATION, statistics.fmean(shares))

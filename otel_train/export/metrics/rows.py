@@ -1,6 +1,5 @@
-"""From the merged summaries of all ranks to the keys of docs/metrics.md."""
+"""Turns the merged summaries of all ranks into rows with the keys of docs/metrics.md."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +8,9 @@ from pybase64 import b64decode
 
 from otel_train.base.guard import warn_once
 from otel_train.base.phases import PHASES
-from otel_train.export.metrics import logged
-from otel_train.export.metrics.meter import BATCHES, GPU, HOST, MAX_KEYS
+from otel_train.export.metrics import logged, window
 from otel_train.export.metrics.summary import DatasetNames, Merged, Stats
-from otel_train.export.metrics.window import COUNTED, ITERATION, RANKS, TIMED
+from otel_train.export.metrics.window import BATCHES, COUNTED, GPU, HOST, ITERATION, RANKS
 
 X_AXIS = "iteration"
 BAR_CHART_AT = (100, 1000, 2000, 5000, 15000, 30000)
@@ -43,11 +41,11 @@ def window_values(
     }
     ours = {key: own.mean(name) for key, name in _TIMES.items()}
     ours["profiler/loss"] = shared.mean(logged.LOSS)
-    ours["profiler/batch_size"] = _ratio(shared.total(logged.SAMPLES), own.most(COUNTED))
-    for name in (logged.TOKENS, logged.SAMPLES):
-        # The job is as fast as its slowest rank.
-        timed = f"{TIMED}/{name}"
-        ours[f"profiler/{name}_per_second"] = _ratio(shared.total(timed), own.most(timed))
+    ours["profiler/batch_size"] = _ratio(shared.total(window.SAMPLES), own.most(COUNTED))
+    for name in window.RATES:
+        # As in the report: the replicas' counts in a mean step, over that step's wall time.
+        per_step = shared.total(f"{window.PER_STEP}/{name}")
+        ours[f"profiler/{name}_per_second"] = _ratio(per_step, own.mean(window.STEP))
     ranks, rate = own.weight(RANKS), ours["profiler/tokens_per_second"]
     if flops_per_token and rate is not None:
         tflops = ours["profiler/tflops"] = _ratio(flops_per_token * rate / 1e12, ranks)
@@ -98,9 +96,6 @@ class DataMix:
         if self._current and (last or self._windows >= self._every):
             self._report(row)
 
-    def fork(self) -> "DataMix":
-        return copy.deepcopy(self)
-
     def _report(self, row: Row) -> None:
         current, self._current, self._windows = self._current, Stats(), 0
         counts = {name: current[key][0] for key, name in current.under(logged.DATASET)}
@@ -127,12 +122,12 @@ class DataMix:
 
 
 def known(values: dict[str, Any]) -> dict[str, Any]:
-    """A value with no data is left out: a 0 would look like a measurement."""
+    """Return the values that have data. A 0 for the others would look like a measurement."""
     return {key: v for key, v in values.items() if v is not None and abs(v) < float("inf")}
 
 
 def _bounded(stats: Stats, datasets: DatasetNames) -> Stats:
-    """Each rank keeps its names within the limit, but together they can pass it."""
+    """Return `stats` within the limit on dataset names, which the ranks together can pass."""
     bounded = Stats()
     for key, stat in stats.items():
         group, slash, name = key.partition("/")
@@ -145,8 +140,10 @@ def _distinct(merged: Merged) -> int | None:
     total = merged.shared.total(logged.KEYS)
     if not total:
         return None
-    if total > MAX_KEYS:
-        warn_once("distinct", f"over {MAX_KEYS:,} validation keys are not compared for repeats")
+    if total > logged.MAX_KEYS:
+        warn_once(
+            "distinct", f"over {logged.MAX_KEYS:,} validation keys are not compared for repeats"
+        )
         return None
     keys = numpy.frombuffer(bytearray().join(map(b64decode, merged.keys)), dtype=numpy.uint64)
     keys.sort()

@@ -1,21 +1,21 @@
-"""Statistics of a whole run, in bounded memory."""
+"""Keeps the statistics of a whole run's durations, in bounded memory."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy
-from ddsketch import DDSketch
 
 _BATCH = 4096
-_GRID = 500
-"""Values go into the sketch rounded to 0.1%, in groups: adding each alone costs 3 µs."""
+_BINS_PER_E = 500
+"""The histogram's bins are even on a logarithmic scale, and 0.2% wide."""
 
 
 class Timer:
-    """Exact but for the median, which is within 1%."""
+    """Gives exact statistics, except for the median, which comes from a histogram."""
 
     def __init__(self) -> None:
-        self._sketch = DDSketch(relative_accuracy=0.008)
+        self._bins: Counter[float] = Counter()
         self._waiting: list[float] = []
         self._count = 0
         self._mean = self._squares = 0.0
@@ -31,10 +31,11 @@ class Timer:
         count = self._count
         if not count:
             return None
+        bins = sorted(self._bins)
+        ends = numpy.cumsum([self._bins[each] for each in bins])
         # The mean of the middle two when the count is even, as `statistics.median` has it.
-        middles = ((count - 1) // 2, count // 2)
-        quantiles = (min(1, (index + 0.25) / max(count - 1, 1)) for index in middles)
-        median = sum(self._sketch.get_quantile_value(q) or 0 for q in quantiles) / 2
+        middles = ends.searchsorted([(count - 1) // 2, count // 2], side="right")
+        median = sum(math.exp(bins[at] / _BINS_PER_E) for at in middles) / 2
         return {
             "mean": self._mean,
             "median": min(max(median, self._least), self._most),
@@ -48,9 +49,7 @@ class Timer:
         if not self._waiting:
             return
         values, self._waiting = numpy.array(self._waiting, dtype=float), []
-        rounded = numpy.exp(numpy.round(numpy.log(values.clip(1e-300)) * _GRID) / _GRID)
-        for value, weight in zip(*numpy.unique(rounded, return_counts=True), strict=True):
-            self._sketch.add(float(value), float(weight))
+        self._bins.update(numpy.round(numpy.log(values.clip(1e-300)) * _BINS_PER_E).tolist())
         # Merging the batch's mean and squares keeps the precision that plain sums would lose.
         shift, count = float(values.mean()) - self._mean, self._count + len(values)
         self._squares += (float(values.var()) + shift**2 * self._count / count) * len(values)

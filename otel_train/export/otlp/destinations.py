@@ -79,7 +79,7 @@ class Destinations:
         """Make a frame of what is new. `overflow` counts all spans that never got into one."""
         eventful, table, interim = encoder.eventful, None, False
         # A sign of life alone starts no journal.
-        if steps is not None and (self._spans or encoder.size or steps[0].new.rows):
+        if steps is not None and (self._spans or encoder.size or steps[0].new.blocks):
             table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return

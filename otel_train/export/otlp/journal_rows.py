@@ -12,7 +12,7 @@ from otel_train.base.background import yield_gil
 from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.notes import Notes
-from otel_train.diagnose.table.rows import Row, RowPacker
+from otel_train.diagnose.table.rows import RowBlock, RowPacker
 from otel_train.sensors import processes, software
 from otel_train.store.otlp import attributes, steps
 from otel_train.store.otlp.steps import Heartbeat
@@ -35,13 +35,10 @@ class JournalRows:
         self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
 
-    @property
-    def notes(self) -> Notes:
-        return self._batch.notes
-
-    def add(self, row: Row) -> None:
-        self.new.rows.append(row)
-        self._batch.rows.append(row)
+    def add(self, block: RowBlock, notes: Notes) -> None:
+        self.new.blocks.append(block)
+        self._batch.blocks.append(block)
+        self._batch.notes.extend(notes)
 
     def take(
         self, resource: Mapping[str, Any], life: Heartbeat, *, batch: bool
@@ -49,13 +46,14 @@ class JournalRows:
         """Return what is new, if anything is, and whether a later batch will repeat it."""
         changed = life.state != self._state
         beat = life.beats and life.now_ns - self._written_ns >= HEARTBEAT_S * 1e9
-        accounting, batch = self._accounting, batch or len(self._batch.rows) >= BATCH_ROWS
+        accounting, batch = self._accounting, batch or self._batch.waiting >= BATCH_ROWS
         patience_ns = (accounting.end_ns - self._born_ns) // 10
         patience_ns = min(max(patience_ns, SHORTEST_BATCH_NS), LONGEST_BATCH_NS)
-        batch |= self.notes.steps > 0 and accounting.end_ns - self._batched_until_ns >= patience_ns
+        overdue = accounting.end_ns - self._batched_until_ns >= patience_ns
+        batch |= overdue and self._batch.waiting > 0
         if batch:
             self._batched_until_ns = accounting.end_ns
-        moved = self.new.rows or self._taken_until_ns != accounting.end_ns
+        moved = self.new.blocks or self._taken_until_ns != accounting.end_ns
         if not (batch or moved or changed or beat):
             return None, True
         self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)

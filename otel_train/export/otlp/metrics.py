@@ -16,6 +16,7 @@ from otel_train.base.guard import warn_once
 from otel_train.export.metrics.totals import BUCKETS_S, Totals
 from otel_train.export.otlp import endpoint, transport
 from otel_train.export.otlp.delivery import Backoff
+from otel_train.export.resource import Resource
 from otel_train.store.otlp import attributes
 
 _MOST_CULPRITS = 8
@@ -60,10 +61,11 @@ class OtlpSink(Background):
         self,
         thread: JobThread,
         target: endpoint.Endpoint,
+        resource: Resource,
         totals: Totals,
         health: Callable[[], Mapping[str, float]],
     ) -> None:
-        self._totals, self._health = totals, health
+        self._resource, self._totals, self._health = resource, totals, health
         self._target, self._transport = target, transport.connect(target)
         self._start_ns = time.time_ns()
         self._interval_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
@@ -88,7 +90,7 @@ class OtlpSink(Background):
         self.stop()
 
     def _send(self) -> None:
-        if schema.RUN_ID not in self._totals.resource.attributes:
+        if schema.RUN_ID not in self._resource.attributes:
             return
         if (wait_s := self._forbidden_until - time.monotonic()) > 0:
             self.period_s = wait_s
@@ -121,11 +123,11 @@ class OtlpSink(Background):
 
     def _warn(self, cause: str, problem: str) -> None:
         # Every rank gets the same answer, so one for each host says it.
-        if not self._totals.resource.attributes.get(schema.LOCAL_RANK):
+        if not self._resource.attributes.get(schema.LOCAL_RANK):
             warn_once(cause, f"{self._target} {problem}")
 
     def _request(self) -> ExportMetricsServiceRequest:
-        resource, totals = self._totals.resource.current(), self._totals
+        resource, totals = self._resource.current(), self._totals
         request = _Request(resource, self._start_ns)
         for phase, seconds in totals.seconds.items():
             request.add(schema.METRIC_PHASE_TIME, seconds, {schema.PHASE: phase})
@@ -133,8 +135,6 @@ class OtlpSink(Background):
             request.add(schema.METRIC_HIDDEN_WAITS, 1, {schema.PHASE: phase})
         with totals.lock:
             request.add_histogram(totals.buckets, totals.iteration_s)
-        request.add(schema.METRIC_TOKENS, totals.tokens)
-        request.add(schema.METRIC_SAMPLES, totals.samples)
         for mode, loss in totals.losses.copy().items():
             request.add(schema.METRIC_LOSS, loss, {schema.MODE: mode})
         for kind, holds in totals.findings.items():

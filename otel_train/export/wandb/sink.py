@@ -16,7 +16,12 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from otel_train.base import schema
+from otel_train.base.guard import pass_on_if_users, warn_once
+from otel_train.base.settings import Settings
+from otel_train.export.files import FileSink
 from otel_train.export.metrics.rows import X_AXIS, Row
+from otel_train.export.otlp import endpoint
+from otel_train.export.resource import Resource
 from otel_train.export.wandb import charts as wandb_charts
 from otel_train.export.wandb import keys as wandb_keys
 from otel_train.export.wandb.run import (
@@ -27,9 +32,6 @@ from otel_train.export.wandb.run import (
     live_run,
     track,
 )
-from otel_train.export.metrics.totals import Totals
-from otel_train.export.otlp import endpoint
-from otel_train.base.guard import pass_on_if_users, warn_once
 
 MAX_QUEUED = 10_000
 _LONG_BACKLOG = 10
@@ -38,12 +40,18 @@ _INTERRUPTED = 255
 
 
 class WandbSink:
-    def __init__(self, totals: Totals, before_finish: Callable[[], list[Row]]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        resource: Resource,
+        files: FileSink,
+        before_finish: Callable[[], list[Row]],
+    ) -> None:
         """`before_finish` brings the rows up to date, and returns those of the open window."""
         self.only: frozenset[str] | None = None
         """If set, the only keys to write, by the names that they have in our files."""
-        self._totals = totals
-        self._drives = self._may_start = totals.settings.wandb is True
+        self._settings, self._resource, self._files = settings, resource, files
+        self._drives = self._may_start = settings.wandb is True
         self._before_finish: Callable[[], list[Row]] | None = before_finish
         self._rows: deque[Row] = deque(maxlen=MAX_QUEUED)
         self._tracked: TrackedRun | None = None
@@ -106,7 +114,7 @@ class WandbSink:
             if live_run() is None:
                 import wandb
 
-                self._own_run = wandb.init(name=self._totals.settings.run_name)
+                self._own_run = wandb.init(name=self._settings.run_name)
         if (run := live_run()) is not (self._tracked and self._tracked.run):
             self._follow(run)
         if (tracked := self._tracked) is None or self._over:
@@ -134,12 +142,12 @@ class WandbSink:
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
         url = None if run.offline else run.url
-        self._totals.wandb_run = {"id": run.id, "name": run.name, "url": url}
-        self._totals.resource.attributes |= {schema.WANDB_RUN_ID: run.id, schema.WANDB_RUN_URL: url}
+        self._files.wandb_run = {"id": run.id, "name": run.name, "url": url}
+        self._resource.attributes |= {schema.WANDB_RUN_ID: run.id, schema.WANDB_RUN_URL: url}
 
     def _configure(self, tracked: TrackedRun) -> None:
         # A later launch takes a run with our config to hold a full list of the user's keys.
-        if tracked.writable and (run_id := self._totals.resource.attributes.get(schema.RUN_ID)):
+        if tracked.writable and (run_id := self._resource.attributes.get(schema.RUN_ID)):
             self._configured = user_keys = tracked.user_keys.contested
             config: dict[str, Any] = {"run_id": run_id, "traces": self._link(run_id)}
             if user_keys:
@@ -147,11 +155,11 @@ class WandbSink:
             tracked.run.config.update({CONFIG_KEY: config}, allow_val_change=True)
 
     def _link(self, run_id: str) -> str:
-        if template := self._totals.settings.trace_url:
+        if template := self._settings.trace_url:
             return template.replace("{run_id}", quote(run_id, safe=""))
-        target = endpoint.resolve(self._totals.settings.endpoint, "metrics")
+        target = endpoint.resolve(self._settings.endpoint, "metrics")
         host = (urlsplit(target.url).hostname if target else None) or "localhost"
-        service = f"{self._totals.resource.attributes[schema.SERVICE_NAME]}/rank-0"
+        service = f"{self._resource.attributes[schema.SERVICE_NAME]}/rank-0"
         query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
         return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
 
