@@ -9,8 +9,11 @@ from otel_train.base.background import Deadline
 from otel_train.base.identity import Identity
 from otel_train.diagnose.failures.progress import FINISHED, RUNNING
 from otel_train.diagnose.table.accounting import Accounting
+from otel_train.diagnose.table.notes import Notes
+from otel_train.diagnose.table.rows import RowBlock
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.resource import Resource
 from otel_train.record.records import Iteration, Loop, Record, TraceWindow
 from otel_train.store.otlp import steps
@@ -45,7 +48,7 @@ def _write_rank(loaded, identity, rows, with_spans):
     now = written = resource.attributes[schema.PROCESS_START]
     encoder = Encoder(identity, loaded, 0, deque())
     accounting = Accounting(now)
-    table = steps.JournalRows(accounting, now)
+    table, unwritten = JournalRows(accounting, now), []
     ids, loop = itertools.count(1 + (identity.rank << 40)), Loop(0, counted=True)
 
     def record(kind, name, parent, start_ns, end_ns):
@@ -53,6 +56,12 @@ def _write_rank(loaded, identity, rows, with_spans):
         made.name, made.id, made.parent = name, next(ids), parent
         made.start_ns, made.end_ns = start_ns, end_ns
         return made
+
+    def write(state):
+        if unwritten:
+            table.add(RowBlock(unwritten), Notes())
+            unwritten.clear()
+        destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(state, now)))
 
     for step, (loading, forward, backward, sync, update, other) in enumerate(rows):
         if step % 20 == 0:
@@ -74,13 +83,13 @@ def _write_rank(loaded, identity, rows, with_spans):
             accounting.add(phase)
             if with_spans:
                 encoder.add(phase)
-        table.add(accounting.close(iteration)[1])
+        unwritten.append(accounting.close(iteration)[1])
         if with_spans:
             encoder.add(iteration)
         if now - written >= (10**9 if with_spans else 10**11):
             written = now
-            destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(RUNNING, now)))
+            write(RUNNING)
     window.last, window.end_ns = True, now
     encoder.add(window)
-    destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(FINISHED, now)))
+    write(FINISHED)
     destinations.close(Deadline(60))
