@@ -1,4 +1,4 @@
-"""The thread that reads the tape: each ended record goes to the meter, then into a request."""
+"""Reads the queue of ended records. Each goes to the meter, and then into a request."""
 
 import math
 from collections import deque
@@ -27,32 +27,34 @@ _ROW_NS = 3 * 10**9
 
 
 class Worker:
+    """Makes a pass over the queue once a second, and whenever a flush asks for one."""
+
     def __init__(
         self,
-        tape: RecordQueue,
+        queue: RecordQueue,
         meter: Meter,
         destinations: Destinations,
         resource: Resource,
-        life: Callable[[], Heartbeat],
+        heartbeat: Callable[[], Heartbeat],
         on_tick: Callable[[], None],
     ) -> None:
-        """`on_tick` runs after each pass over the tape."""
+        """`on_tick` runs after each pass over the queue."""
         self.encoder: Encoder | None = None
-        """Set once the ids are settled. Until then the records stay on the tape."""
+        """Set once the ids are settled. Until then the records stay in the queue."""
         self.user_spans = UserSpans()
         self.urgent: deque[Record] = deque()
-        """Records that must not wait behind those on the tape, which may wait for a stuck GPU."""
-        self._tape = tape
+        """Records that must not wait behind the queued ones, which may wait for a stuck GPU."""
+        self._queue = queue
         self._meter = meter
         self._destinations = destinations
         self._resource = resource
-        self._life, self._on_tick = life, on_tick
+        self._heartbeat, self._on_tick = heartbeat, on_tick
         self._requests: deque[Callable[[], None]] = deque()
         self._last_roots: deque[Record] = deque()
         self._thread = Background("worker", self._work, PERIOD_S)
 
     def catch_up(self, then: Callable[[], None] = lambda: None, timeout_s: float = WAIT_S) -> bool:
-        """Read the tape as far as the GPU has come, then call `then` in our thread."""
+        """Read the queue as far as the GPU has come, then call `then` in our thread."""
         self._requests.append(then)
         return self._thread.run(Deadline(timeout_s))
 
@@ -75,10 +77,9 @@ class Worker:
             yield_gil()
             self._meter.fold()
             for spans in self.user_spans.encoded(self._resource.current):
-                encoder.add_foreign(spans)
-                self._write(encoder, if_full=True)
+                encoder.add_users(spans)
+                self._write_if_full(encoder)
                 yield_gil()
-            yield_gil()
             self._add_last_roots(now_ns() - _ROW_NS)
             for request in requests:
                 with contained("the worker"):
@@ -87,7 +88,7 @@ class Worker:
         self._on_tick()
 
     def _read(self, encoder: Encoder, *, patient: bool) -> None:
-        records, meter = self._tape.records, self._meter
+        records, meter = self._queue.records, self._meter
         started_ns = now_ns()
         for count in range(len(records)):
             record = records[0]
@@ -108,12 +109,12 @@ class Worker:
                 else:
                     encoder.add(record)
             except Exception as error:
-                self._tape.dropped += not record.suppressed
+                self._queue.dropped += not record.suppressed
                 contain("the worker", error)
             if not plain and isinstance(record, Iteration):
                 record.release()
-            if count % 8 == 0 or record.attributes:
-                self._write(encoder, if_full=True)
+            if count % 8 == 0 or (plain and record.attributes):
+                self._write_if_full(encoder)
                 if len(records) < _FAR_BEHIND:
                     yield_gil()
 
@@ -122,9 +123,12 @@ class Worker:
         while self.encoder is not None and roots and roots[0].end_ns <= ended_by_ns:
             self.encoder.add(roots.popleft())
 
-    def _write(self, encoder: Encoder, *, if_full: bool = False) -> None:
-        rows = self._meter.journal_rows
-        if not if_full or encoder.size >= FRAME_BYTES or rows.new.waiting >= FRAME_ROWS:
+    def _write_if_full(self, encoder: Encoder) -> None:
+        if encoder.size >= FRAME_BYTES or self._meter.journal_rows.new_rows >= FRAME_ROWS:
             self._meter.fold()
-            dropped = self._tape.dropped + self.user_spans.dropped
-            self._destinations.put(encoder, self._resource.current(), dropped, (rows, self._life()))
+            self._write(encoder)
+
+    def _write(self, encoder: Encoder) -> None:
+        dropped = self._queue.dropped + self.user_spans.dropped
+        steps = self._meter.journal_rows, self._heartbeat()
+        self._destinations.put(encoder, self._resource.current(), dropped, steps)

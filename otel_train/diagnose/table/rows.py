@@ -96,11 +96,6 @@ class RowPacker:
         self._start_ns = start_ns
         self._columns = {schema.OTHER}
 
-    @property
-    def waiting(self) -> int:
-        """The number of rows that the next part will have."""
-        return len(self.rows) + sum(len(block.table) for block in self.blocks)
-
     def take(self, rest: dict[str, float], last_step_end_ns: int, end_ns: int) -> PackedRows:
         """Return the rows since the last call, and the `rest` that has followed them."""
         blocks = [*self.blocks, RowBlock([*self.rows, (0, NO_STEP, rest)])]

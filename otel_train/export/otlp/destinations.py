@@ -16,7 +16,7 @@ from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.otlp.sdk import Exporters
 from otel_train.export.otlp.shipper import Shipper
-from otel_train.store.journal.frames import Frame, count_spans
+from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
 from otel_train.store.otlp.steps import Heartbeat
@@ -79,14 +79,14 @@ class Destinations:
         """Make a frame of what is new. `overflow` counts all spans that never got into one."""
         eventful, table, interim = encoder.eventful, None, False
         # A sign of life alone starts no journal.
-        if steps is not None and (self._spans or encoder.size or steps[0].new.blocks):
+        if steps is not None and (self._spans or encoder.size or steps[0].new_rows):
             table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return
         yield_gil()
         # Two serialized requests in a row are one request.
-        head, spans = table.SerializeToString() if table else b"", encoder.take(resource)
-        payload, count = head + spans.SerializeToString(), count_spans(spans) + bool(head)
+        head, (spans, count) = table.SerializeToString() if table else b"", encoder.take(resource)
+        payload, count = head + spans, count + bool(head)
         frame = Frame(payload, self._spans, count, overflow, 0 if eventful else len(head), interim)
         self._spans, self._overflow = frame.end, overflow
         for taker in (self._writer, self._shipper, self._exporters):

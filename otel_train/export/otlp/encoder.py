@@ -1,4 +1,4 @@
-"""Fills OTLP messages from records.
+"""Encodes records as OTLP spans.
 
 Building SDK spans only to encode them costs ten times as much, and under the GIL this thread's
 time is the training thread's too.
@@ -6,7 +6,7 @@ time is the training thread's too.
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -17,6 +17,7 @@ from otel_train.base.identity import Identity
 from otel_train.base.phases import PER_BATCH_PHASES
 from otel_train.base.settings import Settings
 from otel_train.base.text import storable
+from otel_train.export.otlp import wire
 from otel_train.export.otlp.trace_ids import TraceIds, root_of
 from otel_train.record.records import (
     Failure,
@@ -26,6 +27,7 @@ from otel_train.record.records import (
     Validation,
     ValidationPart,
 )
+from otel_train.store.journal.frames import count_spans
 from otel_train.store.otlp import attributes
 
 MAX_COLLECTIVES = 8
@@ -36,24 +38,23 @@ Events = deque[tuple[int, Mapping[str, Any]]]
 
 _MICROBATCH_PHASES = frozenset(PER_BATCH_PHASES)
 _LONG_TEXTS = (schema.HANG_STACK, schema.HANG_WORKER_STACK, schema.HANG_POSITION)
-_PLAIN_SPAN_BYTES = 150
-_MOST_PLACES = 1000
+_MOST_OPEN = 1000
 
 
 @dataclass(slots=True)
-class _Place:
-    """What the children of one record have in common."""
+class _Parent:
+    """Holds what the children of one record have in common."""
 
-    trace: bytes
-    """A serialized span with the fields of the whole trace."""
-    head: bytes
-    """The same, and the parent and the step. Merging it in is cheaper than setting each field."""
+    trace_id: bytes
+    span_id: bytes
+    attributes: bytes
+    """The rank and, inside an iteration, the step."""
     sampled: bool
     iteration: Iteration | None
     counts: dict[str, int]
     """How many of each phase the iteration has had."""
     collectives: list[Record]
-    """They are kept back until the record ends, when we know how many there were."""
+    """These are kept back until the record ends, when we know how many there were."""
     collective_ns: int = 0
 
 
@@ -64,145 +65,146 @@ class Encoder:
         self, identity: Identity, settings: Settings, offset_ns: int, events: Events
     ) -> None:
         self.ids = TraceIds(identity, settings)
-        self._rank, self._offset_ns, self._events = identity.rank, offset_ns, events
+        self.eventful = False
+        """Whether the request has a failure, a hang or the end of a loop."""
+        self._offset_ns, self._events = offset_ns, events
+        self._rank = wire.repeated_attribute(schema.RANK, identity.rank)
         self._whole = settings.detail == "phases"
         self._accumulating = False
-        self._places: dict[int, _Place] = {}
+        self._parents: dict[int, _Parent] = {}
         """By the id of a record whose children have begun to come."""
-        self._fragments: dict[tuple[Any, ...], bytes] = {}
-        self._start_request()
+        self._spans, self._users, self._count = bytearray(), bytearray(), 0
+        self._step_holder = Span()
+        self._step = self._step_holder.attributes.add(key=schema.STEP).value
 
     @property
     def size(self) -> int:
         """About how many bytes the request has."""
-        return len(self._spans) * _PLAIN_SPAN_BYTES + self._extra_bytes
+        return len(self._spans) + len(self._users)
 
-    def take(self, resource: Mapping[str, Any]) -> ExportTraceServiceRequest:
-        request = self._request
-        if self._spans:
-            attributes.fill(request.resource_spans[0].resource.attributes, resource)
-        else:
-            del request.resource_spans[0]
-        self._start_request()
-        return request
+    def take(self, resource: Mapping[str, Any]) -> tuple[bytes, int]:
+        """Return the serialized request, and the number of its spans."""
+        ours = wire.request(resource, bytes(self._spans)) if self._spans else b""
+        taken = ours + self._users, self._count
+        self._spans, self._users, self._count, self.eventful = bytearray(), bytearray(), 0, False
+        return taken
 
     def add(self, record: Record) -> None:
-        if record.id in self._places and (own := self._places.pop(record.id)).collectives:
+        own = self._parents.pop(record.id, None)
+        if own is not None and own.collectives:
             self._add_collectives(record, own)
-        parent = record.parent
+        outer = record.parent
         if record.suppressed or not (self._whole or self.ids.exported(record)):
             return
-        if parent is None:
-            self.eventful |= record.name == schema.HANG or (
-                type(record) is TraceWindow and record.last
-            )
+        if outer is None:
             self._add_root(record)
             return
-        place = self._places.get(parent.id) or self._place_in(parent)
-        if not place.sampled and record.failure is None:
+        parent = self._parents.get(outer.id) or self._open(outer)
+        if not parent.sampled:
+            if record.failure is None:
+                return
+            # A failure in a trace that is not exported gets a trace of its own.
+            parent = replace(parent, trace_id=self.ids.trace_id(record), span_id=b"")
+        if record.name is schema.COLLECTIVE and self._gather(record, outer):
             return
-        if record.name is schema.COLLECTIVE and self._gather(record, parent):
-            return
-        span = self._add_span(record, place.head if place.sampled else self._alone(record, place))
-        iteration = place.iteration
+        iteration = parent.iteration
         if type(record) is not Record:
-            self._describe_frame(record, span, inside=iteration is not None)
+            self._add_frame(record, parent)
         elif iteration is not None and record.name in _MICROBATCH_PHASES:
-            count = place.counts.get(record.name, 0)
-            place.counts[record.name] = count + 1
+            count = parent.counts.get(record.name, 0)
+            parent.counts[record.name] = count + 1
+            microbatch = b""
             if (self._accumulating or iteration.backwards > 1) and iteration.validation is None:
                 self._accumulating = True
-                span.MergeFromString(self._fragment(schema.MICROBATCH, count))
+                microbatch = wire.repeated_attribute(schema.MICROBATCH, count)
+            self._add_span(record, parent, parent.attributes, microbatch)
+        else:
+            self._add_span(record, parent, parent.attributes)
 
-    def add_foreign(self, request: ExportTraceServiceRequest) -> None:
-        """Add spans that the SDK has encoded."""
-        self._request.resource_spans.extend(request.resource_spans)
-        self._extra_bytes += request.ByteSize()
+    def add_users(self, request: ExportTraceServiceRequest) -> None:
+        """Add spans that the user's SDK has made."""
+        # Two serialized requests in a row are one request.
+        self._users += request.SerializeToString()
+        self._count += count_spans(request)
 
-    def _start_request(self) -> None:
-        # A message frees its memory only as a whole, so none may outlive a request.
-        self._request = ExportTraceServiceRequest()
-        scope = self._request.resource_spans.add().scope_spans.add()
-        scope.scope.name = schema.SCOPE
-        self._spans = scope.spans
-        self._extra_bytes = 0
-        self.eventful = False
-        """Whether the request has a failure, a hang or the end of a loop."""
-        self._stepped = Span()
-        self._step = self._stepped.attributes.add(key=schema.STEP).value
-
-    def _add_span(self, record: Record, head: bytes) -> Span:
-        span = self._spans.add()
-        span.MergeFromString(head)
-        span.name = record.name
-        span.span_id = record.id.to_bytes(8, "big")
-        span.start_time_unix_nano = record.start_ns + self._offset_ns
-        span.end_time_unix_nano = record.end_ns + self._offset_ns
+    def _add_span(self, record: Record, parent: _Parent, first: bytes, last: bytes = b"") -> None:
+        """`first` and `last` are serialized fields, which go around the record's own."""
         if record.attributes or record.host_ns is not None or record.failure is not None:
-            self._describe(record, span)
-        return span
+            first += self._details(record, first)
+        self._spans += wire.span(
+            parent.trace_id,
+            record.id.to_bytes(8, "big") if parent.span_id else self.ids.span_id(record),
+            parent.span_id,
+            record.name,
+            record.start_ns + self._offset_ns,
+            record.end_ns + self._offset_ns,
+            first + last,
+        )
+        self._count += 1
 
-    def _describe(self, record: Record, span: Span) -> None:
-        if given := record.attributes:
-            if schema.STEP in given or schema.RANK in given:
-                present = {*_LONG_TEXTS, *(attribute.key for attribute in span.attributes)}
-                for key in filter(given.get, _LONG_TEXTS):
-                    _add_text(span.attributes, key, given[key])
-                given = {key: value for key, value in given.items() if key not in present}
-            attributes.fill(span.attributes, given)
+    def _details(self, record: Record, first: bytes) -> bytes:
+        fields, given = b"", record.attributes or {}
+        if schema.STEP in given or schema.RANK in given:
+            texts = Span()
+            for key in filter(given.get, _LONG_TEXTS):
+                _add_text(texts.attributes, key, given[key])
+            fields = texts.SerializeToString()
+            present = {*_LONG_TEXTS, *(each.key for each in Span.FromString(first).attributes)}
+            given = {key: value for key, value in given.items() if key not in present}
+        fields += wire.span_attributes(given)
         if record.host_ns is not None:
-            span.attributes.add(key=schema.HOST_DURATION).value.double_value = record.host_ns / 1e9
+            fields += wire.span_attributes({schema.HOST_DURATION: record.host_ns / 1e9})
         if record.failure is not None:
             self.eventful = True
-            _describe_failure(record.failure, span)
-        self._extra_bytes += span.ByteSize()
+            fields += _failure(record.failure, record.end_ns + self._offset_ns)
+        return fields
 
-    def _describe_frame(self, record: Record, span: Span, *, inside: bool) -> None:
+    def _add_frame(self, record: Record, parent: _Parent) -> None:
+        """Add a span that may be an iteration or a validation loop."""
+        first, last = parent.attributes, b""
         if isinstance(record, Iteration):
-            if inside:
-                span.attributes[1].value.int_value = record.step
-            else:
-                self._step.int_value = record.step
-                self._stepped.ClearField("parent_span_id")
-                span.MergeFrom(self._stepped)
+            first = self._attributes_in(record)
             mode = schema.TRAIN if record.validation is None else schema.VALIDATION
-            span.MergeFromString(self._fragment(schema.MODE, mode, schema.EPOCH, record.epoch))
+            last = wire.repeated_attribute(schema.MODE, mode)
+            last += wire.repeated_attribute(schema.EPOCH, record.epoch)
             if record.validation is not None and schema.BATCH not in (record.attributes or ()):
-                attributes.fill(span.attributes, {schema.BATCH: record.batch})
+                last += wire.repeated_attribute(schema.BATCH, record.batch)
         elif isinstance(record, Validation):
-            step = None if inside else record.step
-            counts = {schema.STEP: step, schema.ITERATIONS: record.iterations}
-            attributes.fill(span.attributes, counts)
+            step = record.step if parent.iteration is None else None
+            last = wire.span_attributes({schema.STEP: step, schema.ITERATIONS: record.iterations})
+        self._add_span(record, parent, first, last)
 
     def _add_root(self, record: Record) -> None:
-        ids = self.ids
-        wanted = ids.sampled(record) or record.failure is not None
-        if isinstance(record, TraceWindow) and not ids.writes_roots:
+        ids, is_loop = self.ids, isinstance(record, TraceWindow)
+        self.eventful |= record.name == schema.HANG or (type(record) is TraceWindow and record.last)
+        if is_loop and not ids.writes_roots:
             if record.failure is not None:
                 self._add_failure(record)
-        elif wanted:
-            span = self._add_span(record, self._trace(record))
-            span.span_id = ids.span_id(record)
-            if isinstance(record, TraceWindow):
-                self._add_events(span)
+        elif ids.sampled(record) or record.failure is not None:
+            trace = self._trace_of(record)
+            if is_loop:
+                self._add_span(record, trace, self._rank, self._take_events(record))
             elif isinstance(record, ValidationPart):
-                validation = record.validation
-                trace_id = ids.trace_id(root_of(validation))
-                span.links.add(trace_id=trace_id, span_id=ids.span_id(validation))
-                continued = {schema.STEP: validation.step, schema.CONTINUED: True}
-                attributes.fill(span.attributes, continued)
+                self._add_span(record, trace, self._rank, self._link_to(record.validation))
             else:
-                self._describe_frame(record, span, inside=False)
+                self._add_frame(record, trace)
 
-    def _add_events(self, span: Span) -> None:
+    def _link_to(self, validation: Validation) -> bytes:
+        span, ids = Span(), self.ids
+        span.links.add(trace_id=ids.trace_id(root_of(validation)), span_id=ids.span_id(validation))
+        attributes.fill(span.attributes, {schema.STEP: validation.step, schema.CONTINUED: True})
+        return span.SerializeToString()
+
+    def _take_events(self, window: Record) -> bytes:
+        span = Span()
         while self._events:
             time_ns, row = self._events.popleft()
             event = span.events.add(name=schema.WINDOW_EVENT)
-            event.time_unix_nano = min(time_ns + self._offset_ns, span.end_time_unix_nano)
+            event.time_unix_nano = min(time_ns, window.end_ns) + self._offset_ns
             attributes.fill(event.attributes, row)
-            self._extra_bytes += event.ByteSize()
+        return span.SerializeToString()
 
-    def _add_failure(self, window: TraceWindow) -> None:
+    def _add_failure(self, window: Record) -> None:
         """Keep the failure of a rank that does not write the `training_loop` span."""
         record = Record()
         record.name, record.id, record.parent = schema.FAILURE, window.id, window
@@ -210,72 +212,55 @@ class Encoder:
         record.failure = window.failure
         self.add(record)
 
-    def _gather(self, collective: Record, parent: Record) -> bool:
-        while parent.suppressed and parent.parent is not None:
-            parent = parent.parent
-        place = self._places.get(parent.id) or self._place_in(parent)
-        if place.iteration is None or collective.failure is not None:
+    def _gather(self, collective: Record, outer: Record) -> bool:
+        while outer.suppressed and outer.parent is not None:
+            outer = outer.parent
+        parent = self._parents.get(outer.id) or self._open(outer)
+        if parent.iteration is None or collective.failure is not None:
             return False
-        if len(place.collectives) <= MAX_COLLECTIVES:
-            place.collectives.append(collective)
-        place.collective_ns += collective.end_ns - collective.start_ns
+        if len(parent.collectives) <= MAX_COLLECTIVES:
+            parent.collectives.append(collective)
+        parent.collective_ns += collective.end_ns - collective.start_ns
         return True
 
-    def _add_collectives(self, record: Record, place: _Place) -> None:
-        if len(place.collectives) > MAX_COLLECTIVES:
-            record.set(schema.WAIT, place.collective_ns / 1e9)
+    def _add_collectives(self, record: Record, own: _Parent) -> None:
+        if len(own.collectives) > MAX_COLLECTIVES:
+            record.set(schema.WAIT, own.collective_ns / 1e9)
         else:
-            for collective in place.collectives:
-                self._add_span(collective, place.head)
+            for collective in own.collectives:
+                self._add_span(collective, own, own.attributes)
 
-    def _trace(self, root: Record) -> bytes:
-        trace = Span(trace_id=self.ids.trace_id(root), kind=Span.SPAN_KIND_INTERNAL)
-        return trace.SerializeToString() + self._fragment(schema.RANK, self._rank)
+    def _trace_of(self, root: Record) -> _Parent:
+        """Return what stands in for the parent of a root."""
+        return _Parent(
+            self.ids.trace_id(root), b"", self._rank, self.ids.sampled(root), None, {}, []
+        )
 
-    def _place_in(self, parent: Record) -> _Place:
-        ids = self.ids
-        if parent.parent is None:
-            trace = self._trace(parent)
-            place = _Place(trace, trace, ids.sampled(parent), None, {}, [])
+    def _open(self, record: Record) -> _Parent:
+        if (outer := record.parent) is None:
+            own = self._trace_of(record)
         else:
-            outer = self._places.get(parent.parent.id) or self._place_in(parent.parent)
-            place = _Place(
-                outer.trace, outer.head, outer.sampled, outer.iteration, outer.counts, []
+            of = self._parents.get(outer.id) or self._open(outer)
+            own = _Parent(
+                of.trace_id, of.span_id, of.attributes, of.sampled, of.iteration, of.counts, []
             )
-        if not parent.suppressed and (self._whole or ids.exported(parent)):
-            if isinstance(parent, Iteration):
-                place.iteration, place.counts = parent, {}
-            if place.iteration is None:
-                own = Span(parent_span_id=ids.span_id(parent))
-            else:
-                own, self._step.int_value = self._stepped, place.iteration.step
-                own.parent_span_id = parent.id.to_bytes(8, "big")
-            place.head = place.trace + own.SerializeToString()
-        if len(self._places) >= _MOST_PLACES:
-            # That of a record that gives no span, or has a late child, is never taken out.
-            del self._places[next(iter(self._places))]
-        self._places[parent.id] = place
-        return place
+        if not record.suppressed and (self._whole or self.ids.exported(record)):
+            own.span_id = self.ids.span_id(record)
+            if isinstance(record, Iteration):
+                own.iteration, own.counts, own.attributes = record, {}, self._attributes_in(record)
+        if len(self._parents) >= _MOST_OPEN:
+            # A record that gives no span, or has a late child, is never taken out.
+            del self._parents[next(iter(self._parents))]
+        self._parents[record.id] = own
+        return own
 
-    def _alone(self, record: Record, place: _Place) -> bytes:
-        """A trace of its own, for a failure in a trace that is not exported."""
-        span = Span.FromString(place.head)
-        span.trace_id, span.parent_span_id = self.ids.trace_id(record), b""
-        return span.SerializeToString()
-
-    def _fragment(self, *pairs: Any) -> bytes:
-        """A serialized span with only these attributes, given as key, value, key, value."""
-        fragment = self._fragments.get(pairs)
-        if fragment is None:
-            if len(self._fragments) > 1000:
-                self._fragments.clear()
-            span = Span()
-            attributes.fill(span.attributes, dict(zip(pairs[::2], pairs[1::2], strict=True)))
-            fragment = self._fragments[pairs] = span.SerializeToString()
-        return fragment
+    def _attributes_in(self, iteration: Iteration) -> bytes:
+        self._step.int_value = iteration.step
+        return self._rank + self._step_holder.SerializeToString()
 
 
-def _describe_failure(failure: Failure, span: Span) -> None:
+def _failure(failure: Failure, time_ns: int) -> bytes:
+    span = Span()
     if failure.interrupted:
         attributes.fill(span.attributes, {schema.INTERRUPTED: True})
     if failure.is_error:
@@ -283,10 +268,11 @@ def _describe_failure(failure: Failure, span: Span) -> None:
         span.status.code = Status.STATUS_CODE_ERROR
         span.status.message = storable(kind + failure.message, 512)
     if failure.exception_type:
-        event = span.events.add(name="exception", time_unix_nano=span.end_time_unix_nano)
+        event = span.events.add(name="exception", time_unix_nano=time_ns)
         details = {"exception.type": failure.exception_type, "exception.message": failure.message}
         attributes.fill(event.attributes, details)
         _add_text(event.attributes, "exception.stacktrace", failure.stacktrace)
+    return span.SerializeToString()
 
 
 def _add_text(target: Any, key: str, text: str) -> None:

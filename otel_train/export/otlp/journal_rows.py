@@ -28,7 +28,10 @@ class JournalRows:
     all as a batch, because the report reads a few large parts much faster than many small ones."""
 
     def __init__(self, accounting: Accounting, start_ns: int) -> None:
-        self.new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
+        self.new_rows = 0
+        """How many rows have come since the last frame."""
+        self._batch_rows = 0
+        self._new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
         self._accounting = accounting
         self._ordinals = itertools.count()
         self._software: dict[str, str] = {}
@@ -36,9 +39,11 @@ class JournalRows:
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
 
     def add(self, block: RowBlock, notes: Notes) -> None:
-        self.new.blocks.append(block)
+        self._new.blocks.append(block)
         self._batch.blocks.append(block)
         self._batch.notes.extend(notes)
+        self.new_rows += len(block.table)
+        self._batch_rows += len(block.table)
 
     def take(
         self, resource: Mapping[str, Any], life: Heartbeat, *, batch: bool
@@ -46,17 +51,18 @@ class JournalRows:
         """Return what is new, if anything is, and whether a later batch will repeat it."""
         changed = life.state != self._state
         beat = life.beats and life.now_ns - self._written_ns >= HEARTBEAT_S * 1e9
-        accounting, batch = self._accounting, batch or self._batch.waiting >= BATCH_ROWS
+        accounting, batch = self._accounting, batch or self._batch_rows >= BATCH_ROWS
         patience_ns = (accounting.end_ns - self._born_ns) // 10
         patience_ns = min(max(patience_ns, SHORTEST_BATCH_NS), LONGEST_BATCH_NS)
         overdue = accounting.end_ns - self._batched_until_ns >= patience_ns
-        batch |= overdue and self._batch.waiting > 0
+        batch |= overdue and self._batch_rows > 0
         if batch:
-            self._batched_until_ns = accounting.end_ns
-        moved = self.new.blocks or self._taken_until_ns != accounting.end_ns
+            self._batched_until_ns, self._batch_rows = accounting.end_ns, 0
+        moved = self.new_rows or self._taken_until_ns != accounting.end_ns
         if not (batch or moved or changed or beat):
             return None, True
-        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self.new)
+        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self._new)
+        self.new_rows = 0
         if batch and resource.get(schema.LOCAL_RANK) == 0:
             # Not in every frame, of which they would be a good part.
             self._software = self._software or software.describe()
