@@ -1,4 +1,4 @@
-"""Rank 0's files: metrics.jsonl in the run's folder, and the summaries, which may be remote."""
+"""Writes rank 0's metrics.jsonl to the run's folder, and the summaries, which may be remote."""
 
 import json
 import statistics

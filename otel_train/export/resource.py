@@ -1,4 +1,4 @@
-"""The attributes that say where a span or a metric comes from."""
+"""Collects the attributes that say where a span or a metric comes from."""
 
 import os
 import time
@@ -14,7 +14,7 @@ from otel_train.sensors import processes
 
 
 class Resource:
-    """Parts of it are learned late, by different threads: change it in place, in one call."""
+    """Several threads add to `attributes` as they learn more, so change it in a single call."""
 
     def __init__(self, settings: Settings, *, first_in_process: bool) -> None:
         self._users = dict(OTELResourceDetector().detect().attributes)
@@ -59,6 +59,6 @@ class Resource:
         }
 
     def set_layout(self, replica: int | None, pipeline_stage: int, *, by_hand: bool) -> None:
-        """The user's word replaces any other; a guess only fills a gap."""
+        """Set the layout. One given by hand replaces any other; a guess only fills a gap."""
         if by_hand or self.layout is None:
             self.layout = (replica, pipeline_stage)

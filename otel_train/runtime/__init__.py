@@ -1,1 +1,1 @@
-"""The life of a session: its threads, the guard and the watchdog."""
+"""Starts and ends a run, and holds its worker, its watchdog and its link to the other ranks."""

@@ -1,16 +1,17 @@
-"""What a stuck rank does: writes where it stands, and takes part in the job's roll call."""
+"""Reports a stuck rank: writes where it stands, and takes part in the job's roll call."""
 
 import sys
 import threading
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
 from otel_train.base import schema
 from otel_train.base.background import Deadline
 from otel_train.base.guard import contained, logger
+from otel_train.base.settings import Settings
 from otel_train.diagnose.failures import hangs
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.blame import WAITING
@@ -24,14 +25,14 @@ from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.flusher import EXIT_S
+from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks import store as stores
+from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.ranks.rollcall import Answers, RollCall
+from otel_train.runtime.worker import Worker
 from otel_train.sensors import collectives, processes, workers
 from otel_train.sensors.places import place_of
-
-if TYPE_CHECKING:
-    from otel_train.runtime.session import Session
 
 GLANCE_S = 0.1
 STORE_S = 1.5
@@ -39,8 +40,20 @@ STORE_S = 1.5
 
 
 class Alarms:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._exchange = session, session.metrics.exchange
+    """Does what the watchdog decides. Only the exchange's thread ever waits for the store."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        membership: Membership,
+        resource: Resource,
+        worker: Worker,
+        metrics: MetricsPipeline,
+    ) -> None:
+        self.hung = False
+        """Whether the watchdog holds this rank to be stuck."""
+        self._settings, self._membership, self._resource = settings, membership, resource
+        self._worker, self._metrics, self._exchange = worker, metrics, metrics.exchange
         self._roll: RollCall | None = None
         self._activity: int | None = None
         self._answered = ""
@@ -55,21 +68,21 @@ class Alarms:
         return roll.call not in ("", self._answered), before not in (None, roll.activity)
 
     def say_busy(self) -> None:
-        """The others stand still for as long, and cannot tell why from where they are."""
+        """Tell the other ranks that this one is busy. They wait for it, and cannot see why."""
         if (roll := self._roll_call()) is not None:
-            self._exchange.submit_store_call(roll.offer, Deadline(0))
+            self._exchange.submit_store_call(roll.say_busy, Deadline(0))
 
     def forget_peers(self) -> None:
         self._activity = None
 
     def all_clear(self) -> None:
-        self._session.metrics.totals.culprits = []
+        self.hung, self._metrics.totals.culprits = False, []
         if (roll := self._roll_call()) is not None:
             self._exchange.submit_store_call(roll.close, Deadline(0), urgent=True)
 
     def sound(self, machine: LoopMachine, phase: str, since_ns: int, *, overdue: bool) -> None:
-        """Unless its own time is `overdue`, it only answers another rank's roll call."""
-        alarm = self._look(machine, phase, since_ns)
+        """Report this rank as stuck. Unless it is `overdue`, only answer another rank's call."""
+        alarm = self._describe(machine, phase, since_ns)
         if (roll := self._roll_call()) is not None:
             alarm = replace(alarm, reached_store=self._answer(roll, alarm, overdue))
             self._answered = roll.call
@@ -83,12 +96,12 @@ class Alarms:
         self._write(hang)
 
     def _roll_call(self) -> RollCall | None:
-        known = self._session.membership.identity
+        known = self._membership.identity
         if self._roll is None and known is not None and self._exchange.connected:
             self._roll = RollCall(known)
         return self._roll
 
-    def _look(self, machine: LoopMachine, phase: str, since_ns: int) -> Alarm:
+    def _describe(self, machine: LoopMachine, phase: str, since_ns: int) -> Alarm:
         thread, iteration = machine.recorder.thread, machine.iteration
         own = place_of(sys._current_frames().get(thread.ident or 0))
         worker = workers.stuck(since_ns) if phase == schema.DATALOADING else None
@@ -96,7 +109,7 @@ class Alarms:
         with contained("reading the flight recorder"):
             position = collectives.position() if stores.process_group() else None
         return Alarm(
-            *(self._session.membership.rank, since_ns / 1e9, now_ns() / 1e9),
+            *(self._membership.rank, since_ns / 1e9, now_ns() / 1e9),
             iteration.step if iteration else machine.next_step,
             phase,
             stores.collectives_started(),
@@ -135,20 +148,20 @@ class Alarms:
                 stack = processes.stack_of(seat.pid) if first else ""
                 # It may simply be training on, if nobody waits for it.
                 progress[rank] = replace(known, last_step=step, exists=exists, stack=stack)
-        if self._session.watchdog.hung:
-            self._tell(alarms, progress)
+        if self.hung:
+            self._log_verdict(alarms, progress)
 
-    def _tell(self, alarms: list[Alarm], progress: dict[int, Progress]) -> None:
-        known = self._session.membership.identity
+    def _log_verdict(self, alarms: list[Alarm], progress: dict[int, Progress]) -> None:
+        known = self._membership.identity
         hang = hangs.explain(alarms, progress, known.world_size if known else 1)
         text = " ".join(filter(None, (hang.summary, hang.evidence, hang.code, hang.advice)))
         logger.warning("otel_train: hang: %s\n%s", text, grouped(hang, alarms))
-        self._session.metrics.totals.culprits = hang.culprits
-        self._session.metrics.send()
+        self._metrics.totals.culprits = hang.culprits
+        self._metrics.send()
 
     def _log(self, alarm: Alarm) -> None:
-        """One line for each rank. The rank that has called the roll speaks for the job."""
-        member = self._session.membership
+        """Log one line for this rank. The rank that has called the roll logs the job's verdict."""
+        member = self._membership
         text = f"rank {alarm.rank} has made no progress for {alarm.noticed_s - alarm.since_s:.0f} s"
         text += f", in {alarm.phase} at step {alarm.step}"
         text += f", and waits in {alarm.waits_in.name}" if alarm.waits_in else ""
@@ -157,21 +170,21 @@ class Alarms:
             where = member.address.host or "its disk"
             text += f" The job's store at {where} does not answer: that host is frozen or dead"
             text += ", or this one is cut off from it."
-        alone = (member.identity or identity.propose(self._session.settings)).world_size == 1
+        alone = (member.identity or identity.propose(self._settings)).world_size == 1
         if not (alarm.reached_store or alone or alarm.waits_in or alarm.phase in WAITING):
             text += f"\n{alarm.worker_stack or innermost(alarm.stack)}"
         logger.warning("otel_train: %s", text)
         if alone:
-            host = self._session.resource.attributes.get(schema.HOST_NAME, "")
-            self._tell([alarm], {alarm.rank: Progress(host, None, state=RUNNING)})
+            host = self._resource.attributes.get(schema.HOST_NAME, "")
+            self._log_verdict([alarm], {alarm.rank: Progress(host, None, state=RUNNING)})
 
     def _write(self, hang: Record) -> None:
-        session, settings = self._session, self._session.settings
-        if session.membership.proposed is not None or stores.find() is not None:
-            session.worker.urgent.append(hang)
-            session.membership.settle_within(stores.PATIENCE_S)
-            session.worker.flush()
-            session.metrics.send()
+        settings = self._settings
+        if self._membership.proposed is not None or stores.find() is not None:
+            self._worker.urgent.append(hang)
+            self._membership.settle_within(stores.PATIENCE_S)
+            self._worker.flush()
+            self._metrics.send()
             return
         # The ranks may yet meet and agree on ids, so this span gets a journal of its own.
         alone = identity.from_scheduler(identity.propose(settings), settings, -1)

@@ -1,4 +1,4 @@
-"""The process's current session, and each thread's handle on it."""
+"""Holds the process's current session, and each thread's machine in it."""
 
 import atexit
 import multiprocessing.util
@@ -25,11 +25,11 @@ defaults: dict[str, Any] = {}
 overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
 watcher: "Callable[[LoopMachine | None], None] | None" = None
-"""Told of each new run's machine, and of None just before a run ends."""
+"""This callback gets each new run's machine, and None just before a run ends."""
 last_folder: "Path | None" = None
-"""That of this process's latest run."""
+"""The folder of this process's latest run."""
 on_run: "Callable[[Identity, Path], None] | None" = None
-"""Told of each run's folder, in any thread, once it is sure that there will be one."""
+"""This callback gets each run's folder, in any thread, once it is sure that there will be one."""
 
 
 class _Threads(threading.local):
@@ -37,12 +37,12 @@ class _Threads(threading.local):
 
 
 threads = _Threads()
-"""Replaced whenever the session ends, which clears it for every thread."""
+"""This object is replaced whenever the session ends, which clears it for every thread."""
 
 _arguments: dict[str, Any] = {}
-"""Those that the current run was started with."""
+"""The arguments that the current run was started with."""
 _lasting: dict[str, Any] = {}
-"""Those given to `init`. Until `stop`, they lie beneath the arguments of each new run."""
+"""The arguments given to `init`. Until `stop`, they are the defaults of each new run."""
 _inherited: list["Session"] = []
 _lock = threading.RLock()
 _exit_prepared_in: int | None = None
@@ -61,13 +61,13 @@ def start(arguments: Mapping[str, Any], *, lasting: bool = False) -> None:
             if not changed:
                 _lasting = kept
                 return
-            if previous.busy:
+            if previous.loops.busy:
                 names = ", ".join(changed)
                 guard.warn_once("nested", f"a run is in progress, so these are ignored: {names}")
                 return
-            if not previous.used:
+            if not previous.loops.used:
                 beneath = kept | _arguments
-            if not (previous.used and previous.looped):
+            if not (previous.loops.used and previous.loops.looped):
                 untrained = previous
             stop()
         given, _lasting = beneath | given, kept
@@ -77,7 +77,7 @@ def start(arguments: Mapping[str, Any], *, lasting: bool = False) -> None:
         if not off:
             from otel_train.runtime.session import Session
 
-            session, _arguments = Session(loaded), given
+            session, _arguments = Session(loaded, _note_run), given
             if untrained is not None:
                 session.take_over(untrained)
             threads.machine = session.new_machine()
@@ -108,7 +108,7 @@ def stop(timeout_s: float | None = None, *, exiting: bool = False) -> None:
         _arguments, _lasting = {}, {}
     if ending is not None:
         with guard.contained("shutdown"):
-            ending.flusher.close(timeout_s, exiting=exiting)
+            ending.close(timeout_s, exiting=exiting)
 
 
 def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
@@ -119,6 +119,13 @@ def swap(state: "tuple[Any, ...] | None" = None) -> tuple[Any, ...]:
         state = state or (None, False, _Threads(), {}, {}, {}, {})
         session, off, threads, _arguments, _lasting, defaults, overrides = state
     return previous
+
+
+def _note_run(identity: "Identity", folder: "Path") -> None:
+    global last_folder
+    last_folder = folder
+    if on_run is not None:
+        on_run(identity, folder)
 
 
 def _in_loader_worker() -> bool:
@@ -148,11 +155,12 @@ def _at_exit() -> None:
 def _forget_in_child() -> None:
     global session, threads, watcher, _lock, _arguments, _lasting
     # A child that trains beside its parent has a run of its own. A launcher's children are ranks.
-    parents = {"exporters", "run_id"} if session is not None and session.looped else {"exporters"}
+    trains = session is not None and session.loops.looped
+    parents = {"exporters", "run_id"} if trains else {"exporters"}
     if session is not None:
-        for machine in session.machines:
+        for machine in session.loops.machines:
             machine.forked()
-        # Its finalizers would close connections that the parent is using.
+        # The session's finalizers would close connections that the parent is using.
         _inherited.append(session)
     session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()
     _arguments = {name: value for name, value in _arguments.items() if name not in parents}

@@ -1,19 +1,20 @@
-"""Gets out all that has ended, within a time limit: when asked, and at each kind of end."""
+"""Stores and sends all that has ended within a time limit, when asked and at each kind of end."""
 
 import sys
 import threading
-from typing import TYPE_CHECKING
 
 from otel_train.base import origin
 from otel_train.base.background import Deadline
 from otel_train.base.guard import contained
 from otel_train.export.metrics.rows import Row
+from otel_train.export.otlp.destinations import Destinations
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Break, Failure
+from otel_train.runtime.loops import Loops
+from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import store
-
-if TYPE_CHECKING:
-    from otel_train.runtime.session import Session
+from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.worker import Worker
 
 # The longest waits, in seconds. docs/guarantees.md states what they add up to.
 LOOP_END_S = 1.5
@@ -29,13 +30,26 @@ RECENT_S = 5.0
 
 
 class Flusher:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._metrics, self._worker = session, session.metrics, session.worker
+    """Decides for whom each kind of end waits, and for how long. The user's threads call it."""
+
+    def __init__(
+        self,
+        loops: Loops,
+        membership: Membership,
+        worker: Worker,
+        metrics: MetricsPipeline,
+        destinations: Destinations,
+    ) -> None:
+        self._loops, self._membership, self._worker = loops, membership, worker
+        self._metrics, self._destinations = metrics, destinations
         self._gave_up, self._recent = False, Deadline(0)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
-        """Our worker gets the time that it needs; `timeout_s` is for peers, disk and network, and
-        unless `device_s` is given, once more for the GPU."""
+        """Store and send all that has ended, and return whether that was done in time.
+
+        `timeout_s` is for the other ranks, the disk and the network. The GPU gets `device_s`, or
+        else as long again. Our worker gets the time that it needs.
+        """
         finished = Deadline(timeout_s if device_s is None else device_s).wait_for(
             lambda: not self._poll_devices()
         )
@@ -43,18 +57,18 @@ class Flusher:
             return True
         deadline, metrics = Deadline(timeout_s), self._metrics
         merged = metrics.exchange.flush(self._for_peers(timeout_s / 2))
-        if metrics.wandb is not None and self._session.mine is not None:
+        if metrics.wandb is not None and self._loops.mine is not None:
             metrics.wandb.flush()
         framed = self._worker.flush()
         metrics.send()
-        delivered = self._session.destinations.flush(deadline)
+        delivered = self._destinations.flush(deadline)
         return all([finished, framed, merged, delivered, metrics.files.flush(deadline)])
 
     def after_loop(self) -> None:
         """Wait until the loop is stored and sent. After a recent wait, leave that to our threads:
         a function that is called often must not pay for it each time."""
         with contained("the end of the loop"):
-            if self._recent.left_s and not (self._session.failed or origin.may_end_abruptly()):
+            if self._recent.left_s and not (self._loops.failed or origin.may_end_abruptly()):
                 self._poll_devices()
                 return
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
@@ -62,94 +76,96 @@ class Flusher:
             self._recent = Deadline(RECENT_S)
 
     def before_group_ends(self, machine: LoopMachine) -> None:
-        """Rank 0's store ends with its process group, so the last window must get there first."""
-        if self._session.dormant or (address := store.find()) is None or address.outlives_group:
+        """Send the last window now, if rank 0's store is about to end with its process group."""
+        if self._loops.dormant or (address := store.find()) is None or address.outlives_group:
             return
-        self._session.membership.begin()
+        self._membership.begin()
         machine.end_validation()
         machine.cut_iteration()
-        self._session.queue.put(Break())
+        self._loops.queue.put(Break())
         self._await_devices()
         self._catch_up()
-        self._session.membership.address = None
+        self._membership.address = None
         self._metrics.exchange.leave(Deadline(GLANCE_S if sys.exc_info()[1] else PEERS_S))
 
     def before_wandb_ends(self) -> list[Row]:
-        if (mine := self._session.mine) is not None:
+        if (mine := self._loops.mine) is not None:
             mine.end_validation()
         self._await_devices()
         self._catch_up()
-        self._worker.catch_up(self._session.peek)
+        self._worker.catch_up(self.peek)
         return self._metrics.exchange.conclude(self._for_peers(PEERS_S / 2))
 
+    def peek(self) -> None:
+        """Show rank 0 the open window, if this rank stands between two updates. Only the worker's
+        thread may call this."""
+        iteration = machine.iteration if (machine := self._loops.looping) else None
+        updated = iteration if iteration is not None and iteration.updated else None
+        if iteration is updated or self._membership.rank == 0:
+            self._metrics.meter.peek(updated)
+
     def close(self, timeout_s: float | None, *, exiting: bool) -> None:
-        session, metrics = self._session, self._metrics
-        session.watchdog.close()
-        if session.sampler is not None:
-            session.sampler.stop()
+        metrics = self._metrics
         # An interactive session keeps the last of its errors there, too.
         fatal = exiting and not hasattr(sys, "ps1")
         self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if fatal else None))
         self._await_devices(timeout_s)
-        for machine in session.machines:
+        for machine in self._loops.machines:
             machine.recorder.release_device()
         if self._catch_up():
             self._worker.catch_up(metrics.meter.close)
-        if (address := session.membership.address) is not None and address.outlives_group:
+        if (address := self._membership.address) is not None and address.outlives_group:
             metrics.exchange.say_goodbye()
-            if session.failed:
+            if self._loops.failed:
                 metrics.exchange.submit_store_call(
-                    session.membership.end_launch, Deadline(0), urgent=True
+                    self._membership.end_launch, Deadline(0), urgent=True
                 )
         metrics.exchange.close(self._for_peers(PEERS_S))
         if metrics.wandb is not None:
             metrics.wandb.close(exiting=exiting)
-        session.closing = True
+        self._loops.closing = True
         self._worker.close()
         deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
         metrics.send()
-        session.destinations.close(deadline)
+        self._destinations.close(deadline)
         metrics.close(deadline)
-        remote = "://" in (session.settings.summary_dir or "")
+        remote = "://" in (metrics.files.summary_dir or "")
         metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))
 
     def _for_peers(self, timeout_s: float) -> Deadline:
-        return Deadline(GLANCE_S if self._session.failed else timeout_s)
+        return Deadline(GLANCE_S if self._loops.failed else timeout_s)
 
     def _catch_up(self) -> bool:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
-        for machine in self._session.machines:
+        for machine in self._loops.machines:
             machine.end_checkpoint()
-        if self._session.is_pool_worker or not (
-            self._session.used or self._worker.user_spans.waiting
-        ):
+        if self._loops.is_pool_worker or not (self._loops.used or self._worker.user_spans.waiting):
             return False
-        self._session.membership.settle_within(store.PATIENCE_S)
+        self._membership.settle_within(store.PATIENCE_S)
         self._worker.catch_up()
         return True
 
     def _poll_devices(self) -> int:
-        """Return by how much the GPU is behind. Only its own thread may ask, or else one that has
-        outlived it."""
-        me, recorders = threading.current_thread(), (m.recorder for m in self._session.machines)
+        """Return by how much the GPU is behind. A recorder may be asked only by its own thread,
+        or after that thread has ended."""
+        me, recorders = threading.current_thread(), (m.recorder for m in self._loops.machines)
         return sum(r.poll_device() for r in recorders if r.thread is me or not r.thread.is_alive())
 
     def _await_devices(self, patience_s: float | None = None) -> None:
         if patience_s is None:
-            patience_s = DEVICE_S if self._session.failed or sys.exc_info()[1] else STUCK_DEVICE_S
+            patience_s = DEVICE_S if self._loops.failed or sys.exc_info()[1] else STUCK_DEVICE_S
         while behind := self._poll_devices():
             if not Deadline(patience_s).wait_for(lambda: self._poll_devices() < behind):
                 return
 
     def _close_open_spans(self, uncaught: Failure | None) -> None:
-        session = self._session
-        machines = [each for each in session.machines if each.recorder.stack]
-        if uncaught is not None and session.used and not (machines or session.failed):
-            session.machines[0].fail_outside(uncaught)
-        session.failed |= uncaught is not None
+        machines = [each for each in self._loops.machines if each.recorder.stack]
+        if uncaught is not None and self._loops.used and not (machines or self._loops.failed):
+            self._loops.machines[0].fail_outside(uncaught)
+        self._loops.failed |= uncaught is not None
         for machine in machines:
             all_ours = all(record.auto for record in machine.recorder.stack[:])
-            if uncaught is None and machine is self._session.mine and all_ours:
+            if uncaught is None and machine is self._loops.mine and all_ours:
                 self._gave_up = True
                 machine.end_program()
             else:

@@ -1,11 +1,11 @@
-"""One run in one process: makes the parts, and connects them."""
+"""Makes the parts of one run in one process, and connects them."""
 
 import contextlib
 import itertools
 import sys
-import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from opentelemetry.trace import SpanContext
 
@@ -18,10 +18,11 @@ from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
-from otel_train.record.recorder import Recorder, RecordQueue
+from otel_train.record.recorder import Recorder
 from otel_train.record.records import Loop, Record, now_ns
-from otel_train.runtime import current
+from otel_train.runtime.alarm import Alarms
 from otel_train.runtime.flusher import Flusher
+from otel_train.runtime.loops import Loops
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import pools, store
 from otel_train.runtime.ranks.membership import Membership
@@ -39,71 +40,33 @@ _ordinals = itertools.count()
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    """Owns the parts of a run, and is the link through which the loops' machines reach them."""
+
+    def __init__(self, settings: Settings, on_run: Callable[[Identity, Path], None]) -> None:
+        """`on_run` is told of the run's folder, in any thread, once the ids are settled."""
         text.remember_secrets()
-        self.settings = settings
+        self.settings, self._on_run = settings, on_run
         self.first_step = settings.first_step
         self.between_iterations: Callable[[], None] | None = None
-        self.machines: list[LoopMachine] = []
-        self.failed = self.closing = False
-        """Whether its last loop, or the program, ended badly; whether it is about to end."""
-        self.looped = False
-        """Whether a training loop has begun."""
-        self._asked_for = False
-        self.queue = RecordQueue()
-        self._loops, ordinal = itertools.count(), next(_ordinals)
+        self._loop_ordinals, ordinal = itertools.count(), next(_ordinals)
+        self._stepping = False
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
-        self.destinations = Destinations(settings)
-        self.metrics = metrics = MetricsPipeline(settings, resource, self.destinations, self.health)
-        self.membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
-        self.worker = Worker(
-            self.queue, metrics.meter, self.destinations, resource, self._life, self._on_tick
+        self.destinations = destinations = Destinations(settings)
+        self.metrics = metrics = MetricsPipeline(settings, resource, destinations, self.health)
+        membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
+        self.membership, self.loops = membership, Loops(membership)
+        self.worker = worker = Worker(
+            self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
-        self.watchdog = Watchdog(self)
-        self.flusher = Flusher(self)
+        self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
+        self._alarms = Alarms(settings, membership, resource, worker, metrics)
+        self._watchdog = Watchdog(settings, self.loops, membership, self._alarms)
         self.sampler: Sampler | None = None
         if settings.sample_stacks:
             self.sampler = Sampler(self._sample, time.monotonic(), thread=metrics.sensor_thread)
-        self._stepping = False
-
-    @property
-    def busy(self) -> bool:
-        """Whether a block of the user's is open."""
-        return any(not r.auto for machine in self.machines for r in machine.recorder.stack[:])
-
-    @property
-    def used(self) -> bool:
-        return bool(self.membership.proposed or (self.queue.records and not self.dormant))
-
-    @property
-    def is_pool_worker(self) -> bool:
-        """A pool's worker that has neither trained nor called `init`. A run of its own would hide
-        its parent's."""
-        wanted = self.looped or self._asked_for or self.membership.proposed
-        return not wanted and pools.in_helper()
-
-    @property
-    def dormant(self) -> bool:
-        """It writes nothing, as nothing shows that this process trains: it is a helper, or only
-        `otel-train run` has started it. A job's ranks cannot wait, as one may get stuck before."""
-        if self.is_pool_worker:
-            return True
-        if self.membership.proposed or not all(each.dormant for each in self.machines):
-            return False
-        return (group := store.process_group()) is None or group.get_world_size() == 1
-
-    @property
-    def looping(self) -> LoopMachine | None:
-        """The machine that the metrics and the watchdog follow."""
-        return next((machine for machine in self.machines if machine.window), None)
-
-    @property
-    def mine(self) -> LoopMachine | None:
-        thread = threading.current_thread()
-        return next((each for each in self.machines if each.recorder.thread is thread), None)
 
     def note_init(self) -> None:
-        self._asked_for = not pools.imports_again()
+        self.loops.asked_for = not pools.imports_again()
 
     def take_over(self, earlier: "Session") -> None:
         """Keep what `set_step` and `set_layout` said before the settings were known."""
@@ -112,37 +75,32 @@ class Session:
         self.resource.layout = earlier.resource.layout
 
     def new_machine(self) -> LoopMachine:
-        recorder = Recorder(self.queue, self._context_of, nvtx=self.settings.nvtx)
-        alive = [m for m in self.machines if m.recorder.stack or m.recorder.thread.is_alive()]
-        for ended in set(self.machines) - set(alive):
-            ended.recorder.poll_device()
-            ended.recorder.release_device()
-        self.machines = [*alive, LoopMachine(self, recorder, self.first_step)]
-        return self.machines[-1]
+        recorder = Recorder(self.loops.queue, self._context_of, nvtx=self.settings.nvtx)
+        self.loops.add(machine := LoopMachine(self, recorder, self.first_step))
+        return machine
 
     def health(self) -> dict[str, float]:
         return {
-            schema.METRIC_RUNNING: self.looping is not None and not self.closing,
-            schema.METRIC_HUNG: self.watchdog.hung,
+            schema.METRIC_RUNNING: self.loops.looping is not None and not self.loops.closing,
+            schema.METRIC_HUNG: self._alarms.hung,
             schema.METRIC_DROPPED: self.destinations.dropped,
             schema.METRIC_BACKLOG: self.destinations.backlog,
         }
 
-    def peek(self) -> None:
-        """Show rank 0 the open window, if this rank stands between two updates."""
-        iteration = machine.iteration if (machine := self.looping) else None
-        updated = iteration if iteration is not None and iteration.updated else None
-        if iteration is updated or self.membership.rank == 0:
-            self.metrics.meter.peek(updated)
+    def close(self, timeout_s: float | None, *, exiting: bool) -> None:
+        self._watchdog.close()
+        if self.sampler is not None:
+            self.sampler.stop()
+        self.flusher.close(timeout_s, exiting=exiting)
 
     # What a machine asks of us
 
     def new_loop(self) -> Loop:
-        self.looped = True
-        return Loop(next(self._loops), counted=self.looping is None)
+        self.loops.looped = True
+        return Loop(next(self._loop_ordinals), counted=self.loops.looping is None)
 
     def prepare_iterations(self, recorder: Recorder) -> int | None:
-        if self.dormant:
+        if self.loops.dormant:
             return None
         world_size = self.membership.begin().world_size
         if self.membership.rank == 0 and self.settings.wandb and self.metrics.wandb is None:
@@ -160,32 +118,34 @@ class Session:
         return world_size
 
     def loop_ended(self, failed: bool) -> None:
-        self.failed = failed
+        self.loops.failed = failed
         self.flusher.after_loop()
 
     def _context_of(self, record: Record) -> SpanContext | None:
-        """None until the ranks have agreed on their ids, for which training never waits."""
+        """Return None until the ranks have agreed on their ids, for which training never waits."""
         return self.worker.encoder.ids.context(record) if self.worker.encoder else None
 
     # From the background threads
 
-    def _life(self) -> Heartbeat:
-        time_ns, peers = now_ns() + self.resource.wall_offset_ns, self._has_peers()
-        if self.closing:
-            return Heartbeat(progress.FAILED if self.failed else progress.FINISHED, time_ns)
-        if self.watchdog.hung or any(machine.recorder.stack for machine in self.machines):
+    def _heartbeat(self) -> Heartbeat:
+        loops, time_ns = self.loops, now_ns() + self.resource.wall_offset_ns
+        running = self._alarms.hung or any(machine.recorder.stack for machine in loops.machines)
+        if running and not loops.closing:
             return Heartbeat(progress.RUNNING, time_ns, beats=True)
-        if origin.in_ray_worker():
-            # It will be killed without a warning, which is then no failure.
-            return Heartbeat(progress.FAILED if self.failed else progress.FINISHED, time_ns)
+        # Ray kills a worker without a warning, which after its loop is no failure.
+        if loops.closing or origin.in_ray_worker():
+            return Heartbeat(progress.FAILED if loops.failed else progress.FINISHED, time_ns)
         # A notebook's kernel may now sit there for weeks.
-        return Heartbeat(progress.FAILED if self.failed else progress.IDLE, time_ns, beats=peers)
+        state = progress.FAILED if loops.failed else progress.IDLE
+        return Heartbeat(state, time_ns, beats=self._has_peers())
 
     def _has_peers(self) -> bool:
         return (identity := self.membership.identity) is not None and identity.world_size > 1
 
     def _sample(self, seconds: float) -> None:
-        machine = self.looping or next((each for each in self.machines if each.hooked), None)
+        machine = self.loops.looping or next(
+            (each for each in self.loops.machines if each.hooked), None
+        )
         if machine is None:
             return
         recorder = machine.recorder
@@ -199,9 +159,7 @@ class Session:
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)
         self.metrics.files.folder = folder = run_folder(self.settings.dir, identity.run_id)
-        current.last_folder = folder
-        if current.on_run is not None:
-            current.on_run(identity, folder)
+        self._on_run(identity, folder)
         if origin.in_ray_worker() and identity.rank == 0:
             logger.warning("otel_train: the run is in %s on %s", folder, identity.host)
         self.destinations.open(identity)
@@ -209,17 +167,19 @@ class Session:
         self.worker.encoder = Encoder(identity, self.settings, offset_ns, self.metrics.events)
 
     def _on_tick(self) -> None:
-        for machine in self.machines:
+        for machine in self.loops.machines:
             machine.end_checkpoint(patient=True)
-        waiting = len(self.queue.records)
-        if self.dormant:
-            # The training thread may clear the tape.
+        waiting = len(self.loops.queue.records)
+        if self.loops.dormant:
+            # The training thread may clear the queue.
             with contextlib.suppress(IndexError):
                 for _ in range(waiting - _UNSETTLED_RECORDS):
-                    self.queue.records.popleft()
+                    self.loops.queue.records.popleft()
         elif waiting > _UNSETTLED_RECORDS or (waiting and store.process_group()):
             self.membership.begin()
-        idle = not waiting and all(now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.machines)
+        idle = not waiting and all(
+            now_ns() - m.recorder.moved_ns > _IDLE_NS for m in self.loops.machines
+        )
         if idle and self._has_peers() and self.settings.wandb:
-            self.peek()
+            self.flusher.peek()
         self.metrics.tick()

@@ -1,38 +1,40 @@
 """Notices that a rank is stuck, well before the process group's timeout does. It never kills.
 
-It never waits for the store or for another rank, as those may be what is stuck.
+The watchdog never waits long for the store or for another rank, as those may be what is stuck.
 """
 
 import sys
 import traceback
-from typing import TYPE_CHECKING
 
 from otel_train.base import schema
 from otel_train.base.background import Background
 from otel_train.base.phases import PHASES
+from otel_train.base.settings import Settings
 from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.alarm import Alarms
+from otel_train.runtime.loops import Loops
 from otel_train.runtime.ranks import store as stores
+from otel_train.runtime.ranks.membership import Membership
 from otel_train.sensors import collectives
-
-if TYPE_CHECKING:
-    from otel_train.runtime.session import Session
 
 PERIOD_S = 1.0
 LEAST_S = 60.0
 PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
 SLOW_ALLOWANCE = 10
+"""The warm-up, and phases that may take long, get this many times the usual timeout."""
 
 
 class Watchdog:
-    def __init__(self, session: "Session") -> None:
-        self.hung = False
-        self.alarms = Alarms(session)
-        self._session = session
-        self._timeout_s = session.settings.hang_timeout
+    """Checks once a second how long the training thread has stood still, and sounds the alarm."""
+
+    def __init__(
+        self, settings: Settings, loops: Loops, membership: Membership, alarms: Alarms
+    ) -> None:
+        self._loops, self._membership, self._alarms = loops, membership, alarms
+        self._timeout_s, self._warm_up_steps = settings.hang_timeout, settings.skip_first_steps
         self._moved_ns = self._since_ns = self._stepped_ns = self._checked_ns = now_ns()
         self._step: int | None = None
         self._awaited: int | None = None
@@ -46,7 +48,7 @@ class Watchdog:
 
     def _check(self) -> None:
         try:
-            machine = self._session.looping or next(iter(self._session.machines), None)
+            machine = self._loops.looping or next(iter(self._loops.machines), None)
             # After a SIGSTOP or a long hold of the GIL, the training thread gets its turn first.
             late = _seconds_since(self._checked_ns) > self._period_s + PERIOD_S
             self._skipped = late and not self._skipped
@@ -59,19 +61,17 @@ class Watchdog:
         self._follow(machine, stack)
         self._was_slow = slow = self._is_slow(machine, stack)
         stepless_s = _seconds_since(self._stepped_ns)
-        if self.hung and self.alarms.listen()[0]:
-            self.alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
-        if self.hung or stepless_s < self._period_s:
+        if self._alarms.hung and self._alarms.listen()[0]:
+            self._alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
+        if self._alarms.hung or stepless_s < self._period_s:
             return
         group_s = stores.group_timeout_s()
         usual_s = self._timeout_s or min(LEAST_S, group_s / 2)
         timeout_s = self._timeout_s or min(max(usual_s, PAUSES * self._longest_s), group_s / 2)
-        if stepless_s < usual_s / 4 or (
-            self._session.dormant and _phase(machine, stack) != JOINING
-        ):
+        if stepless_s < usual_s / 4 or (self._loops.dormant and _phase(machine, stack) != JOINING):
             return
         slow_s = min(SLOW_ALLOWANCE * timeout_s, 0.8 * group_s)
-        (called, peer_is_busy), phase = self.alarms.listen(), _phase(machine, stack)
+        (called, peer_is_busy), phase = self._alarms.listen(), _phase(machine, stack)
         if phase == JOINING and not self._joining:
             # The time before went into imports, and was no wait.
             self._joining, self._moved_ns, self._since_ns = True, now_ns(), now_ns()
@@ -81,38 +81,37 @@ class Watchdog:
             stalled_s, timeout_s = self._in_a_collective_s(), self._timeout_s or slow_s
         elif stalled_s < usual_s / 4:
             if stepless_s < slow_s:
-                self.alarms.say_busy()
+                self._alarms.say_busy()
         elif slow and phase != JOINING:
             timeout_s = slow_s
             if stalled_s < slow_s and any(map(_may_take_long, stack)):
-                self.alarms.say_busy()
-        elif self._session.membership.crowded:
+                self._alarms.say_busy()
+        elif self._membership.crowded:
             timeout_s = slow_s  # A peer that saves has no way to say so.
         if peer_is_busy and not slow:
             self._since_ns = max(self._since_ns, now_ns() - int(usual_s / 4 * 1e9))
             self._was_slow, stalled_s = True, min(stalled_s, usual_s / 4)
         overdue = stalled_s >= timeout_s
-        self.hung = overdue or (called and stalled_s >= usual_s / 4)
+        self._alarms.hung = overdue or (called and stalled_s >= usual_s / 4)
         if overdue or called:
-            self.alarms.sound(machine, phase, self._moved_ns, overdue=overdue)
+            self._alarms.sound(machine, phase, self._moved_ns, overdue=overdue)
 
     def _follow(self, machine: LoopMachine, stack: list[Record]) -> None:
         moved_ns = max([machine.recorder.moved_ns, machine.busy_ns, *(r.start_ns for r in stack)])
-        if self.hung and self._awaited is not None:
+        if self._alarms.hung and self._awaited is not None:
             awaited = self._awaited
             self._in_a_collective_s()
             moved_ns = moved_ns if awaited == self._awaited else now_ns()
         if moved_ns > self._moved_ns:
-            if not self._was_slow and not self.hung:
+            if not self._was_slow and not self._alarms.hung:
                 self._longest_s = max(self._longest_s, _seconds_since(self._since_ns))
             self._moved_ns = self._since_ns = moved_ns
             self._awaited = None
-            if self.hung:
-                self.hung = False
-                self.alarms.all_clear()
+            if self._alarms.hung:
+                self._alarms.all_clear()
         if machine.next_step != self._step:
             self._step, self._stepped_ns = machine.next_step, self._moved_ns
-            self.alarms.forget_peers()
+            self._alarms.forget_peers()
 
     def _in_a_collective_s(self) -> float:
         wait = collectives.longest_wait() if stores.process_group() else None
@@ -120,8 +119,8 @@ class Watchdog:
         return min(seconds, _seconds_since(self._since_ns))
 
     def _is_slow(self, machine: LoopMachine, stack: list[Record]) -> bool:
-        window, skipped = machine.window, self._session.settings.skip_first_steps
-        warming_up = window is None or window.loop.iterations < max(skipped, 1)
+        window = machine.window
+        warming_up = window is None or window.loop.iterations < max(self._warm_up_steps, 1)
         return warming_up or any(map(_may_take_long, stack))
 
 

@@ -40,7 +40,7 @@ class Worker:
     ) -> None:
         """`on_tick` runs after each pass over the queue."""
         self.encoder: Encoder | None = None
-        """Set once the ids are settled. Until then the records stay in the queue."""
+        """This is set once the ids are settled. Until then the records stay in the queue."""
         self.user_spans = UserSpans()
         self.urgent: deque[Record] = deque()
         """Records that must not wait behind the queued ones, which may wait for a stuck GPU."""
@@ -51,12 +51,12 @@ class Worker:
         self._heartbeat, self._on_tick = heartbeat, on_tick
         self._requests: deque[Callable[[], None]] = deque()
         self._last_roots: deque[Record] = deque()
-        self._thread = Background("worker", self._work, PERIOD_S)
+        self._job = Background("worker", self._work, PERIOD_S)
 
     def catch_up(self, then: Callable[[], None] = lambda: None, timeout_s: float = WAIT_S) -> bool:
         """Read the queue as far as the GPU has come, then call `then` in our thread."""
         self._requests.append(then)
-        return self._thread.run(Deadline(timeout_s))
+        return self._job.run(Deadline(timeout_s))
 
     def flush(self, timeout_s: float = WAIT_S) -> bool:
         """Hand all that has ended to the destinations."""
@@ -64,12 +64,12 @@ class Worker:
 
     def close(self) -> None:
         self.flush()
-        self._thread.stop()
+        self._job.stop()
 
     def _work(self) -> None:
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         if (encoder := self.encoder) is not None:
-            self._meter.observations.hear_workers()
+            self._meter.observations.receive_worker_samples()
             self._read(encoder, patient=not requests)
             while self.urgent:
                 self._meter.add(record := self.urgent.popleft())

@@ -1,4 +1,4 @@
-"""Rank 0's end of the metrics: turns each position's summaries into a row, and hands it round."""
+"""Turns the ranks' summaries into rows on rank 0, and passes those to wandb and the files."""
 
 import copy
 import json
@@ -41,7 +41,7 @@ class Aggregator:
         self._latest: dict[str, Any] = {}
         self._summaries_due = False
         self.loop_ended = False
-        """On some rank, since the summaries were last written."""
+        """Whether a rank's loop has ended since the summaries were last written."""
 
     def note_timers(self, summary: RankSummary) -> None:
         if summary.timers is not None:
@@ -49,7 +49,7 @@ class Aggregator:
             self._summaries_due = self.loop_ended = True
 
     def add(self, summaries: list[RankSummary], *, outdated: bool = False) -> None:
-        """They are `outdated` if a later window is already there, so that no verdict is due."""
+        """Make a row of one position's summaries. It is `outdated` if a later window waits."""
         merged = merge(summaries)
         yield_gil()
         row = Row({X_AXIS: merged.iteration})
@@ -75,7 +75,7 @@ class Aggregator:
             self._publish(row)
 
     def preview(self, summaries: list[RankSummary]) -> list[Row]:
-        """The row of a window that is still open. It leaves no trace in later rows."""
+        """Return the row of a window that is still open. Later rows are not affected."""
         if not summaries:
             return []
         merged = merge(summaries)

@@ -1,4 +1,4 @@
-"""Rank 0's waiting room: holds summaries until all ranks have spoken, or time is up."""
+"""Holds summaries on rank 0 until all ranks have sent theirs, or time is up."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from otel_train.export.metrics.summary import Position, RankSummary
 
 WINDOW_WAIT_S = 10.0
 VALIDATION_WAIT_S = 300.0
-"""Longer, as ranks with uneven data finish validation far apart."""
+"""This wait is longer, as ranks with uneven data finish validation far apart."""
 ARRIVED, LEFT = (0, -1, 0), (sys.maxsize, 0, 0)
 """The positions of a rank's first and last summaries, which are empty."""
 _MAX_OPEN = 1000
@@ -38,7 +38,7 @@ class Gather:
         return unmerged or min(self._reached) < self._loop_end
 
     @property
-    def waiting_only_for_strangers(self) -> bool:
+    def waiting_only_for_unseen_ranks(self) -> bool:
         """Whether the ranks that hold up a row have never been heard from."""
         return all(each == _NOWHERE or each >= self._reached[0] for each in self._reached)
 
@@ -83,7 +83,7 @@ class Gather:
         return [rank for rank, reached in enumerate(self._reached) if reached < first.position]
 
     def peek(self) -> tuple[list[RankSummary], bool]:
-        """The ranks' open window as it stands, and whether all have come as far as rank 0."""
+        """Return the ranks' open window, and whether all have come as far as rank 0."""
         own = self._peeks.get(0)
         if own is None:
             return [], True

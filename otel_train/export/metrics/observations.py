@@ -28,12 +28,12 @@ class Observations:
         self._nonfinite_steps = 0
         self._first = True
 
-    def hear_workers(self) -> None:
+    def receive_worker_samples(self) -> None:
         heard = [(WORKERS, place, seconds) for place, seconds in workers.received()]
         self._of_workers = (self._of_workers + heard)[-MAX_SAMPLES:]
 
     def notes(self, iteration: Iteration, account: StepAccount) -> StepNotes:
-        """Take a step that has a row. Samples from before it count for it, as time does."""
+        """Return the notes of a step that has a row. They cover the time since the last step."""
         notes, samples = StepNotes(self._of_workers, spans=account.spans_s), self.samples
         self._of_workers, until_ns = [], iteration.host_end_ns or iteration.end_ns
         while samples and samples[0].time_ns <= until_ns:

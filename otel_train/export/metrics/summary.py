@@ -1,4 +1,4 @@
-"""What one rank has to say about one window or validation loop, in a form that merges."""
+"""Describes one rank's window or validation loop, in a form that merges with other ranks'."""
 
 import json
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ for the n-th validation loop there. A rank's positions only rise, and ranks have
 
 
 class Stats(dict[str, list[float]]):
-    """For each name: total, weight, least and greatest."""
+    """Keeps the total, the weight, the least and the greatest value for each name."""
 
     def add(self, name: str, value: float, weight: float = 1) -> None:
         self.put(name, value * weight, weight, value, value)
@@ -43,7 +43,7 @@ class Stats(dict[str, list[float]]):
             self.put(name, *stat)
 
     def pack(self) -> str:
-        """One string. As lists, a thousand ranks' numbers would bring on a garbage collection."""
+        """Return one string. As lists, a thousand ranks' numbers would cause a full GC."""
         if not self:
             return ""
         numbers = numpy.array(list(self.values()), "<f8").tobytes()
@@ -65,7 +65,7 @@ class Stats(dict[str, list[float]]):
         return self[name][3] if name in self else None
 
     def under(self, group: str) -> list[tuple[str, str]]:
-        """The names `group/...`, each with its part after the group."""
+        """Return the names `group/...`, each with its part after the group."""
         prefix = f"{group}/"
         return [(name, name[len(prefix) :]) for name in self if name.startswith(prefix)]
 
@@ -163,7 +163,7 @@ def _names(packed: str) -> str:
 
 
 def _add_up(packed: Iterable[str]) -> Stats:
-    """Ranks mostly have the same names, and those that do are added as one array."""
+    """Add up packed statistics. Ranks that have the same names are added as one array."""
     groups: dict[str, list[bytes]] = {}
     for each in filter(None, packed):
         numbers, _, names = each.partition(" ")

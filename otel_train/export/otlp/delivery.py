@@ -4,16 +4,18 @@ import random
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_train.base.background import Deadline
 from otel_train.export.otlp.transport import Outcome, Transport, Verdict
 from otel_train.store.journal.frames import Frame
 
 _FIRST_DELAY_S = 0.25
 _MAX_DELAY_S = 10.0
 _MAX_RETRY_AFTER_S = 300.0
+_PATIENCE_S = 60.0
 
 
 class Delivery:
-    """One frame on its way. After a failed `attempt`, the next goes on with the same part."""
+    """Sends one frame. After a failed `attempt`, the next goes on with the same part."""
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
@@ -44,19 +46,38 @@ class Delivery:
 
 
 class Backoff:
-    """Growing delays with jitter, from a generator of our own."""
+    """Tracks a run of failed requests, and gives growing delays with jitter between them."""
 
     def __init__(self) -> None:
+        # The global generator is the user's, who may have seeded it.
         self._random = random.Random()
+        self.failure: Outcome | None = None
         self._delay_s = _FIRST_DELAY_S
+        self._forbidden = self._patience = Deadline(0)
 
-    def next_s(self, outcome: Outcome) -> float:
+    @property
+    def forbidden_for_s(self) -> float:
+        """How much longer the server has asked us to stay away."""
+        return self._forbidden.left_s
+
+    @property
+    def lasts_long(self) -> bool:
+        """Whether requests have failed for so long that the user should hear of it."""
+        return self.failure is not None and not self._patience.left_s
+
+    def next_s(self, failure: Outcome) -> float:
+        """Note a failure, and return the delay before the next attempt."""
         delay_s = self._delay_s * self._random.uniform(0.8, 1.2)
+        delay_s = max(delay_s, min(failure.retry_after_s or 0, _MAX_RETRY_AFTER_S))
         self._delay_s = min(2 * self._delay_s, _MAX_DELAY_S)
-        return max(delay_s, min(outcome.retry_after_s or 0, _MAX_RETRY_AFTER_S))
+        self._forbidden = Deadline(delay_s if failure.retry_after_s else 0)
+        if self.failure is None:
+            self._patience = Deadline(_PATIENCE_S)
+        self.failure = failure
+        return delay_s
 
     def reset(self) -> None:
-        self._delay_s = _FIRST_DELAY_S
+        self.failure, self._delay_s, self._forbidden = None, _FIRST_DELAY_S, Deadline(0)
 
 
 def halves(frame: Frame) -> tuple[Frame, Frame]:

@@ -1,7 +1,6 @@
-"""Where frames go: journal, collector and the user's exporters, none waiting for another."""
+"""Hands each frame to the journal, the collector and the user's exporters. None blocks another."""
 
 import shlex
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,6 @@ from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
 from otel_train.store.otlp.steps import Heartbeat
 
-_PATIENCE_S = 60.0
-
 
 def journal_folder(run: Path, identity: Identity) -> Path:
     return run / f"{identity.launch_id}-rank{identity.rank:05d}"
@@ -37,7 +34,7 @@ class Destinations:
         self._exporters = Exporters(settings.exporters) if settings.exporters else None
         self._spans = self._overflow = 0
         self._run_folder = Path()
-        self._speaks = True
+        self._warns_for_host = True
 
     @property
     def dropped(self) -> int:
@@ -63,7 +60,7 @@ class Destinations:
     def open(self, identity: Identity) -> None:
         self._run_folder = run_folder(self._settings.dir, identity.run_id)
         # A thousand ranks need not all say that the collector is down; one for each host does.
-        self._speaks = identity.local_rank == 0
+        self._warns_for_host = identity.local_rank == 0
         folder = journal_folder(self._run_folder, identity)
         if self._shipper is not None:
             self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
@@ -93,8 +90,7 @@ class Destinations:
             if taker is not None:
                 taker.put(frame)
                 yield_gil()
-        since = self._shipper.failing_since if self._shipper else None
-        if since is not None and time.monotonic() - since > _PATIENCE_S:
+        if self._shipper is not None and self._shipper.backoff.lasts_long:
             self._advise_push()
 
     def flush(self, deadline: Deadline) -> bool:
@@ -136,10 +132,11 @@ class Destinations:
 
     def _advise_push(self) -> None:
         shipper = self._shipper
-        if shipper is not None and self._speaks and self._writer.written:
+        if shipper is not None and self._warns_for_host and self._writer.written:
+            problem = failure.reason if (failure := shipper.backoff.failure) else "too slow"
             warn_once(
                 "push",
-                f"{shipper.endpoint} has not taken all spans ({shipper.problem or 'too slow'}). "
+                f"{shipper.endpoint} has not taken all spans ({problem}). "
                 f"They are on disk; to send them: otel-train push "
                 f"{shlex.quote(str(self._run_folder))}",
             )

@@ -1,4 +1,4 @@
-"""Where and how to send, from our `endpoint` setting and the standard OTEL_EXPORTER_OTLP_*."""
+"""Works out where and how to send, from our `endpoint` setting and OTEL_EXPORTER_OTLP_*."""
 
 import ipaddress
 import os
@@ -128,7 +128,7 @@ def _is_local(url: SplitResult) -> bool:
 
 
 def milliseconds(variable: str, default_s: float) -> float:
-    """The seconds that a variable gives in milliseconds."""
+    """Return in seconds the time that a variable gives in milliseconds."""
     number = _number(variable, "milliseconds")
     return default_s if number is None else number / 1000
 
@@ -143,13 +143,13 @@ def _number(variable: str, unit: str) -> float | None:
 
 
 class _Variables:
-    """The variables of one signal: its own, else the general ones."""
+    """Reads the variables of one signal: its own, or else the general ones."""
 
     def __init__(self, signal: Signal) -> None:
         self._own_prefix = f"{_PREFIX}{signal.upper()}_"
 
     def address(self) -> tuple[str, bool]:
-        """The address, which is empty if none is given, and whether it is to be used as it is."""
+        """Return the address, or an empty one, and whether it is to be used as it is."""
         variable, text = self._find("ENDPOINT")
         whole = variable.startswith(self._own_prefix)
         scheme, _, rest = text.partition("://")

@@ -46,11 +46,11 @@ class JournalRows:
         self._batch_rows += len(block.table)
 
     def take(
-        self, resource: Mapping[str, Any], life: Heartbeat, *, batch: bool
+        self, resource: Mapping[str, Any], heartbeat: Heartbeat, *, batch: bool
     ) -> tuple[ExportTraceServiceRequest | None, bool]:
         """Return what is new, if anything is, and whether a later batch will repeat it."""
-        changed = life.state != self._state
-        beat = life.beats and life.now_ns - self._written_ns >= HEARTBEAT_S * 1e9
+        changed = heartbeat.state != self._state
+        beat = heartbeat.beats and heartbeat.now_ns - self._written_ns >= HEARTBEAT_S * 1e9
         accounting, batch = self._accounting, batch or self._batch_rows >= BATCH_ROWS
         patience_ns = (accounting.end_ns - self._born_ns) // 10
         patience_ns = min(max(patience_ns, SHORTEST_BATCH_NS), LONGEST_BATCH_NS)
@@ -64,19 +64,29 @@ class JournalRows:
         self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self._new)
         self.new_rows = 0
         if batch and resource.get(schema.LOCAL_RANK) == 0:
-            # Not in every frame, of which they would be a good part.
+            # The versions would be a good part of every frame, so only batches have them.
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
         yield_gil()
         request = steps.encode(
             accounting.pack(self._batch) if batch else rows, resource, next(self._ordinals)
         )
-        # Most frames of a run say none of this: it runs, and wrote them as its last step ended.
-        sign: dict[str, Any] = {}
-        if batch or changed or life.state != RUNNING or life.now_ns - rows.end_ns > _PROMPT_NS:
-            sign = {schema.STEPS_STATE: life.state, schema.STEPS_WRITTEN: life.now_ns}
+        # Most frames leave these out, which means: running, and written as the last step ended.
+        state_attributes: dict[str, Any] = {}
+        if (
+            batch
+            or changed
+            or heartbeat.state != RUNNING
+            or heartbeat.now_ns - rows.end_ns > _PROMPT_NS
+        ):
+            state_attributes = {
+                schema.STEPS_STATE: heartbeat.state,
+                schema.STEPS_WRITTEN: heartbeat.now_ns,
+            }
         if batch or changed:
-            sign[schema.STEPS_PROCESS] = self._mark
-        attributes.fill(request.resource_spans[0].scope_spans[0].spans[0].attributes, sign)
-        self._state, self._written_ns = life.state, life.now_ns
+            state_attributes[schema.STEPS_PROCESS] = self._mark
+        attributes.fill(
+            request.resource_spans[0].scope_spans[0].spans[0].attributes, state_attributes
+        )
+        self._state, self._written_ns = heartbeat.state, heartbeat.now_ns
         return request, not batch

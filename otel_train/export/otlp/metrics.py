@@ -20,7 +20,6 @@ from otel_train.export.resource import Resource
 from otel_train.store.otlp import attributes
 
 _MOST_CULPRITS = 8
-_PATIENCE_S = 60.0
 _RETRIES_AT_CLOSE = 2
 _UNITS = {
     schema.METRIC_PHASE_TIME: "s",
@@ -70,20 +69,16 @@ class OtlpSink(Background):
         self._start_ns = time.time_ns()
         self._interval_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
         self._backoff = Backoff()
-        self._failure: transport.Outcome | None = None
-        """The last outcome, if it calls for a retry."""
-        self._failing_since: float | None = None
-        self._forbidden_until = 0.0
         super().__init__(thread, self._send, self._interval_s)
 
     def close(self, deadline: Deadline) -> None:
         for attempt in range(1 + _RETRIES_AT_CLOSE):
-            wait_s = max(self._forbidden_until - time.monotonic(), 0.1 if attempt else 0.0)
+            wait_s = max(self._backoff.forbidden_for_s, 0.1 if attempt else 0.0)
             if wait_s > deadline.left_s:
                 break
             time.sleep(wait_s)
             self.run(deadline)
-            if (failure := self._failure) is None or failure.fault is not None:
+            if (failure := self._backoff.failure) is None or failure.fault is not None:
                 break
         self._warn_of_failure()
         self._transport.close()
@@ -92,30 +87,24 @@ class OtlpSink(Background):
     def _send(self) -> None:
         if schema.RUN_ID not in self._resource.attributes:
             return
-        if (wait_s := self._forbidden_until - time.monotonic()) > 0:
+        if wait_s := self._backoff.forbidden_for_s:
             self.period_s = wait_s
             return
         outcome = self._transport.send(self._request().SerializeToString())
         if outcome.verdict is transport.Verdict.RETRY:
-            self._plan_retry(outcome)
+            delay_s = self._backoff.next_s(outcome)
+            # Many jobs have no collector, and should not pay for extra attempts.
+            self.period_s = delay_s if outcome.fault is None else self._interval_s
+            if self._backoff.lasts_long:
+                self._warn_of_failure()
             return
-        self._failure = self._failing_since = None
         self._backoff.reset()
         self.period_s = self._interval_s
         if outcome.rejected or outcome.verdict is not transport.Verdict.ACCEPTED:
             self._warn("metrics refused", f"refuses metrics ({outcome.reason})")
 
-    def _plan_retry(self, failure: transport.Outcome) -> None:
-        now, delay_s = time.monotonic(), self._backoff.next_s(failure)
-        self._failure, self._failing_since = failure, self._failing_since or now
-        self._forbidden_until = now + delay_s if failure.retry_after_s else 0.0
-        # Many jobs have no collector, and should not pay for extra attempts.
-        self.period_s = delay_s if failure.fault is None else self._interval_s
-        if now - self._failing_since > _PATIENCE_S:
-            self._warn_of_failure()
-
     def _warn_of_failure(self) -> None:
-        if (failure := self._failure) is None:
+        if (failure := self._backoff.failure) is None:
             return
         # For a collector that is just absent, the warning about the spans is enough.
         if failure.fault in (None, transport.Fault.TLS) or self._target.advice:

@@ -1,4 +1,4 @@
-"""The ways between our journal and the OpenTelemetry SDK, in both directions."""
+"""Takes the user's OpenTelemetry SDK spans into our journal, and ours to the user's exporters."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,7 +44,7 @@ class JournalProcessor(SpanProcessor):
 
 
 class UserSpans:
-    """The user's ended SDK spans, until the worker takes them. Any thread may add one."""
+    """Holds the user's ended SDK spans until the worker takes them. Any thread may add one."""
 
     def __init__(self) -> None:
         self.waiting: deque[ReadableSpan] = deque()
@@ -59,7 +59,7 @@ class UserSpans:
     def encoded(
         self, resource: Callable[[], Mapping[str, Any]]
     ) -> Iterator[ExportTraceServiceRequest]:
-        """Yield those that wait now, a few at a time."""
+        """Yield the spans that wait now, a few at a time."""
         for left in range(len(self.waiting), 0, -8):
             spans = [self.waiting.popleft() for _ in range(min(left, 8))]
             try:
@@ -99,23 +99,23 @@ class Exporters:
     def __init__(self, exporters: Sequence[SpanExporter]) -> None:
         self._exporters = exporters
         self._frames: Backlog[Frame] = Backlog(4 * BUFFER_BYTES, lambda frame: len(frame.payload))
-        self._thread = Background("exporters", self._export)
+        self._job = Background("exporters", self._export)
         self._flushing = False
 
     def put(self, frame: Frame) -> None:
         self._frames.put(frame)
-        self._thread.wake()
+        self._job.wake()
         if self._frames.dropped:
             warn_once("exporters", "an exporter is too slow, and misses spans that the journal has")
 
     def flush(self, deadline: Deadline) -> bool:
         self._flushing = True
-        return self._thread.run(deadline)
+        return self._job.run(deadline)
 
     def close(self, deadline: Deadline) -> None:
         """Stop using the exporters. They are the user's, who may hand them to another run."""
         self.flush(deadline)
-        self._thread.stop()
+        self._job.stop()
 
     def _export(self) -> None:
         flushing, self._flushing = self._flushing, False

@@ -20,32 +20,24 @@ class Shipper:
     def __init__(self, endpoint: Endpoint, writer: Writer) -> None:
         self.endpoint = endpoint
         self.receipts: Receipts | None = None
-        self.failing_since: float | None = None
         self.refused = 0
         self.missed = 0
         """Spans that were neither in memory nor in the journal when their turn came."""
         self._writer = writer
-        self._failure: transport.Outcome | None = None
         self._transport = transport.connect(endpoint)
         self._recent: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._upcoming: Frame | None = None
         self._stored: Iterator[Frame] = iter(())
         self._delivery: Delivery | None = None
         self._done = self._end = 0
-        self._backoff = Backoff()
-        self._retry_at = self._forbidden_until = 0.0
+        self.backoff = Backoff()
+        self._pause = Deadline(0)
         self._closed = False
         self.job = Background("collector", self._ship)
 
     @property
     def backlog(self) -> int:
         return self._end - self._done
-
-    @property
-    def problem(self) -> str | None:
-        """Why the last attempt failed, in words for the user; None if it did not."""
-        failure = self._failure
-        return failure.reason if failure else None
 
     def put(self, frame: Frame) -> None:
         if frame.count:
@@ -57,11 +49,11 @@ class Shipper:
         """Wait for the backlog to drain, but not for a collector that cannot be reached."""
         end = self._end
         while self._done < end and deadline.left_s:
-            self._retry_at = self._forbidden_until
+            self._pause = Deadline(self.backoff.forbidden_for_s)
             if not self.job.run(deadline) or self._done >= end:
                 break
-            unreachable = (failure := self._failure) is not None and failure.unreachable
-            if unreachable or self._forbidden_until - time.monotonic() > deadline.left_s:
+            unreachable = (failure := self.backoff.failure) is not None and failure.unreachable
+            if unreachable or self.backoff.forbidden_for_s > deadline.left_s:
                 break
             time.sleep(min(0.1, deadline.left_s))
         return self._done >= end
@@ -75,11 +67,10 @@ class Shipper:
         try:
             self._send_all()
         finally:
-            wait_s = max(0.05, self._retry_at - time.monotonic())
-            self.job.period_s = wait_s if self._delivery else None
+            self.job.period_s = max(0.05, self._pause.left_s) if self._delivery else None
 
     def _send_all(self) -> None:
-        while not self._closed and time.monotonic() >= self._retry_at:
+        while not (self._closed or self._pause.left_s):
             if self._delivery is None:
                 if (frame := self._next_frame()) is None:
                     return
@@ -93,14 +84,11 @@ class Shipper:
                     self.job.wake()
                     return
             else:
-                now, delay_s = time.monotonic(), self._backoff.next_s(failure)
-                self._failure, self.failing_since = failure, self.failing_since or now
-                self._retry_at = now + delay_s
-                self._forbidden_until = self._retry_at if failure.retry_after_s else 0.0
+                self._pause = Deadline(self.backoff.next_s(failure))
 
     def _finish(self, delivery: Delivery) -> None:
-        self._failure = self.failing_since = self._delivery = None
-        self._backoff.reset()
+        self._delivery = None
+        self.backoff.reset()
         if delivery.reason:
             self.refused += delivery.refused + delivery.rejected
             warn_once("refused", f"{self.endpoint} refuses spans ({delivery.reason})")

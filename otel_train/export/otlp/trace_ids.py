@@ -1,4 +1,4 @@
-"""Which trace a record is in, and which ids it has. Ranks agree on them without talking."""
+"""Gives each record its trace id and span id. Ranks agree on them without talking."""
 
 import hashlib
 
@@ -52,7 +52,7 @@ class TraceIds:
         return self._detail == "iterations" and record.name in frames
 
     def context(self, record: Record) -> SpanContext | None:
-        """The parent for a span that the user starts inside the open `record`."""
+        """Return the parent for a span that the user starts inside the open `record`."""
         root, parent = record, None
         while True:
             root.shared = True

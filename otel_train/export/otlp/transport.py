@@ -125,7 +125,7 @@ class _Http:
             payload = self._as_json(payload)
         self._request.prepare_body(gzip.compress(payload, 1) if endpoint.gzip else payload, None)
         try:
-            # The adapter follows no redirect, which could hand our headers to a stranger.
+            # The adapter follows no redirect, which could hand our headers to another host.
             with self._adapter.send(
                 self._request, timeout=endpoint.timeout_s, **self._options
             ) as response:

@@ -1,4 +1,4 @@
-"""The data mix as wandb shows it: a table, and now and then a bar chart."""
+"""Shows the data mix in wandb as a table, and now and then as a bar chart."""
 
 import html
 from typing import Any

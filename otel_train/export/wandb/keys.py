@@ -1,4 +1,4 @@
-"""The names that our values have in a wandb run, and the keys that belong to the user."""
+"""Names our values in a wandb run, and keeps them off the keys that belong to the user."""
 
 from collections.abc import Iterable
 

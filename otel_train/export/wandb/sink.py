@@ -1,8 +1,8 @@
 """Writes rank 0's rows to wandb, from the training thread, as `log` is not thread-safe.
 
 A plain `log` advances wandb's step, after which the user's rows with a lower step are dropped. So
-as a guest we never advance it: one uncommitted row rides on each of the user's steps, against an
-x-axis of our own, and the rest wait until the run finishes.
+as a guest we never advance it: one uncommitted row is attached to each of the user's steps,
+against an x-axis of our own, and the rest wait until the run finishes.
 """
 
 import atexit
@@ -51,12 +51,12 @@ class WandbSink:
         self.only: frozenset[str] | None = None
         """If set, the only keys to write, by the names that they have in our files."""
         self._settings, self._resource, self._files = settings, resource, files
-        self._drives = self._may_start = settings.wandb is True
+        self._owns_steps = self._may_start = settings.wandb is True
         self._before_finish: Callable[[], list[Row]] | None = before_finish
         self._rows: deque[Row] = deque(maxlen=MAX_QUEUED)
         self._tracked: TrackedRun | None = None
         self._own_run: Any = None
-        self._over = False
+        self._ended = False
         """The run has finished or failed, and gets no more rows."""
         self._configured: frozenset[str] | None = None
         """The user's keys as they were when we last wrote the run's config."""
@@ -65,7 +65,7 @@ class WandbSink:
         self._pid = os.getpid()
 
     def put(self, row: Row) -> None:
-        """Any thread may call this."""
+        """Queue a row. Any thread may call this."""
         if self._tracked is not None or self._may_start or live_run() is not None:
             self._rows.append(row)
 
@@ -87,7 +87,7 @@ class WandbSink:
         self.flush()
         if not threading.main_thread().is_alive():
             self._at_exit()
-        elif self._in_own_run() and not self._over:
+        elif self._in_own_run() and not self._ended:
             self._finish_own_run()
         elif exiting:
             self._finishing(self._tracked)
@@ -95,7 +95,7 @@ class WandbSink:
     def _at_exit(self) -> None:
         """Python tells exit handlers no exit status. wandb has hooks that learn it, so we leave
         our run for wandb to finish unless we know of a failure."""
-        usable = not self._over
+        usable = not self._ended
         self._finishing(self._tracked)
         if usable and self._exit_code and self._in_own_run():
             self._finish_own_run()
@@ -117,7 +117,7 @@ class WandbSink:
                 self._own_run = wandb.init(name=self._settings.run_name)
         if (run := live_run()) is not (self._tracked and self._tracked.run):
             self._follow(run)
-        if (tracked := self._tracked) is None or self._over:
+        if (tracked := self._tracked) is None or self._ended:
             self._rows.clear()
             return
         if tracked.error is not None:
@@ -130,7 +130,7 @@ class WandbSink:
             tracked.ask_in_background()
 
     def _follow(self, run: Any) -> None:
-        self._tracked, self._configured, self._over = None, None, False
+        self._tracked, self._configured, self._ended = None, None, False
         if run is None:
             return
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
@@ -164,12 +164,12 @@ class WandbSink:
         return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
 
     def _write(self, tracked: TrackedRun) -> None:
-        if self._drives or tracked.shared:
+        if self._owns_steps or tracked.shared:
             while self._rows and tracked.writable:
                 self._commit(tracked)
             return
         if tracked.knows_keys:
-            self._ride(tracked)
+            self._attach(tracked)
         if len(self._rows) >= _LONG_BACKLOG:
             warn_once(
                 "guest",
@@ -179,22 +179,22 @@ class WandbSink:
 
     def _finishing(self, tracked: TrackedRun | None) -> None:
         ours = tracked is self._tracked and os.getpid() == self._pid
-        if tracked is not None and ours and not self._over:
+        if tracked is not None and ours and not self._ended:
             self._safely(lambda: self._write_the_rest(tracked))
-            self._over = True
+            self._ended = True
 
     def _write_the_rest(self, tracked: TrackedRun) -> None:
         if self._before_finish is not None:
             self._rows.extend(self._before_finish())
-        if self._over or not is_live(tracked.run):
+        if self._ended or not is_live(tracked.run):
             return
         tracked.ask_now()
         self._configure(tracked)
-        if not (self._drives or tracked.shared):
+        if not (self._owns_steps or tracked.shared):
             if self._would_take_users_steps(tracked):
-                self._ride_with_the_newest(tracked)
+                self._attach_newest(tracked)
                 return
-            self._ride(tracked)
+            self._attach(tracked)
             if self._rows and tracked.pending is not None:
                 tracked.log({}, commit=True)
         while self._rows:
@@ -209,12 +209,12 @@ class WandbSink:
         logs_rarely = tracked.user_logs < tracked.written + len(self._rows)
         return resumable or logs_rarely or len(self._rows) >= _LONG_BACKLOG
 
-    def _ride_with_the_newest(self, tracked: TrackedRun) -> None:
+    def _attach_newest(self, tracked: TrackedRun) -> None:
         queued = list(self._rows)
         while self._rows and self._rows[0].iteration != queued[-1].iteration:
             self._rows.popleft()
         written = tracked.written
-        self._ride(tracked)
+        self._attach(tracked)
         self._rows.clear()
         if left := len(queued) - (tracked.written - written):
             warn_once(
@@ -223,7 +223,7 @@ class WandbSink:
                 "that you may need after a resume",
             )
 
-    def _ride(self, tracked: TrackedRun) -> None:
+    def _attach(self, tracked: TrackedRun) -> None:
         """Add rows to the uncommitted step for as long as none overwrites another."""
         while self._rows and tracked.writable:
             row = self._rows[0]
@@ -236,7 +236,7 @@ class WandbSink:
     def _commit(self, tracked: TrackedRun) -> None:
         row = self._rows.popleft()
         # Without a step, wandb uses the run's current one, and so never drops the row.
-        ahead = self._drives and not tracked.shared and row.iteration > tracked.step
+        ahead = self._owns_steps and not tracked.shared and row.iteration > tracked.step
         tracked.log(self._prepare(tracked, row), step=row.iteration if ahead else None, commit=True)
 
     def _prepare(self, tracked: TrackedRun, row: Row) -> dict[str, Any]:
@@ -244,10 +244,12 @@ class WandbSink:
         values: dict[str, Any] = {**row.values, **wandb_charts.media(row, sys.modules["wandb"])}
         if self.only is not None:
             values = {k: v for k, v in values.items() if k in self.only or k == X_AXIS}
-        names = {key: key if self._drives else tracked.user_keys.guest_name(key) for key in values}
+        names = {
+            key: key if self._owns_steps else tracked.user_keys.guest_name(key) for key in values
+        }
         tracked.define(axis := names[X_AXIS], None)
         for key in row.values.keys() & values.keys() - {X_AXIS}:
-            tracked.define(wandb_keys.pattern_of(key) if self._drives else names[key], axis)
+            tracked.define(wandb_keys.pattern_of(key) if self._owns_steps else names[key], axis)
         return {names[key]: value for key, value in values.items()}
 
     def _safely(self, call: Callable[[], object]) -> None:
@@ -255,7 +257,7 @@ class WandbSink:
             call()
         except Exception as error:
             pass_on_if_users(error)
-            self._over = True
+            self._ended = True
             # Not the error's text, which can hold the API key.
             warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")
 

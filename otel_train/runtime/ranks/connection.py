@@ -9,14 +9,14 @@ from otel_train.base.guard import warn_once
 from otel_train.runtime.ranks import store as stores
 
 WARN_AFTER_S = 20.0
-"""Not sooner, as the store also goes when rank 0 ends a moment before the others."""
+"""The warning waits, as the store also goes when rank 0 ends a moment before the others."""
 _LONGEST_PAUSE_S = 5.0
 MUTE_S = 2.0
 """Nobody waits for a store that has not answered for this long."""
 
 
 class Connection:
-    """One thread uses it. Others may call `is_mute` and `interrupt`."""
+    """A connection belongs to one thread. Others may call `is_mute` and `interrupt`."""
 
     def __init__(self, store: Any, reconnect: Callable[[], Any]) -> None:
         self.store: Any = None

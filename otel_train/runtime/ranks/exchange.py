@@ -20,13 +20,13 @@ from otel_train.runtime.ranks.mailbox import Receiver, Sender
 
 _PERIOD_S = 0.25
 _HURRY_S = 0.02
-_STRANGER_WAIT_S = 2.0
+_UNSEEN_WAIT_S = 2.0
 _SLOTS_PER_S = 1000
 """How fast rank 0 looks through the slots when it waits for nothing."""
 
 
 class Exchange:
-    """Its thread is the only one that uses its connection to the store."""
+    """Owns the rank's connection to the store, which only the exchange's thread uses."""
 
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
@@ -41,16 +41,16 @@ class Exchange:
         self._identity: Identity | None = None
         self._leaving = False
         self._connection: Connection | None = None
-        self._errands: deque[Callable[[Any], None]] = deque(maxlen=100)
-        self._failed_errand: Callable[[Any], None] | None = None
+        self._store_calls: deque[Callable[[Any], None]] = deque(maxlen=100)
+        self._failed_call: Callable[[Any], None] | None = None
         self._lock = threading.Lock()
         """Guards the gather and the aggregator."""
-        self._thread = Background("exchange", self._work)
+        self._job = Background("exchange", self._work)
 
     def join(self, agree: Callable[[], tuple[Identity, Any]], reconnect: Callable[[], Any]) -> None:
         """Call `agree` in our thread, for our identity and a connection (None if we are alone)."""
         self._joining = lambda: self._connect(*agree(), reconnect)
-        self._thread.wake()
+        self._job.wake()
 
     @property
     def connected(self) -> bool:
@@ -59,9 +59,9 @@ class Exchange:
     def submit_store_call(
         self, call: Callable[[Any], None], wait: Deadline, *, urgent: bool = False
     ) -> None:
-        """Let our thread call it with the store. Unless it is `urgent`, not behind other calls."""
-        if self._connection is not None and (urgent or call not in self._errands):
-            self._errands.append(call)
+        """Have our thread run `call` with the store. Unless `urgent`, it is queued only once."""
+        if self._connection is not None and (urgent or call not in self._store_calls):
+            self._store_calls.append(call)
             self._run(wait)
 
     def put(self, summary: RankSummary) -> None:
@@ -69,7 +69,7 @@ class Exchange:
 
     def wake(self) -> None:
         if self._summaries:
-            self._thread.wake()
+            self._job.wake()
 
     def flush(self, deadline: Deadline) -> bool:
         """Wait until our summaries are with rank 0 or, on rank 0, until they are in rows."""
@@ -79,7 +79,7 @@ class Exchange:
         return done
 
     def conclude(self, deadline: Deadline) -> list[Row]:
-        """On rank 0: make rows of all that there is, and return that of the open window."""
+        """On rank 0, make rows of all summaries, and return the row of the open window."""
         gather = self._gather if self.connected else None
         self._wait(lambda: not self._behind() and (not gather or gather.peek()[1]), deadline)
         with self._lock:
@@ -97,7 +97,7 @@ class Exchange:
             self._aggregator.write_summaries()
 
     def say_goodbye(self) -> None:
-        """Spare rank 0 the wait for us. Only where the store is sure to be still there."""
+        """Tell rank 0 not to wait for this rank. Call it only if the store is still there."""
         if self._identity is not None and self._identity.rank:
             self.put(RankSummary(rank=self._identity.rank, position=LEFT))
 
@@ -106,10 +106,10 @@ class Exchange:
         # A thread that comes out of the store while Python exits aborts the process.
         if self._connection is not None:
             self._connection.interrupt()
-        self._thread.stop(stores.PATIENCE_S)
+        self._job.stop(stores.PATIENCE_S)
 
     def _run(self, deadline: Deadline) -> bool:
-        return self._thread.run(deadline, unless=self._store_is_mute)
+        return self._job.run(deadline, unless=self._store_is_mute)
 
     def _store_is_mute(self) -> bool:
         if (joining_for := self._joining_for) is not None:
@@ -117,9 +117,9 @@ class Exchange:
         return self._connection is not None and self._connection.is_mute()
 
     def _wait(self, done: Callable[[], bool], deadline: Deadline) -> bool:
-        patience = Deadline(_STRANGER_WAIT_S)
+        patience = Deadline(_UNSEEN_WAIT_S)
         while self._run(deadline) and not done():
-            if not deadline.left_s or (not patience.left_s and self._only_strangers()):
+            if not deadline.left_s or (not patience.left_s and self._waits_only_for_unseen_ranks()):
                 return False
             time.sleep(_HURRY_S)
         return done()
@@ -131,11 +131,11 @@ class Exchange:
             return not (sender.idle or sender.reader_left)
         return self._receiver is not None and self._gather is not None and self._gather.waiting
 
-    def _only_strangers(self) -> bool:
-        """A rank that has never spoken is probably not traced, and not worth a long wait."""
+    def _waits_only_for_unseen_ranks(self) -> bool:
+        """Say whether the awaited ranks were never heard from, and so are probably not traced."""
         if (sender := self._sender) is not None:
             return not sender.reader_seen
-        return self._gather is None or self._gather.waiting_only_for_strangers
+        return self._gather is None or self._gather.waiting_only_for_unseen_ranks
 
     def _work(self) -> None:
         if (join := self._joining) is not None:
@@ -152,7 +152,7 @@ class Exchange:
         if (gather := self._gather) is not None:
             with self._lock:
                 self._merge(gather, arrived, lines)
-        self._thread.period_s = self._period_s()
+        self._job.period_s = self._period_s()
 
     def _period_s(self) -> float | None:
         if self._connection is not None and not self.connected:
@@ -187,26 +187,26 @@ class Exchange:
                 connection.restore()
             if connection.store is not None:
                 with connection.asking():
-                    self._run_errands(connection.store)
+                    self._run_store_calls(connection.store)
                     self._pass_lines(identity, connection.store, lines, leaving)
                     break
         if leaving or not self.connected:
-            self._errands.clear()
+            self._store_calls.clear()
         if leaving:
             connection.close()
             self._sender = self._receiver = self._connection = None
         return lines
 
-    def _run_errands(self, store: Any) -> None:
-        """An errand that fails gets one more try."""
-        while self._errands:
-            errand = self._errands.popleft()
+    def _run_store_calls(self, store: Any) -> None:
+        """Run the submitted calls. One that fails gets one more try."""
+        while self._store_calls:
+            call = self._store_calls.popleft()
             try:
-                errand(store)
+                call(store)
             except RuntimeError:
-                if errand is not self._failed_errand:
-                    self._failed_errand = errand
-                    self._errands.appendleft(errand)
+                if call is not self._failed_call:
+                    self._failed_call = call
+                    self._store_calls.appendleft(call)
                 raise
 
     def _pass_lines(

@@ -1,4 +1,4 @@
-"""Rank and host of this process, and the run and launch ids that all ranks must share."""
+"""Finds this process's rank and host, and the run and launch ids that all ranks must share."""
 
 import hashlib
 import os
@@ -41,7 +41,7 @@ class Seat(NamedTuple):
 
 
 def propose(settings: Settings) -> Identity:
-    """Who we are, with the ids that we use unless the other ranks have others."""
+    """Return this process's identity, with ids that hold unless the other ranks have others."""
     rank, world_size, local_rank = _ranks()
     name = re.sub(r"[^\w-]+", "_", settings.run_name, flags=re.ASCII).strip("_-")[:40] or "run"
     run_id = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -102,7 +102,7 @@ def _is_same_attempt(own: Identity, launch_id: str, store: Any) -> bool:
 
 
 def end_launch(own: Identity, ordinal: int, store: Any) -> None:
-    """It has failed. A rank of the next launch must not take a seat that nobody got to in this."""
+    """Mark a failed launch as over, so that no rank of the next takes a free seat in it."""
     store.compare_set(f"launch/{ordinal}", f"{own.world_size}/{own.launch_id}", "over/")
 
 

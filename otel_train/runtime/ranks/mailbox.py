@@ -1,4 +1,4 @@
-"""Lines of text from every rank to rank 0, through the job's store. Nobody ever waits on a key.
+"""Carries lines of text from every rank to rank 0 through the job's store, never waiting.
 
 Each rank has one slot. Its owner fills it only when it is empty and rank 0 only empties full ones,
 so there is no race, the store holds a bounded amount, and a poll of all ranks is two requests.

@@ -27,7 +27,7 @@ class Membership:
     ) -> None:
         """`ordinal` counts the runs that this process has had before."""
         self.proposed: Identity | None = None
-        """Set by `begin`. Its ranks are final, but not its ids."""
+        """`begin` sets this. Its ranks are final, but not its ids."""
         self.identity: Identity | None = None
         self.address: store.StoreAddress | None = None
         self.crowded = False

@@ -13,7 +13,7 @@ def imports_again() -> bool:
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
-def in_helper() -> bool:
+def in_pool_worker() -> bool:
     """Whether multiprocessing has started this process for other work than a rank's."""
     if imports_again():
         return True

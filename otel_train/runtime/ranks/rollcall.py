@@ -1,4 +1,4 @@
-"""What stalled ranks tell each other through the job's store. Each call of it may block."""
+"""Lets stalled ranks report to each other through the job's store. Each call may block."""
 
 import secrets
 import time
@@ -15,7 +15,7 @@ _POLL_S = 0.1
 class Answers(NamedTuple):
     by_rank: dict[int, bytes]
     seats: dict[int, Seat]
-    """Of all ranks that have ever joined this launch."""
+    """The seats of all ranks that have ever joined this launch."""
 
 
 class RollCall:
@@ -33,7 +33,7 @@ class RollCall:
         self.activity = store.add(f"{self._prefix}/activity", 0)
         self.call = store.compare_set(self._prefix, "", "").decode()
 
-    def offer(self, store: Any) -> None:
+    def say_busy(self, store: Any) -> None:
         store.add(f"{self._prefix}/activity", 1)
 
     @property
@@ -60,7 +60,7 @@ class RollCall:
         return Answers(dict(zip(ranks, texts, strict=True)), seats(store, identity))
 
     def close(self, store: Any) -> None:
-        """The stall is over. Only the rank that has opened a roll call closes it."""
+        """Close the roll call after the stall, if this rank has opened it."""
         if self._own:
             store.compare_set(self._prefix, self._own, "")
             store.delete_key(f"{self._prefix}/call/{self._own}")

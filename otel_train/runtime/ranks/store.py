@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 TIMEOUT_S = 30.0
-"""Long, as a store is slow while a thousand ranks connect. Only our own threads wait for it."""
+"""A store is slow while a thousand ranks connect. Only our own threads wait this long."""
 PATIENCE_S = 3.0
 """How long a flush or the exit waits for a thread of ours that is inside the store."""
 _RECONNECT_S = 1.0
@@ -26,7 +26,7 @@ class StoreAddress:
     shared: Any = None
     """A store that has no address, such as a file's. Those can be shared between threads."""
     outlives_group: bool = False
-    """It is torchrun's. Otherwise it ends with rank 0's process group."""
+    """Whether the store is torchrun's. Otherwise it ends with rank 0's process group."""
 
     def connect(self, timeout_s: float = TIMEOUT_S) -> Any:
         """Open a connection. It blocks, so never call this on the training thread."""
@@ -56,14 +56,14 @@ class StoreAddress:
 
 
 def process_group() -> Any:
-    """`torch.distributed`, if its default group exists."""
+    """Return `torch.distributed`, if its default group exists."""
     dist = sys.modules.get("torch.distributed")
     ready = dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized()
     return dist if ready else None
 
 
 def find() -> StoreAddress | None:
-    """The store of torchrun or of the process group. Looking does no I/O."""
+    """Return the store of torchrun or of the process group. Looking does no I/O."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "MASTER_PORT" in os.environ:
         import torch.distributed  # noqa: F401
 
@@ -93,12 +93,12 @@ def interrupt(descriptor: int) -> None:
 
 
 def files_needed(world_size: int) -> int:
-    """What the store's process must be able to open, for each rank to keep a connection of ours."""
+    """Return how many files the store's process needs, if each rank keeps our connection."""
     return _FILES_A_RANK * world_size + _OTHER_FILES
 
 
 def file_limit() -> int:
-    """The store's process has, as a rule, the limit that this one was started with."""
+    """Return this process's limit on open files, which as a rule is the store's too."""
     import resource
 
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -113,7 +113,7 @@ def group_timeout_s() -> float:
 
 
 def collectives_started() -> int | None:
-    """In the default group."""
+    """Return how many collectives this rank has started in the default group."""
     try:
         return int(_backend()._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
