@@ -63,21 +63,23 @@ class HostSensors(Background):
             self._on_reading(HostReading(since_ns, self._read_ns, values))
 
     def _cpu(self, own: int, workers: list[int], elapsed_ns: int) -> dict[str, float]:
-        before, self._threads = self._threads, _scheduled_ns([own, *workers])
+        # Our threads run only for moments, but on a crowded host they wait for long.
+        ours = {thread.native_id for thread in threading.enumerate() if is_ours(thread)}
+        before, self._threads = self._threads, _scheduled_ns([own, *workers], without=ours)
         before_s, self._cpu_s = self._cpu_s, time.process_time()
+        own_cores = (self._cpu_s - before_s) * 1e9 / elapsed_ns
         if not self._threads:
-            return {schema.HOST_CPU: (self._cpu_s - before_s) * 1e9 / elapsed_ns}
+            return {schema.HOST_CPU: own_cores}
         ran, waited = {}, {}
         for key, (ran_ns, waited_ns) in self._threads.items():
             ran_before_ns, waited_before_ns = before.get(key, (0, 0))
             ran[key] = max(0, ran_ns - ran_before_ns) / elapsed_ns
             waited[key] = max(0, waited_ns - waited_before_ns) / elapsed_ns
+        workers_ran = sum(share for (pid, _), share in ran.items() if pid != own)
         workers_waited = sum(share for (pid, _), share in waited.items() if pid != own)
-        # Our threads run only for moments, but on a crowded host they wait for long.
-        ours = {(own, t.native_id) for t in threading.enumerate() if is_ours(t)}
-        busy = sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran.keys() - ours)
+        busy = sum(ran[key] + waited[key] >= _BUSY_SHARE for key in ran)
         return {
-            schema.HOST_CPU: sum(ran.values()),
+            schema.HOST_CPU: own_cores + workers_ran,
             schema.HOST_CPU_WAIT: min(1.0, waited.get((own, self._training_thread or 0), 0.0)),
             schema.HOST_WORKERS_WAIT: min(1.0, workers_waited / max(1, len(workers))),
             schema.HOST_THREADS: busy,
@@ -94,15 +96,17 @@ def _workers() -> dict[int, int]:
     return found
 
 
-def _scheduled_ns(pids: list[int]) -> dict[tuple[int, int], tuple[int, int]]:
+def _scheduled_ns(
+    pids: list[int], without: set[int | None]
+) -> dict[tuple[int, int], tuple[int, int]]:
     """Return how long each thread has run, and has waited for a core. Only Linux says."""
     found = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
+            for thread in set(map(int, os.listdir(f"/proc/{pid}/task"))) - without:
                 yield_gil()
                 path = f"/proc/{pid}/task/{thread}/schedstat"
                 with contextlib.suppress(OSError, ValueError), open(path, "rb", 0) as file:
                     ran_ns, waited_ns, _ = file.read(100).split()
-                    found[pid, int(thread)] = int(ran_ns), int(waited_ns)
+                    found[pid, thread] = int(ran_ns), int(waited_ns)
     return found
