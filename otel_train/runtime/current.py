@@ -26,6 +26,8 @@ overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
 watcher: "Callable[[LoopMachine | None], None] | None" = None
 """This callback gets each new run's machine, and None just before a run ends."""
+takes_user_spans = False
+"""Whether `span_processor` has been called."""
 last_folder: "Path | None" = None
 """The folder of this process's latest run."""
 on_run: "Callable[[Identity, Path], None] | None" = None
@@ -77,7 +79,7 @@ def start(arguments: Mapping[str, Any], *, lasting: bool = False) -> None:
         if not off:
             from otel_train.runtime.session import Session
 
-            session, _arguments = Session(loaded, _note_run), given
+            session, _arguments = Session(loaded, _note_run, lambda: takes_user_spans), given
             if untrained is not None:
                 session.take_over(untrained)
             threads.machine = session.new_machine()

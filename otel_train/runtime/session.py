@@ -16,6 +16,7 @@ from otel_train.base.settings import Settings, run_folder
 from otel_train.diagnose.failures import progress
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder
@@ -42,10 +43,15 @@ _ordinals = itertools.count()
 class Session:
     """Owns the parts of a run, and is the link through which the loops' machines reach them."""
 
-    def __init__(self, settings: Settings, on_run: Callable[[Identity, Path], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        on_run: Callable[[Identity, Path], None],
+        takes_user_spans: Callable[[], bool],
+    ) -> None:
         """`on_run` is told of the run's folder, in any thread, once the ids are settled."""
         text.remember_secrets()
-        self.settings, self._on_run = settings, on_run
+        self.settings, self._on_run, self._takes_user_spans = settings, on_run, takes_user_spans
         self.first_step = settings.first_step
         self.between_iterations: Callable[[], None] | None = None
         self._loop_ordinals, ordinal = itertools.count(), next(_ordinals)
@@ -122,8 +128,15 @@ class Session:
         self.flusher.after_loop()
 
     def _context_of(self, record: Record) -> SpanContext | None:
-        """Return None until the ranks have agreed on their ids, for which training never waits."""
-        return self.worker.encoder.ids.context(record) if self.worker.encoder else None
+        """Return the parent for a user's span, without waiting for the ranks to agree on ids."""
+        worker, proposed = self.worker, self.membership.proposed
+        if worker.encoder is not None:
+            return worker.encoder.ids.context(record)
+        # We can correct the ids only of spans that go through our journal.
+        if proposed is None or not self._takes_user_spans():
+            return None
+        worker.early_ids = worker.early_ids or EarlyIds(proposed, self.settings)
+        return worker.early_ids.context(record)
 
     # From the background threads
 

@@ -10,6 +10,7 @@ from otel_train.export.metrics.meter import Meter
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import UserSpans
+from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import RecordQueue
@@ -42,6 +43,7 @@ class Worker:
         self.encoder: Encoder | None = None
         """This is set once the ids are settled. Until then the records stay in the queue."""
         self.user_spans = UserSpans()
+        self.early_ids: EarlyIds | None = None
         self.urgent: deque[Record] = deque()
         """Records that must not wait behind the queued ones, which may wait for a stuck GPU."""
         self._queue = queue
@@ -77,6 +79,8 @@ class Worker:
             yield_gil()
             self._meter.fold()
             for spans in self.user_spans.encoded(self._resource.current):
+                if self.early_ids is not None:
+                    self.early_ids.correct(spans, encoder.ids)
                 encoder.add_users(spans)
                 self._write_if_full(encoder)
                 yield_gil()
