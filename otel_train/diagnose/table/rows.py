@@ -38,7 +38,7 @@ COLUMNS = (
 
 _PLACES = {name: 2 + index for index, name in enumerate(COLUMNS)}
 _BLANKS = {name: math.nan if name in READINGS else 0.0 for name in COLUMNS}
-_BLANK_ROW = np.array([0, 0, *_BLANKS.values()])
+_BLANK_ROW = np.array([[0, 0, *_BLANKS.values()]])
 
 NO_STEP = -1
 Row = tuple[int, int, dict[str, float]]
@@ -65,18 +65,19 @@ class RowBlock:
     def __init__(self, rows: list[Row]) -> None:
         self.names = [*_PLACES.keys() & set().union(*[values for _, _, values in rows])]
         """The columns that some row has."""
-        self.table: Floats = np.empty((len(rows), len(_BLANK_ROW)))
-        """The two numbers of a row's key, and then all of COLUMNS."""
-        self.table[:] = _BLANK_ROW
         names, blanks = self.names, [_BLANKS[name] for name in self.names]
-        self._places = [_PLACES[name] for name in names]
-        self.table[:, [0, 1, *self._places]] = [
-            (rewinds, step, *map(values.get, names, blanks)) for rewinds, step, values in rows
-        ]
+        cells: list[float] = []
+        for rewinds, step, values in rows:
+            cells += rewinds, step
+            cells += map(values.get, names, blanks)
+        self._present = np.array(cells, float).reshape(len(rows), 2 + len(names))
+        self.table: Floats = _BLANK_ROW.repeat(len(rows), axis=0)
+        """The two numbers of a row's key, and then all of COLUMNS."""
+        self.table[:, [0, 1, *map(_PLACES.__getitem__, names)]] = self._present
 
     def totals(self) -> dict[str, tuple[float, int]]:
         """Return each column's sum, and the number of rows in which its value is known."""
-        values = self.table[:, self._places]
+        values = self._present[:, 2:]
         known = ~np.isnan(values)
         sums, counts = values.sum(axis=0, where=known).tolist(), known.sum(axis=0).tolist()
         return dict(zip(self.names, zip(sums, counts, strict=True), strict=True))

@@ -109,7 +109,7 @@ class Encoder:
             return
         iteration = parent.iteration
         if type(record) is not Record:
-            self._add_frame(record, parent)
+            self._add_frame(record, parent, own)
         elif iteration is not None and record.name in _MICROBATCH_PHASES:
             count = parent.counts.get(record.name, 0)
             parent.counts[record.name] = count + 1
@@ -159,11 +159,13 @@ class Encoder:
             fields += _failure(record.failure, record.end_ns + self._offset_ns)
         return fields
 
-    def _add_frame(self, record: Record, parent: _Parent) -> None:
-        """Add a span that may be an iteration or a validation loop."""
+    def _add_frame(self, record: Record, parent: _Parent, own: _Parent | None) -> None:
+        """Add a span that may be an iteration or a validation loop. Its children have `own`."""
         first, last = parent.attributes, b""
         if isinstance(record, Iteration):
-            first = self._attributes_in(record)
+            first = (
+                own.attributes if own and own.iteration is record else self._attributes_in(record)
+            )
             mode = schema.TRAIN if record.validation is None else schema.VALIDATION
             last = wire.repeated_attribute(schema.MODE, mode)
             last += wire.repeated_attribute(schema.EPOCH, record.epoch)
@@ -187,7 +189,7 @@ class Encoder:
             elif isinstance(record, ValidationPart):
                 self._add_span(record, trace, self._rank, self._link_to(record.validation))
             else:
-                self._add_frame(record, trace)
+                self._add_frame(record, trace, None)
 
     def _link_to(self, validation: Validation) -> bytes:
         span, ids = Span(), self.ids
