@@ -11,8 +11,10 @@ import pytest
 import otel_train as ot
 from otel_train.base import background
 from otel_train.base.background import Background, Deadline, JobThread, is_ours
+from otel_train.store.journal.frames import Frame
+from otel_train.store.journal.writer import Writer
 from tests import jobs
-from tests.receiver import eventually
+from tests.receiver import Receiver, eventually
 
 
 def test_work_may_come_due_before_the_thread_that_asked_for_it_goes_on(monkeypatch):
@@ -96,3 +98,41 @@ def test_a_stalled_bucket_holds_up_neither_the_journal_nor_the_rows(monkeypatch)
     eventually(lambda: len(jobs.recorded().named("iteration")) == 2)
     eventually(lambda: Path("otel_runs/run/metrics.jsonl").read_text().count("\n") == 2)
     answers.set()
+
+
+def test_a_mute_server_for_metrics_does_not_hold_up_the_spans(receiver, monkeypatch):
+    asked, answers = threading.Event(), threading.Event()
+
+    def answer(body):
+        asked.set()
+        answers.wait(60)
+
+    with Receiver() as mute:
+        mute.answer_metrics = answer
+        for name, server in (("TRACES", receiver), ("METRICS", mute)):
+            monkeypatch.delenv(f"OTEL_{name}_EXPORTER")
+            url = f"{server.url}/v1/{name.lower()}"
+            monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}_ENDPOINT", url)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")
+        list(ot.iterations(range(2)))
+        ot.flush(30)
+        assert asked.wait(30)
+        list(ot.iterations(range(2)))
+        eventually(lambda: len(receiver.received().named("iteration")) == 4)
+        answers.set()
+        ot.shutdown()
+
+
+def test_the_journal_counts_as_stalled_when_another_job_is_stuck_on_its_disk(monkeypatch):
+    monkeypatch.setattr("otel_train.store.journal.writer._STALLED_S", 0)
+    stuck, answers, writer = threading.Event(), threading.Event(), Writer(1 << 20)
+    writer.open(Path("journal"), None)
+    other = Background(writer.thread, lambda: (stuck.set(), answers.wait(60)))
+    other.wake()
+    assert stuck.wait(60)
+    writer.put(Frame(b"", 0, 0))
+    eventually(lambda: writer.stalled)
+    answers.set()
+    eventually(lambda: not writer.stalled)
+    other.stop()
+    writer.close(Deadline(60))

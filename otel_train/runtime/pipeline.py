@@ -25,6 +25,8 @@ MAX_EVENTS = MAX_EVENT_KEYS = 128
 
 
 class MetricsPipeline:
+    """Leads summaries from the meter through the exchange to rank 0's rows and their sinks."""
+
     def __init__(
         self,
         settings: Settings,

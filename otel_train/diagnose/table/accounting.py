@@ -33,7 +33,7 @@ ATTRIBUTES = (*SPAN_READINGS, *_LISTS)
 
 
 class StepAccount:
-    """The time of one training iteration."""
+    """Holds the times of one training iteration."""
 
     __slots__ = (
         "backward_ends_ns",
@@ -47,15 +47,15 @@ class StepAccount:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        """By column of the table."""
+        """The step's values, by column of the table."""
         self.waits_s: dict[str, float] = {}
-        """By the phase that they were in."""
+        """The waits for other ranks, by the phase that they were in."""
         self.spans_s: dict[str, float] = {}
-        """In the user's own spans, by name. They are also in the phase around them."""
+        """The time in the user's own spans, by name. It also counts for the phase around them."""
         self.backward_ends_ns: list[int] = []
         self.forwards = self.start_ns = 0
         self.duration_s = 0.0
-        """Without the pauses inside it."""
+        """The iteration's duration, without the pauses inside it."""
 
 
 class Accounting:

@@ -25,7 +25,7 @@ class Recompile(NamedTuple):
 @dataclass(slots=True)
 class StepNotes:
     samples: list[tuple[str, Place, float]] = field(default_factory=list)
-    """Each with its phase and its seconds."""
+    """Each sample's phase, place and seconds."""
     recompiles: list[Recompile] = field(default_factory=list)
     spans: dict[str, float] = field(default_factory=dict)
     """The seconds in the user's own spans."""

@@ -1,4 +1,4 @@
-"""One rank's part of the table of steps, as it travels. docs/journal.md describes the bytes."""
+"""Packs one rank's part of the table of steps. docs/journal.md describes the bytes."""
 
 import math
 from typing import Any, NamedTuple

@@ -23,6 +23,8 @@ class _Open:
 
 
 class Gather:
+    """Tracks how far each rank has come, and so which positions are complete."""
+
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
         self._reached: list[Position] = [_NOWHERE] * world_size

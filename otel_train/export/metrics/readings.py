@@ -23,7 +23,7 @@ _STATES = (
 
 
 class StepReadings:
-    """A reading that looks back is used only if the rank did nothing but steps in that time."""
+    """Queues the readings. One that covers a span of time is used only if that was all steps."""
 
     def __init__(self, totals: Totals, resource_attributes: Mapping[str, Any]) -> None:
         self._totals, self._attributes = totals, resource_attributes

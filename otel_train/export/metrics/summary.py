@@ -94,7 +94,7 @@ class RankSummary:
     own: str = ""
     """Packed `Stats` of what each rank counts for itself: times, and its GPU."""
     shared: str = ""
-    """The same for what the ranks of one replica have in common: all about the batches."""
+    """Packed `Stats` of the batches, which the ranks of one replica have in common."""
     keys: str = ""
     """In base64, eight bytes for each validation sample's key."""
     rows: RankRows | None = None

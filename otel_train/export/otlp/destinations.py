@@ -26,6 +26,8 @@ def journal_folder(run: Path, identity: Identity) -> Path:
 
 
 class Destinations:
+    """Numbers the spans, makes frames of them, and counts the spans that get lost."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._writer = Writer(int(settings.max_journal_mb * 2**20))

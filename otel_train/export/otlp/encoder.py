@@ -54,7 +54,7 @@ class _Parent:
     counts: dict[str, int]
     """How many of each phase the iteration has had."""
     collectives: list[Record]
-    """These are kept back until the record ends, when we know how many there were."""
+    """Collectives are kept back until the record ends, when we know how many there were."""
     collective_ns: int = 0
 
 

@@ -19,7 +19,7 @@ from otel_train.store.otlp.steps import Heartbeat
 
 BATCH_ROWS = 250
 SHORTEST_BATCH_NS, LONGEST_BATCH_NS = 2 * 10**9, 20 * 10**9
-"""Only batches carry notes, which wait this long: a tenth of the run's age, within these."""
+"""Only batches carry notes. A batch comes after a tenth of the run's age, within these limits."""
 _PROMPT_NS = 2 * 10**9
 
 
@@ -68,25 +68,15 @@ class JournalRows:
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
         yield_gil()
-        request = steps.encode(
-            accounting.pack(self._batch) if batch else rows, resource, next(self._ordinals)
-        )
+        rows = accounting.pack(self._batch) if batch else rows
+        request = steps.encode(rows, resource, next(self._ordinals))
         # Most frames leave these out, which means: running, and written as the last step ended.
-        state_attributes: dict[str, Any] = {}
-        if (
-            batch
-            or changed
-            or heartbeat.state != RUNNING
-            or heartbeat.now_ns - rows.end_ns > _PROMPT_NS
-        ):
-            state_attributes = {
-                schema.STEPS_STATE: heartbeat.state,
-                schema.STEPS_WRITTEN: heartbeat.now_ns,
-            }
+        extra: dict[str, Any] = {}
+        late = heartbeat.now_ns - rows.end_ns > _PROMPT_NS
+        if batch or changed or late or heartbeat.state != RUNNING:
+            extra = {schema.STEPS_STATE: heartbeat.state, schema.STEPS_WRITTEN: heartbeat.now_ns}
         if batch or changed:
-            state_attributes[schema.STEPS_PROCESS] = self._mark
-        attributes.fill(
-            request.resource_spans[0].scope_spans[0].spans[0].attributes, state_attributes
-        )
+            extra[schema.STEPS_PROCESS] = self._mark
+        attributes.fill(request.resource_spans[0].scope_spans[0].spans[0].attributes, extra)
         self._state, self._written_ns = heartbeat.state, heartbeat.now_ns
         return request, not batch

@@ -1,4 +1,4 @@
-"""Settles who this process is, as late as it can: people make the process group inside the loop."""
+"""Settles this process's identity as late as it can, as the group may be made inside the loop."""
 
 import threading
 import time
@@ -22,6 +22,8 @@ _CROWDED = (
 
 
 class Membership:
+    """Fixes this process's rank in `begin`, and then agrees on the ids in the background."""
+
     def __init__(
         self, settings: Settings, ordinal: int, join: Join, on_settled: Callable[[Identity], None]
     ) -> None:
