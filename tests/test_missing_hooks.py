@@ -68,10 +68,11 @@ def with_another_wrapper(monkeypatch):
 
 
 def without_skip_code(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("otel_train.hooks.")]:
-        if not name.endswith((".missing", ".leasing")):
-            monkeypatch.delitem(sys.modules, name)
-            monkeypatch.delattr(name)
+    for name in ("install", "patching", "detours"):
+        importlib.import_module(f"otel_train.hooks.{name}")
+    for name in ("install", "patching", "detours"):
+        monkeypatch.delitem(sys.modules, f"otel_train.hooks.{name}")
+        monkeypatch.delattr(f"otel_train.hooks.{name}")
     monkeypatch.setitem(
         sys.modules, "torch._dynamo.eval_frame", ModuleType("torch._dynamo.eval_frame")
     )

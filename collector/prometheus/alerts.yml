@@ -78,7 +78,7 @@ groups:
         expr: |
           sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (
             rate(train_phase_time_seconds_total{
-              train_phase=~"dataloading|forward|backward|optimizer_step|graph_replay|rollout|other|between_iterations"}[5m])
+              train_phase!~"gradient_sync|collective|validation_loop|checkpoint_save|checkpoint_load"}[5m])
             unless on (job, train_run_id, train_phase) last_over_time(train_phase_hidden_waits[5m]))
           /
           (sum by (job, train_run_id, train_pipeline_stage, train_rank, host_name) (rate(

@@ -1,4 +1,4 @@
-"""Which script this process belongs to, and where it was started: the defaults of a run."""
+"""Finds this process's script and working folder, which give a run its default name and place."""
 
 import multiprocessing
 import os
@@ -13,7 +13,7 @@ _imported_in = os.getpid()
 
 
 def in_ray_worker() -> bool:
-    """Such a process has Ray's script and a temporary folder, and ends by being killed."""
+    """Whether Ray runs this process. Its script and folder are then Ray's, and Ray will kill it."""
     return "ray" in sys.modules and sys.argv[:1] != [] and sys.argv[0].endswith("default_worker.py")
 
 
@@ -25,7 +25,7 @@ def may_end_abruptly() -> bool:
 
 
 def note_function(function: object) -> None:
-    """It is about to be traced. In a worker, it may be all that there is of the user's script."""
+    """Remember the file of a function to trace. A worker may have no more of the user's script."""
     global _sent_file
     _sent_file = getattr(getattr(function, "__code__", None), "co_filename", None)
 

@@ -26,13 +26,13 @@ class PhaseRow:
     opaque: bool = False
     """What torch does inside it belongs to it. So a dataset's transform is not a forward."""
     per_batch: bool = False
-    """It happens once for each micro-batch."""
+    """The phase happens once for each micro-batch."""
     computes: bool = False
-    """It runs the model, so on a GPU the current stream is the training's."""
+    """The phase runs the model, so on a GPU the current stream is the training's."""
     host_only: bool = False
-    """It usually gives the GPU no work."""
+    """The phase usually gives the GPU no work."""
     sparse: bool = False
-    """It may come only every few steps, and prepares the next one. Such a step is no stall."""
+    """The phase may come only every few steps. It prepares the next step, and is no stall."""
     may_hide_waits: bool = False
     """A rank that stands still in it may be waiting for another rank."""
     may_take_long: Literal["never", "always", "if marked by hand"] = "never"
@@ -168,7 +168,7 @@ WAIT_PHASES = _names(lambda row: row.kind == "wait")
 PAUSES = _names(lambda row: row.kind == "pause")
 INTERRUPTIONS = _names(lambda row: row.kind == "interruption")
 STEP_PHASES = WORK_PHASES + WAIT_PHASES
-"""These add up to a step."""
+"""The times of these phases add up to a step."""
 MARKED_PHASES = _names(lambda row: row.kind == "work" and row.has_span)
 OPAQUE_PHASES = _names(lambda row: row.opaque)
 PER_BATCH_PHASES = _names(lambda row: row.per_batch)

@@ -5,7 +5,7 @@ SCOPE = "otel_train"
 STEPS_SCOPE = "otel_train.steps"
 """The scope and the name of the spans that carry the table of steps."""
 STEPS_SERVICE = "/steps"
-"""It ends their `service.name`, so that a search for the job's traces does not find them."""
+"""This suffix of their `service.name` keeps those spans out of a search for the job's traces."""
 
 # Spans
 TRAINING_LOOP = "training_loop"

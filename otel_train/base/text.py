@@ -24,7 +24,7 @@ _SECRET_VARIABLE = re.compile(
     rf"(?:{_SECRET_WORDS}|(?:^|_)(?:pass|pw|pat|auth|dsn|webhook|headers)|_pwd)(?:_|$)", re.I
 )
 _KEY_VARIABLE = re.compile(r"(?:^|_)keys?(?:_|$)", re.I)
-"""Such a name also stands for the key of a dictionary, so only a long value counts."""
+"""KEY can also mean the key of a dictionary, so only a long value counts as a secret."""
 _NOT_A_SECRET_VARIABLE = re.compile(r"_(?:path|file|dir|sock|len|length|limit|count)$", re.I)
 
 # Every repetition that can fail is bounded, so that the time grows only with the text's length.

@@ -32,7 +32,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, NONFINITE, Timings
 class Check(NamedTuple):
     find: Callable[[Evidence], Iterable[Found]]
     topic: str
-    """What an all-clear calls it."""
+    """The check's name in the report's list of what was checked."""
     has_data: Callable[[Evidence], bool] = lambda evidence: True
     concerns: Callable[[Evidence], bool] = lambda evidence: True
     """False if this kind of job cannot have the problem, so that an all-clear need not name it."""
@@ -85,7 +85,7 @@ CHECKS = {
     "checkpoint_stall": Check(pauses.checkpoint_stall, "checkpoints"),
     "validation_heavy": Check(pauses.validation_heavy, "validation"),
 }
-"""By the kind that each finds. Rank 0 and the report both run them."""
+"""Maps each kind of finding to its check. Rank 0 and the report both run these checks."""
 
 MOST_OF_A_KIND = 5
 TRIFLING_S = 0.25
@@ -100,11 +100,11 @@ class Diagnosis:
     checked: list[str] = field(default_factory=list)
     """The kinds that had the data to be judged."""
     unchecked: list[str] = field(default_factory=list)
-    """Those that this job could have, and that had none."""
+    """The kinds that this job could have, but that had too little data."""
 
     @property
     def stragglers(self) -> list[Straggler]:
-        """Worst first, as are the next two."""
+        """The stragglers, with the costliest first."""
         found = (each for each in self.found if isinstance(each, Straggler))
         return sorted(found, key=lambda each: -each.cost_seconds)
 

@@ -18,7 +18,7 @@ from otel_train.diagnose.table.timings import Floats, Timings
 
 
 class Evidence:
-    """It has at least five steps, without warm-up, and only ranks that have recorded a step."""
+    """A stretch of at least five steps after the warm-up, of the ranks that recorded any."""
 
     def __init__(self, table: StepTable, timings: Timings, single_steps: Timings) -> None:
         self.table, self.code = table, table.code
@@ -32,7 +32,7 @@ class Evidence:
         self.mean_step_s = robust.mean(timings.total(STEP_PHASES))
         self.stretch = range(timings.first_steps.min(), timings.last_steps.max() + 1)
         self.pauses, self.steps, self.steps_s = table.pauses(), table.steps, table.steps_s()
-        """These three are of the whole launch, as pauses can be far apart."""
+        """The pauses and steps of the whole launch, because pauses can be far apart."""
         groups, self.slow_groups = peer_groups(timings, step_s)
         marked = timings.recorded(MARKED_PHASES)
         suspects = find_suspects(timings, groups, step_s) if marked else []
@@ -45,7 +45,7 @@ class Evidence:
         """The other rows, in groups that do the same work."""
         rows = np.sort(np.concatenate(self.healthy))
         self.healthy_rows = rows if rows.size else np.arange(len(timings.ranks.numbers))
-        """Those in one list; or all, if each has been slow at some time."""
+        """The healthy rows in one list; all rows, if each has been slow at some time."""
         self.patterns = find_patterns(single_steps, self.healthy_rows, timings)
         self._total = functools.cache(timings.total)
         self._slowest: dict[tuple[str, ...], Floats] = {}

@@ -43,7 +43,7 @@ class Finding:
     seconds_per_step: float | None
     """What it costs, where that can be measured."""
     ranks: list[int] = field(default_factory=list)
-    """Empty when it concerns the whole job."""
+    """The ranks that have the problem; empty if the whole job has it."""
     phase: str | None = None
     """Where the time is lost, if that is one phase."""
     first_step: int | None = None
@@ -67,11 +67,11 @@ class Straggler:
     first_step: int
     last_step: int
     excess_seconds_per_step: float
-    """Its own work beyond its typical peer's, from the first step to the last."""
+    """How much longer the rank works than its typical peer, from the first step to the last."""
     seconds_per_step: float
     """How much shorter those steps would be if it were like its peers."""
     cost_seconds: float
-    """The same for all of them together."""
+    """The time that a fix would have saved in all those steps together."""
     intermittent: bool
     cause: str
     evidence: str

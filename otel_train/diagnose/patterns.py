@@ -20,16 +20,16 @@ RANKS_RATE, HUGE = 0.015, 8
 """Among many ranks, some rank has a hiccup all the time. So the average rank must stall in this
 share of the steps, or each stall last this many steps."""
 MIN_SHARE = 0.03
-"""Of the time. A pattern that costs less is left to the list of single stalls."""
+"""A pattern that costs less than this share of the time is listed as single stalls."""
 MOST_FREQUENT_SHARE = 0.2
-"""Of the steps. More slow ones than this are how the job runs, and no stalls."""
+"""If more than this share of the steps are slow, the job just runs that way."""
 ASSUMED_WORKERS = 8
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Pattern:
     steps: Ints
-    """All slow steps. Neighbours are one stall."""
+    """The slow steps. Consecutive ones count as one stall."""
     stalls: int
     seconds: float
     """What a stall takes on average, beyond the usual step."""
@@ -37,7 +37,7 @@ class Pattern:
     phase: str
     phase_share: float
     ranks: list[int]
-    """Those on which most of the stalls were, if that is not all."""
+    """The ranks that had most of the stalls; empty if all ranks had them."""
     period: int | None = None
     each_epoch: bool = False
 

@@ -1,59 +1,63 @@
-"""Rollouts that come only every few steps. Such a step is long by design, and no stall."""
+"""Handles phases that come only every few steps, as rollouts can.
+
+A step with such a phase is long by design, and is no stall.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import SPARSE_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.stragglers.episodes import Episode
 from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
 
 DENSE = 0.75
-"""If this share of the steps has a rollout, it is a phase like any other."""
+"""If this share of the steps has such a phase, it is a phase like any other."""
 UNUSUAL = 2.0
-"""A rollout that takes this many times the usual is a stall after all."""
+"""A sparse phase that takes this many times the usual is a stall after all."""
 
 
-def columns_with(timings: Timings) -> Flags:
-    return robust.column_maxima(timings[schema.ROLLOUT]) > 0
+def columns_with(timings: Timings, phases: tuple[str, ...] = SPARSE_PHASES) -> Flags:
+    return robust.column_maxima(timings.total(phases)) > 0
 
 
-def are_sparse(timings: Timings) -> bool:
-    return (
-        schema.ROLLOUT in timings.tables
-        and 0 < columns_with(timings).sum() < DENSE * timings.columns
-    )
+def sparse_phases(timings: Timings) -> list[str]:
+    """Return the phases that may be sparse, and that are so in these steps."""
+    return [
+        phase
+        for phase in SPARSE_PHASES
+        if phase in timings.tables
+        and 0 < columns_with(timings, (phase,)).sum() < DENSE * timings.columns
+    ]
 
 
 def levelled(timings: Timings) -> Timings:
-    """Return the same steps, with the expected time of rollouts spread evenly over them all."""
-    if not are_sparse(timings):
-        return timings
-    table = timings[schema.ROLLOUT]
-    usual = robust.row_medians(np.where(table > 0, table, np.nan))[:, None]
-    extra = np.where(table > UNUSUAL * usual, table - usual, 0)
-    even = robust.row_means(table - extra)[:, None] + extra + 0 * table
-    return replace(timings, tables=timings.tables | {schema.ROLLOUT: even.astype(table.dtype)})
+    """Return the same steps, with the expected time of sparse phases spread evenly over them."""
+    even = {phase: _spread(timings[phase]) for phase in sparse_phases(timings)}
+    return replace(timings, tables=timings.tables | even) if even else timings
 
 
 def shift(timings: Timings) -> Floats | float:
     """Return what `levelled` adds to each step."""
-    return (
-        levelled(timings)[schema.ROLLOUT] - timings[schema.ROLLOUT] if are_sparse(timings) else 0.0
-    )
+    return sum((_spread(timings[phase]) - timings[phase] for phase in sparse_phases(timings)), 0.0)
 
 
-def slow_rows(timings: Timings, group: Ints, step_s: float) -> list[Episode]:
-    """Find the rows whose rollouts take longer than their peers', judged by those steps alone."""
-    if not are_sparse(timings) or schema.ROLLOUT not in timings.trusted_phases():
-        return []
-    at = np.flatnonzero(columns_with(timings))
-    if len(at) < episodes.MIN_STEPS:
+def _spread(table: Floats) -> Floats:
+    usual = robust.row_medians(np.where(table > 0, table, np.nan))[:, None]
+    extra = np.where(table > UNUSUAL * usual, table - usual, 0)
+    even: Floats = robust.row_means(table - extra)[:, None] + extra + 0 * table
+    return even.astype(table.dtype)
+
+
+def slow_rows(timings: Timings, phase: str, group: Ints, step_s: float) -> list[Episode]:
+    """Find the rows that are slower than their peers in a sparse phase, in the steps with it."""
+    at = np.flatnonzero(columns_with(timings, (phase,)))
+    if len(at) < episodes.MIN_STEPS or phase not in timings.trusted_phases():
         return []
     period = timings.columns / len(at)
-    excess = robust.excess_over_peers(timings[schema.ROLLOUT][group][:, at])
+    excess = robust.excess_over_peers(timings[phase][group][:, at])
     found = []
     for each in episodes.lasting(excess, step_s * period, 1):
         slow, typical = np.zeros((2, timings.columns), dtype=bool)

@@ -4,8 +4,7 @@ import importlib
 import os
 import threading
 
-from otel_train.hooks import missing, patching
-from otel_train.hooks.frameworks import deepspeed, keras
+from otel_train.hooks import frameworks, missing, patching
 from otel_train.hooks.patching import Patches, in_backward, threads
 from otel_train.hooks.torch import (
     batches,
@@ -17,7 +16,6 @@ from otel_train.hooks.torch import (
     optimizers,
     pipelines,
     resumes,
-    rollouts,
     training,
 )
 from otel_train.hooks.torch.modules import modules
@@ -25,8 +23,8 @@ from otel_train.hooks.torch.pauses import Collections
 from otel_train.record.machine import LoopMachine
 
 _MODULES = (
-    *(loaders, batches, training, optimizers, resumes, rollouts, compiled, checkpoints),
-    *(distributed, pipelines, gpu, deepspeed, keras),
+    *(loaders, batches, training, optimizers, resumes, compiled, checkpoints),
+    *(distributed, pipelines, gpu, frameworks),
 )
 
 _lock = threading.Lock()

@@ -1,14 +1,15 @@
 """Tracing for the trainer of NVIDIA's Cosmos models (`ImaginaireTrainer`)."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from typing_extensions import Unpack
 
 from otel_train.base import schema
 from otel_train.base.settings import SettingKeywords
-from otel_train.integrations.base import ConfiguredCallback, Write, counts, guarded, phases
+from otel_train.integrations.base import counts, guarded, phases
+from otel_train.integrations.configured import ConfiguredCallback
 
 _MAX_WRITES = 8
 
@@ -18,7 +19,8 @@ class TelemetryCallback(ConfiguredCallback):
 
     def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         super().__init__(**settings)
-        self._writes: dict[int, Write] = {}
+        self._writes: dict[int, Callable[[float | None], None]] = {}
+        """For each save that goes on in the background, the function that ends its span."""
 
     @classmethod
     def _framework_classes(cls) -> list[type]:
@@ -77,17 +79,17 @@ class TelemetryCallback(ConfiguredCallback):
         self._running().switch(
             phases.checkpoint_save(mode="async" if later else "sync", **attributes)
         )
-        if later and (write := self._running().begin_write()) is not None:
+        if later and (end := self._running().begin_write()) is not None:
             # Ranks that write nothing hear of no success.
             for stale in list(self._writes)[:-_MAX_WRITES]:
                 self._writes.pop(stale, None)
-            self._writes[iteration] = write
+            self._writes[iteration] = end
 
     @guarded
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         """This can come from the writer's thread, or as late as the next save."""
-        if (write := self._writes.pop(iteration, None)) is not None:
-            write.end(duration_s=elapsed_time or None)
+        if (end := self._writes.pop(iteration, None)) is not None:
+            end(elapsed_time or None)
 
     def on_app_end(self) -> None:
         self._stop()

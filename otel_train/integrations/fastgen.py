@@ -7,7 +7,8 @@ from typing_extensions import Unpack
 
 from otel_train.base import schema
 from otel_train.base.settings import SettingKeywords, check
-from otel_train.integrations.base import ConfiguredCallback, counts, guarded, phases
+from otel_train.integrations.base import counts, guarded, phases
+from otel_train.integrations.configured import ConfiguredCallback
 
 _BRIEF = frozenset({"profiler/avg_iteration_time"})
 

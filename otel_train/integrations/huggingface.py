@@ -4,13 +4,24 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
 from otel_train.base.settings import SettingKeywords
 from otel_train.integrations import trl
-from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
+from otel_train.integrations.base import (
+    Callback,
+    Launch,
+    TrainerLoop,
+    argument,
+    counts,
+    guarded,
+    phases,
+)
+
+if TYPE_CHECKING:
+    from otel_train.hooks.frameworks import Hooks
 
 _followed: set[type] = set()
 _for_every_trainer = False
@@ -119,8 +130,34 @@ def loading(folder: Any = None, *_: Any, **__: Any) -> AbstractContextManager[An
     return phases.checkpoint_load(folder) if folder else nullcontext()
 
 
-def attach_to_every_trainer(module: Any) -> None:
-    """For `otel-train run`, once `transformers.trainer` is imported."""
+def install(hooks: "Hooks") -> None:
+    hooks.when_imported("transformers.generation.utils", _install_generation)
+    hooks.when_imported("transformers.modeling_utils", _install_models)
+    hooks.when_imported("transformers.trainer", _install_trainer)
+
+
+def _install_generation(hooks: "Hooks", module: Any) -> None:
+    hooks.generation(module.GenerationMixin, "generate")
+
+
+def _install_models(hooks: "Hooks", module: Any) -> None:
+    # A model's folder often also holds the folders of earlier checkpoints.
+    folder = argument(1, "save_directory")
+    hooks.save(module.PreTrainedModel, "save_pretrained", folder, nested=False)
+
+
+def _install_trainer(hooks: "Hooks", module: Any) -> None:
+    def folder(trainer: Any, /, output_dir: Any = None, *_: Any, **__: Any) -> Any:
+        return output_dir or trainer.args.output_dir
+
+    hooks.save(module.Trainer, "save_model", folder, nested=False)
+
+
+def attach(launch: Launch) -> None:
+    launch.when_imported("transformers.trainer", _attach_to_every_trainer)
+
+
+def _attach_to_every_trainer(module: Any) -> None:
     global _for_every_trainer
     _for_every_trainer = True
     follow(module.Trainer, _callbacks)

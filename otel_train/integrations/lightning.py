@@ -6,7 +6,7 @@ from typing import Any
 
 import wrapt
 
-from otel_train.integrations.base import Callback, TrainerLoop, counts, guarded, phases
+from otel_train.integrations.base import Callback, Launch, TrainerLoop, counts, guarded, phases
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FETCHER = "_PrefetchDataFetcher"
@@ -99,14 +99,18 @@ class TelemetryCallback(Callback):
             self._loop.end_validation()
 
 
-def attach_to_every_trainer(module: Any) -> None:
-    """For `otel-train run`, once the module of the trainer's callback connector is imported."""
+def attach(launch: Launch) -> None:
+    for package in PACKAGES:
+        connector = f"{package}.trainer.connectors.callback_connector"
+        launch.when_imported(connector, _attach_to_every_trainer)
 
-    def attach(original: Any, connector: Any, args: Any, kwargs: Any) -> None:
+
+def _attach_to_every_trainer(module: Any) -> None:
+    def with_ours(original: Any, connector: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
         _add_callback(connector)
 
-    wrapt.wrap_function_wrapper(module, "_CallbackConnector._attach_model_callbacks", attach)
+    wrapt.wrap_function_wrapper(module, "_CallbackConnector._attach_model_callbacks", with_ours)
 
 
 @guarded

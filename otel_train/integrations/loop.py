@@ -11,7 +11,6 @@ from otel_train.api.phase import Phase
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.record.machine import LoopMachine
-from otel_train.record.writes import Write
 from otel_train.runtime import current
 
 T = TypeVar("T")
@@ -24,7 +23,7 @@ guarded = contained("a callback")
 
 
 class TrainerLoop:
-    """Runs from its making until `stop`. Only a wrong setting raises."""
+    """Traces a trainer from now until `stop`. Only a wrong setting raises an error."""
 
     def __init__(self, settings: Mapping[str, Any], *, trains: bool = True) -> None:
         """Without `trains` there is no `training_loop` span: the trainer only validates."""
@@ -73,9 +72,11 @@ class TrainerLoop:
         if path and self.phase:
             _report(LoopMachine.describe, self.phase.name, {schema.CHECKPOINT_PATH: path})
 
-    def begin_write(self) -> Write | None:
-        """The open save goes on in the background, until the result's `end`."""
-        return _report(LoopMachine.begin_write)
+    def begin_write(self) -> Callable[[float | None], None] | None:
+        """Let the open save go on in the background. Any thread may end it with the returned
+        function, which takes the save's duration if the trainer knows that."""
+        write = _report(LoopMachine.begin_write)
+        return None if write is None else lambda duration_s: write.end(duration_s=duration_s)
 
     def begin_update(self) -> None:
         """The trainer starts on an update, or on one of its batches."""
@@ -92,7 +93,7 @@ class TrainerLoop:
         self._validation = phases.validation().start()
 
     def begin_validation_batch(self) -> None:
-        """Its iteration takes over the fetch, if the hooks have seen one."""
+        """Begin the batch's iteration, which takes over a fetch that the hooks have seen."""
         self._batch = phases.iteration().start()
 
     def end_validation_batch(self, error: BaseException | None = None) -> None:

@@ -12,7 +12,7 @@ _OWN_TRAINER = "oumi.core.trainers.oumi_trainer"
 
 
 class TelemetryCallback(huggingface.TelemetryCallback):
-    """For Oumi's own trainer, which passes no `state`, and for its Hugging Face trainers.
+    """Traces Oumi's own trainer, which passes no `state`, and its Hugging Face trainers.
 
     Further keywords are settings (docs/settings.md).
     """

@@ -9,7 +9,7 @@ _ROLLOUT = "_generate_and_score_completions"
 
 
 class Batches:
-    """Says what a trainer has really learned from. For any other than TRL's, that is its batch."""
+    """Counts what a TRL trainer has learned from, which can differ from the batch it fetched."""
 
     def __init__(self, loop: TrainerLoop, trainer: Any) -> None:
         collator = type(getattr(trainer, "data_collator", None))

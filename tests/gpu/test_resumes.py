@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import otel_train as ot
-from otel_train.hooks.frameworks import keras
-from otel_train.runtime import current
+from otel_train.hooks.frameworks import Hooks
+from otel_train.hooks.patching import Patches
+from otel_train.integrations import keras
 from otel_train.store.reader.resumes import UNPLACED
 from tests.gpu.devices import attached, traced
 
@@ -125,14 +126,17 @@ def test_a_first_step_inside_a_capture_does_not_ruin_it(gpu, model):
 
 
 def test_the_count_of_a_keras_optimizer_is_read_without_a_sync(gpu, model):
-    optimizer = SimpleNamespace(_iterations=SimpleNamespace(value=gpu.scalar(40)))
-    syncs = gpu.cuda.gpu.device.syncs
+    class Optimizer:
+        _iterations = SimpleNamespace(value=gpu.scalar(40))
+        apply = load_own_variables = lambda self: None
+
+    keras._install_optimizers(Hooks(Patches()), SimpleNamespace(BaseOptimizer=Optimizer))
+    optimizer, syncs = Optimizer(), gpu.cuda.gpu.device.syncs
 
     def resume():
         for _ in range(2):
             model(torch.ones(1)).sum().backward()
-            machine = current.attach()
-            machine.end(keras._step(machine, optimizer))
+            optimizer.apply()
 
     assert numbering(traced(resume, "runs", run_id="r")[0]) == ([40, 41], "optimizer")
     assert gpu.cuda.gpu.device.syncs == syncs

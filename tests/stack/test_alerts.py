@@ -6,7 +6,7 @@ import yaml
 
 from collector.native.processes import CONFIG
 from collector.native.programs import program
-from otel_train.base.phases import WORK_PHASES
+from otel_train.base.phases import PAUSES, WAIT_PHASES
 
 pytestmark = pytest.mark.stack
 
@@ -36,5 +36,5 @@ def test_alerts_fire_when_they_should_and_only_then():
 
 
 def test_a_ranks_own_work_is_all_the_phases_of_work():
-    phases = "|".join(WORK_PHASES)
-    assert f'train_phase=~"{phases}"' in (CONFIG / "prometheus/alerts.yml").read_text()
+    phases = "|".join(WAIT_PHASES + PAUSES)
+    assert f'train_phase!~"{phases}"' in (CONFIG / "prometheus/alerts.yml").read_text()

@@ -30,7 +30,10 @@ FAULTS = {
 
 
 def stragglers(hardware: Hardware, peers: Any) -> Results:
-    """All ranks call this, and rank 0's results count. `peers` is a gloo group of them all."""
+    """Plant a slow rank in each layout, and check that the report names it.
+
+    All ranks call this, and rank 0's results count. `peers` is a gloo group of them all.
+    """
     results = {}
     for layout in LAYOUTS:
         for fault, phase in FAULTS.items():

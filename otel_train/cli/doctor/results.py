@@ -21,7 +21,7 @@ class Result(NamedTuple):
 
 
 Results = dict[str, Result]
-"""By the check's name."""
+"""Maps each check's name to its result."""
 
 
 def judged(passed: bool, detail: str) -> Result:

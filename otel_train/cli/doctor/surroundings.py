@@ -51,7 +51,7 @@ def sensors(hardware: Hardware) -> Result:
 
 
 def folder(settings: Settings) -> Result:
-    """It writes where the folder is or would be made, and leaves nothing behind."""
+    """Check that the run's folder can be written to. The check leaves nothing behind."""
     path = settings.dir.absolute()
     existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
     try:
@@ -68,7 +68,7 @@ def folder(settings: Settings) -> Result:
 
 
 def collector(settings: Settings) -> Result:
-    """It sends a request without spans."""
+    """Check that the collector answers, by sending it a request without spans."""
     if (target := endpoint.resolve(settings.endpoint, "traces")) is None:
         return Result(Grade.REMARK, "none is set, so spans stay in the folder")
     request = ExportTraceServiceRequest()

@@ -15,24 +15,27 @@ from otel_train.base import imports
 from otel_train.base.guard import contained
 from otel_train.cli.run import launch
 
-_SPAWN = "torch.multiprocessing.spawn"
+SPAWN = "torch.multiprocessing.spawn"
 _TORCHRUN = "torch.distributed.elastic.multiprocessing.api"
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "wandb"}) - {"__main__"}
 
 
-def install(on_launch: Callable[..., None]) -> None:
-    """`on_launch` hears of each rank that starts, and with `waits`, that we now wait for them."""
+def install(on_launch: Callable[..., None], run: Callable[[Any], None]) -> None:
+    """Make each child that may train call `run` with its process, in place of `Process.run`.
+
+    `on_launch` is called as each such child starts, and with `waits` as we begin to wait for them.
+    """
 
     def start(original: Callable[[], None], process: Any, args: Any, kwargs: Any) -> None:
         with contained("tracing a child"):
             if _may_train(process):
                 # An attribute travels with the process, however that is started.
-                process.run = functools.partial(_run, process)
+                process.run = functools.partial(run, process)
                 on_launch(waits=False)
         try:
             original()
         finally:
-            if getattr(vars(process).get("run"), "func", None) is _run:
+            if getattr(vars(process).get("run"), "func", None) is run:
                 del process.run
 
     def join(original: Callable[..., bool], context: Any, args: Any, kwargs: Any) -> bool:
@@ -49,7 +52,7 @@ def install(on_launch: Callable[..., None]) -> None:
         wrapt.wrap_function_wrapper(module, "ProcessContext.join", join)
 
     wrapt.wrap_function_wrapper(BaseProcess, "start", start)
-    imports.after_import(_SPAWN, patch_spawn)
+    imports.after_import(SPAWN, patch_spawn)
     imports.after_import(_TORCHRUN, _patch_torchrun)
 
 
@@ -78,11 +81,4 @@ def _may_train(process: Any) -> bool:
         return False
     target = process._target or type(process)
     module = getattr(getattr(target, "func", target), "__module__", None) or ""
-    return module == _SPAWN or not (process.daemon or module.partition(".")[0] in _LIBRARIES)
-
-
-def _run(process: Any) -> None:
-    from otel_train.cli.run.tracer import tracing
-
-    with tracing(advise=getattr(process._target, "__module__", None) == _SPAWN):
-        type(process).run(process)
+    return module == SPAWN or not (process.daemon or module.partition(".")[0] in _LIBRARIES)

@@ -28,8 +28,10 @@ def is_run(arguments: list[str]) -> bool:
 
 
 def run(arguments: list[str]) -> int:
-    """Take all of `otel-train`'s arguments. A script's exceptions pass through, so that Python
-    ends as it would have without us."""
+    """Run the command in `otel-train`'s whole list of arguments, and return its exit status.
+
+    A script's exceptions pass through, so that Python ends as it would have without us.
+    """
     words = _without_local_rank(_without_local_rank(arguments)[1:])
     local_rank = list(filter(_LOCAL_RANK.fullmatch, arguments[: len(arguments) - len(words)]))
     words = words[1:] if words[:1] == ["--"] else words

@@ -1,4 +1,4 @@
-"""One call of `otel-train run`, with all the processes that it leads to."""
+"""Connects the processes of one `otel-train run`, and prints their verdict at the end."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ MOST_BYTES = 200 << 20
 
 _hurried = False
 _owner: tuple[int, Path] | None = None
-"""The process that has the last word, and the file in which the others note their runs."""
+"""The process that prints the verdict, and the file in which the others note their runs."""
 _stopped: set[int] = set()
 """The ids of the children whose end by SIGTERM is noted."""
 
@@ -36,7 +36,7 @@ class _NotedRun(NamedTuple):
 
 
 def begin() -> None:
-    """Follow the Python processes that this one starts. The outermost call has the last word."""
+    """Follow the Python processes that this one starts. The outermost one prints the verdict."""
     global _owner
     if _RUNS in os.environ:
         join()

@@ -20,17 +20,17 @@ def run_program(command: list[str]) -> int:
     """Return its exit status, or die of the signal that it has died of."""
     numbers = [getattr(signal, name) for name in _PASSED_ON]
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    witness, received = _Witness(numbers), deque[int]()
+    idle_child, received = _IdleChild(numbers), deque[int]()
     before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
     try:
         child = _start(command)
         while (status := child.poll()) is None:
             time.sleep(_POLL_S)
             # Many programs take a second signal as "stop at once".
-            if received and not witness.also_got(number := received.popleft()):
+            if received and not idle_child.also_got(number := received.popleft()):
                 child.send_signal(number)
     finally:
-        witness.close()
+        idle_child.close()
         for number, handler in before.items():
             signal.signal(number, handler)
     launch.note_exit(child.pid, status)
@@ -54,9 +54,11 @@ def _start(command: list[str]) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(["/bin/sh", *command], close_fds=False)
 
 
-class _Witness:
-    """An idle child. If a signal has reached it too, that went to the command as well: from a
-    terminal, or from a scheduler that signals all of a job's processes."""
+class _IdleChild:
+    """An idle child that shows whether a signal was sent to the whole job.
+
+    A terminal or a scheduler does that. The command then has the signal already.
+    """
 
     def __init__(self, numbers: list[int]) -> None:
         self._line, theirs = multiprocessing.Pipe()

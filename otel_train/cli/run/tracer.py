@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import wrapt
 
-from otel_train.base import imports
+from otel_train.base import imports, settings
 from otel_train.base.guard import contained, warn_once
-from otel_train.cli.run import children, launch, ray, script
-from otel_train.hooks import leasing
-from otel_train.integrations import huggingface, lightning
+from otel_train.cli.run import children, launch, script
+from otel_train.hooks import leasing, registry
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
 from otel_train.runtime import current
@@ -171,16 +170,40 @@ class _Tracer:
         return self._home == (os.getpid(), threading.get_ident())
 
 
+class _FrameworkLaunch:
+    """Implements `integrations.base.Launch`."""
+
+    def when_imported(self, module: str, attach: Callable[[Any], None]) -> None:
+        imports.after_import(module, contained(f"the hooks for {module}")(attach))
+
+    def traced_in_worker(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        with contained("tracing a worker"):
+            name = {f"{settings.PREFIX}RUN_NAME": settings.load(current.defaults).run_name}
+            return functools.partial(_in_worker, function, launch.variables() | name)
+        return function
+
+
+def _in_worker(function: Callable[[], Any], variables: dict[str, str]) -> Any:
+    os.environ.update(variables | os.environ)
+    launch.join()
+    try:
+        with tracing(advise=True):
+            return function()
+    finally:
+        # A worker may be killed, and then runs no exit handlers.
+        current.stop()
+
+
 def _install() -> None:
     """A forked child inherits all this."""
-    attachments = {"transformers.trainer": huggingface.attach_to_every_trainer}
-    attachments[ray.MODULE] = ray.attach_to_every_trainer
-    for package in lightning.PACKAGES:
-        connector = f"{package}.trainer.connectors.callback_connector"
-        attachments[connector] = lightning.attach_to_every_trainer
-    for module, attach in attachments.items():
-        imports.after_import(module, contained(f"the hooks for {module}")(attach))
-    children.install(_on_launch)
+    for attach in registry.functions("attach"):
+        attach(_FrameworkLaunch())
+    children.install(_on_launch, _run_child)
+
+
+def _run_child(process: Any) -> None:
+    with tracing(advise=getattr(process._target, "__module__", None) == children.SPAWN):
+        type(process).run(process)
 
 
 def _on_launch(*, waits: bool) -> None:

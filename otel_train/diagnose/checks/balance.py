@@ -15,7 +15,7 @@ from otel_train.diagnose.table.timings import COMPUTE_PHASES, Floats, Timings
 
 IMBALANCE_SHARE = 0.12
 CPU_IMBALANCE_SHARE = 0.3
-"""Where the cores do the arithmetic, their changing speed alone gives nearly this much."""
+"""In training on CPUs, the cores' changing speed alone gives nearly this much."""
 MIN_IMBALANCE_S = 0.005
 """Ranks that share cores differ by a time slice or two in every step."""
 HOSTS_SHARE = 2 / 3

@@ -23,7 +23,6 @@ MIN_IDLE_S = 0.001
 MIN_READINGS = 3
 UNSURE_SHARE = 0.5
 
-"""The phases that usually give the device little to do."""
 _LAUNCHES = (
     "The host launches kernels more slowly than the GPU runs them, or waits for results. Use a "
     "larger batch, torch.compile or CUDA graphs, and remove .item() and .cpu() from that code."

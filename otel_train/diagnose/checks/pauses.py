@@ -33,7 +33,10 @@ _STARTS = {
         "Prepare the data once, ahead of the job, and keep it and the model on a local disk.",
     ),
 }
-"""For each: the least seconds, the summary and the advice. Imports alone can take half a minute."""
+"""Each kind of slow start has its least seconds, its summary and its advice.
+
+Imports alone can take half a minute.
+"""
 
 
 def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
@@ -95,7 +98,7 @@ def slow_start(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _code(evidence: Evidence, pause: str) -> list[CodePlace]:
-    """Of the rank that paused longest, as often only one saves."""
+    """Return the places on the rank that paused longest, because often only one rank saves."""
     table = evidence.table
     rank = int(table.ranks.numbers[table.sums(pause).argmax()])
     return evidence.places((pause,), evidence.pauses[pause].seconds / evidence.steps, ranks=[rank])

@@ -84,11 +84,11 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
 
 
 def rollout_bound(evidence: Evidence) -> Iterator[Finding]:
-    """It is useful work, but where it takes most of the time, a faster update saves little."""
+    """Find rollouts that take most of the time. A faster update would then save little."""
     timings = evidence.timings
     cost_s = robust.median(robust.row_means(timings[schema.ROLLOUT][evidence.healthy_rows]))
     total_s = cost_s * timings.columns * timings.steps_per_column
-    several = np.count_nonzero(rollouts.columns_with(timings)) > 1
+    several = np.count_nonzero(rollouts.columns_with(timings, (schema.ROLLOUT,))) > 1
     if several and cost_s >= ROLLOUT_SHARE * evidence.mean_step_s and total_s >= MIN_ROLLOUTS_S:
         yield Finding(
             kind="rollout_bound",

@@ -17,7 +17,10 @@ from otel_train.diagnose.table.rows import CAUGHT_UP, ON_HOST
 from otel_train.diagnose.table.timings import Floats, Timings
 
 AHEAD_SHARE = 0.2
-"""Of the peers' steps. A host that is ahead for a whole step has waited for no result in it."""
+"""The peers' hosts must be ahead in this share of their steps.
+
+A host that is ahead for a whole step has waited for no result in it.
+"""
 WANDERING = 2.5
 """Times the noise. A gap that the steps add up wanders, and one that each step makes does not."""
 NEGLIGIBLE_SHARE = 0.1

@@ -40,7 +40,7 @@ class Cause(NamedTuple):
 
 
 class PeerComparison:
-    """One rank against its peers, in the columns where it was slow."""
+    """Compares one rank with its peers, in the columns where it was slow."""
 
     def __init__(self, row: int, group: Ints, slow: Flags) -> None:
         peers = group[group != row]

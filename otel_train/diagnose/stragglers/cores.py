@@ -1,4 +1,4 @@
-"""What the cores explain: waits for one, by the kernel's own count, and swings of their speed."""
+"""Tells when a rank is slow only because it waits for a core, or its core's speed varies."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.timings import COMPUTE_PHASES, Floats, Timings
 
 WAIT_SHARE = 0.25
-"""Of the time."""
+"""A thread that waits for a core for this share of the time is short of cores."""
 MIN_READINGS = 3
 MIN_CPU, STARVED_SHARE = 0.2, 0.6
 """A thread that mostly sleeps waits a little at each waking, whatever it is given. So it must use

@@ -10,13 +10,13 @@ from otel_train.diagnose.table.timings import Flags, Floats, Ints
 
 MIN_STEPS = 5
 MIN_SHARE = 0.02
-"""Of a step. Healthy machines differ by less than this."""
+"""Healthy machines differ by less than this share of a step."""
 MIN_EXCESS_S = 0.0002
 """Timestamps and the operating system's scheduler decide anything smaller."""
 MIN_RUN_SHARE = 0.01
-"""Of the run. An episode that costs less counts only if it is both long and severe."""
+"""An episode that costs less than this share of the run must be both long and severe."""
 MIN_PASSED_S = 0.25
-"""In total, for a short episode that is over. A busy machine makes many smaller ones."""
+"""A short episode that is over must have cost this much. A busy machine makes smaller ones."""
 LONG_STEPS = 30
 SEVERE_SHARE = 0.1
 STANDS_OUT = 4.0
@@ -29,11 +29,11 @@ CLIP = 2.5
 DRIFT = 0.25
 """What each step must add, in standard deviations, to lengthen an episode."""
 ASSUMED_NOISE = 0.15
-"""Of a step, until there are enough columns to measure the noise."""
+"""The noise is taken to be this share of a step, until there are enough columns to measure it."""
 EDGE_PRIOR = 3.0
 """Log-likelihood that it takes to say that an episode began or ended within the run."""
 STALL_SHARES = (0.1, 1.0)
-"""Of a step. Two sizes of stall are counted, since many small ones would hide a few large ones."""
+"""Stalls are counted from two shares of a step on, as many small ones would hide a few large."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.table.timings import Floats, Ints, Timings
 
 MIN_GAP_SHARE = 0.05
-"""Of a step: the least distance between two groups."""
+"""Two groups of ranks must differ by at least this share of a step."""
 MOST_STAGES = 16
 """A smaller part of the job than one in this many is a bad host rather than a pipeline stage."""
 

@@ -1,10 +1,10 @@
 """Find the ranks that the others wait for, by comparing each rank's own work with its peers'."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from otel_train.base import schema
 from otel_train.diagnose import robust, rollouts
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.stragglers.episodes import Episode
@@ -22,9 +22,9 @@ class Suspect:
     episode: Episode
     group: Ints
     phases: tuple[str, ...]
-    """Those whose sum showed the excess."""
+    """The phases whose sum showed the excess."""
     proven_s: dict[str, float] | None = None
-    """Its excess in a slow step by phase, if that is less than the times show: see ahead.py."""
+    """The excess in a slow step by phase, where the GPU's times overstate it."""
 
 
 def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[Suspect]:
@@ -48,9 +48,9 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
                     continue
                 if not _may_be_waiting(trusted_work, work, episode, group, len(groups) > 1):
                     found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
-    for group in groups:
-        for episode in rollouts.slow_rows(timings, group, step_s):
-            row, phases = int(group[episode.row]), (schema.ROLLOUT,)
+    for phase, group in itertools.product(rollouts.sparse_phases(timings), groups):
+        for episode in rollouts.slow_rows(timings, phase, group, step_s):
+            row, phases = int(group[episode.row]), (phase,)
             if row not in found or 2 * episode.cost_s > found[row].episode.cost_s:
                 found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
     worst = sorted(found.values(), key=lambda suspect: -suspect.episode.cost_s)

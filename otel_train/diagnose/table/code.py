@@ -15,7 +15,7 @@ MOST_PLACES = 5
 MOST_RANKS = 8
 """A question about many ranks is answered from this many."""
 LEAST_SHARE = 0.05
-"""Of the time that is to be explained. A smaller place is not worth a look."""
+"""A place is shown only if it has this share of the time that is to be explained."""
 _FETCHES = ("DataLoaderIter.__next__", "__next__", "_next_data", "_try_get_data", "__iter__")
 
 Costs = dict[Place, float]
@@ -37,12 +37,12 @@ class CodePlace:
 
 
 class KeptNotes:
-    """One rank's, as they came. Past its limit it keeps every second part, then every fourth."""
+    """Keeps one rank's notes. Past its limit it keeps every second part, then every fourth."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._parts: dict[int, str] = {}
-        """By their first row, as a part can come twice."""
+        """The parts are keyed by their first row, because a part can come twice."""
         self._bytes, self._every, self._count = 0, 1, 0
         self._latest: tuple[int, str] = (-1, "")
 

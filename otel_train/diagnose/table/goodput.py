@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.base.phases import PAUSES, PHASES, STEP_PHASES
+from otel_train.base.phases import PAUSES, PHASES, SPARSE_PHASES, STEP_PHASES
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.table import StepTable
 
@@ -22,7 +22,7 @@ _PARTS_ONCE = {
     rows.COMPILE_OUTSIDE: "compile",
     rows.IDLE: "idle",
 }
-"""These are not taken to recur in the steps that are missing from the input."""
+"""Steps that are missing from the input are not assumed to have had these losses too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +31,12 @@ class Goodput:
     wall_seconds: float
     useful_seconds: float
     lost_seconds: dict[str, float]
-    """By cause, leaving out those that cost nothing. With the useful time, they are the whole."""
+    """The lost time for each cause that cost any. With the useful time it makes the wall time."""
 
 
 @dataclass(frozen=True, slots=True)
 class LaunchTime:
-    """One launch as one of its ranks lived it, so that no second counts twice."""
+    """A launch's time as one of its ranks spent it, so that no second counts twice."""
 
     start_s: float
     """Unix time."""
@@ -103,7 +103,7 @@ def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str,
     """Split one rank's steps. What warm-up takes beyond the usual goes to `once`, as start-up."""
     warm_up, stalled_s = table.warm_up, float(table.stalled_s()[row])
     warm = np.maximum(
-        warm_up.total(STEP_PHASES) - warm_up.total((schema.COMPILE, schema.ROLLOUT)), 0
+        warm_up.total(STEP_PHASES) - warm_up.total((schema.COMPILE, *SPARSE_PHASES)), 0
     )
     warming = np.maximum(warm - table.usual_s(row), 0)
     once[STARTUP] += float(np.nansum(warming[row]))

@@ -68,7 +68,7 @@ def stalled(timings: Timings) -> Floats:
     useful = timings[USEFUL] + rollouts.shift(timings)
     extra = useful - robust.local_medians(np.fmin.reduce(useful, axis=0))
     usual = robust.local_medians(seconds := length(timings))
-    if rollouts.are_sparse(timings):
+    if rollouts.sparse_phases(timings):
         # A rank with a short rollout waits for its peers' usual ones.
         extra = np.minimum(extra, np.where(rollouts.columns_with(timings), seconds - usual, np.inf))
     return np.where(extra >= least_stall_s(usual), extra, 0)

@@ -20,7 +20,7 @@ Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
 SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
-"""Those that an iteration's span has too."""
+"""An iteration's span has these readings too."""
 NONFINITE = "train.nonfinite_steps"
 """For how many steps in a row, up to this one, the loss has been NaN or infinite."""
 GPU_MEMORY, GPU_MEMORY_FREE = "gpu.memory.allocated", "gpu.memory.free"
@@ -62,7 +62,7 @@ class Timings:
     first_steps: Ints
     last_steps: Ints
     tables: dict[str, Floats]
-    """Those of `rows.COLUMNS` that occur, in seconds. `other` always does."""
+    """Each column of `rows.COLUMNS` that occurs has a table of seconds. `other` always has one."""
     steps_per_column: int = 1
 
     def __getitem__(self, name: str) -> Floats:

@@ -1,4 +1,4 @@
-"""Hooks for checkpoints: torch's, and those of the libraries that write them in several files."""
+"""Hooks for torch's checkpoints, and the means to time those of other libraries."""
 
 import functools
 import io
@@ -25,12 +25,7 @@ def install(patches: Patches) -> None:
     # The functions that open the file, which `from torch import save` cannot get around.
     patches.wrap(torch.serialization, "_open_zipfile_writer", _zip_writer)
     patches.wrap(torch.serialization, "_open_file_like", _file_opener)
-    patches.when_imported("safetensors.torch", _install_safetensors)
     patches.when_imported("torch.distributed.checkpoint", _install_distributed)
-    patches.when_imported("accelerate.accelerator", _install_accelerate)
-    patches.when_imported("transformers.modeling_utils", _install_models)
-    patches.when_imported("transformers.trainer", _install_trainer)
-    patches.when_imported("ray.train.v2._internal.execution.context", _install_ray)
 
 
 def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
@@ -39,15 +34,6 @@ def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> R
     if isinstance(path, str | os.PathLike):
         attributes[schema.CHECKPOINT_PATH] = os.fsdecode(path)
     return machine.begin_checkpoint(name, attributes)
-
-
-def by_argument(name: str, position: int, keyword: str) -> Begin:
-    """Begin a checkpoint whose path is an argument of the call."""
-
-    def begin_at_path(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-        return begin(machine, name, args[position] if args[position:] else kwargs.get(keyword))
-
-    return begin_at_path
 
 
 @contextmanager
@@ -85,22 +71,15 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
     return open_file
 
 
-def _install_safetensors(patches: Patches, module: Any) -> None:
-    def save(machine: LoopMachine, /, tensors: Any, filename: Any, **_: Any) -> Record | None:
-        return begin(machine, _SAVE, filename)
+def timed_opener(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that opens a checkpoint. Only `module` is sure to call it in a `with`."""
 
-    def loader(original: Callable[..., Any]) -> Callable[..., Any]:
-        def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
-            opener = functools.partial(original, filename, *args, **kwargs)
-            # Only load_file is sure to use the result in a `with` block.
-            in_load_file = sys._getframe(1).f_globals is vars(module)
-            timing = in_load_file and threads.machine is not None
-            return _while_open(_LOAD, filename, opener) if timing else opener()
+    def open_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        opener = functools.partial(original, filename, *args, **kwargs)
+        timing = sys._getframe(1).f_globals is vars(module) and threads.machine is not None
+        return _while_open(_LOAD, filename, opener) if timing else opener()
 
-        return safe_open
-
-    patches.time(module, "serialize_file", save)
-    patches.wrap(module, "safe_open", loader)
+    return open_file
 
 
 def _install_distributed(patches: Patches, module: Any) -> None:
@@ -112,51 +91,12 @@ def _install_distributed(patches: Patches, module: Any) -> None:
     patches.wrap(module, "async_save", _async_save)
 
 
-def _install_accelerate(patches: Patches, module: Any) -> None:
-    patches.time(module.Accelerator, "save_state", by_argument(_SAVE, 1, "output_dir"))
-    patches.time(module.Accelerator, "load_state", by_argument(_LOAD, 1, "input_dir"))
-
-
-def _install_models(patches: Patches, module: Any) -> None:
-    save = by_argument(_SAVE, 1, "save_directory")
-    patches.time(module.PreTrainedModel, "save_pretrained", save, _end_model)
-
-
-def _install_trainer(patches: Patches, module: Any) -> None:
-    def save(
-        machine: LoopMachine, trainer: Any, /, output_dir: Any = None, *_: Any, **__: Any
-    ) -> Record | None:
-        return begin(machine, _SAVE, output_dir or trainer.args.output_dir)
-
-    patches.time(module.Trainer, "save_model", save, _end_model)
-
-
-def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
-    """A model's folder often also holds the folders of earlier checkpoints."""
+def end_without_subfolders(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
     try:
         if len(save.paths) == 1:
             files.note_size(save, nested=False)
     finally:
         machine.end(save, error)
-
-
-def _install_ray(patches: Patches, module: Any) -> None:
-    def report(
-        machine: LoopMachine,
-        context: Any,
-        /,
-        metrics: Any,
-        checkpoint: Any = None,
-        *_: Any,
-        **__: Any,
-    ) -> Record | None:
-        # It returns when every worker has reported, and this one's checkpoint is copied.
-        if checkpoint is None:
-            return machine.begin_wait("ray.train.report")
-        return begin(machine, _SAVE, checkpoint.path)
-
-    # Not `ray.train.report`, which a function that was sent to the worker has by another name.
-    patches.time(module.TrainContext, "report", report)
 
 
 def _folder(kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from otel_train.hooks.patching import Begin, Patches, safely, threads, uncompiled
 from otel_train.record.machine import LoopMachine
@@ -27,8 +27,7 @@ _latest: list[Callable[[], Any]] = [lambda: None]
 
 def install(patches: Patches) -> None:
     time_fetches(patches, _BaseDataLoaderIter, "_num_yielded")
-    patches.when_imported("accelerate.data_loader", _install_accelerate)
-    patches.when_imported("torchdata.nodes.loader", _install_nodes)
+    patches.time(DataLoader, "__init__", lambda machine, /, *_, **__: machine.loader_made())
     if current.session is not None and (sampler := current.session.sampler) is not None:
         patches.after(_BaseDataLoaderIter, "__init__", _before_workers)
         for name in _WORKER_MODULES:
@@ -80,16 +79,6 @@ def _fetching(original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
     return fetch
 
 
-def _install_nodes(patches: Patches, module: Any) -> None:
-    time_fetches(patches, module.LoaderIterator, "_num_yielded")
-
-
-def _install_accelerate(patches: Patches, module: Any) -> None:
-    # They read one batch ahead, move it to the device, and may receive it from rank 0.
-    for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
-        patches.wrap(getattr(module, name), "__iter__", _timed_generator)
-
-
 def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], first: bool) -> Record | None:
     return machine.begin_fetch(id(batches), first=first, grad=is_grad_enabled())
 
@@ -97,7 +86,7 @@ def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], first: bool) -> R
 _next = _fetching(lambda batches, first: next(batches), _begin_fetch)
 
 
-def _timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+def timed_generator(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     @functools.wraps(original)
     def iterate(loader: Any) -> Iterator[Any]:
         batches, first = original(loader), True

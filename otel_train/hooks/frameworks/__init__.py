@@ -1,1 +1,0 @@
-"""Hooks in the frameworks that train with torch, one file for each."""
