@@ -94,6 +94,29 @@ def test_starting_one_never_waits_for_the_store():
     assert jobs.run(starts_spans_while_the_store_connects, 2).results == [(False, False, True)] * 2
 
 
+def sends_spans_while_the_store_connects(rank):
+    connect, trained = store.StoreAddress.connect, threading.Event()
+    store.StoreAddress.connect = lambda address: trained.wait() and connect(address)
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(ot.span_processor())
+    tracer = provider.get_tracer("mine")
+    with ot.training_loop():
+        with ot.iteration(), tracer.start_as_current_span("outer"):
+            tracer.start_span("inner").end()
+        tracer.start_span("between").end()
+        trained.set()
+    dist.barrier()
+
+
+def test_spans_from_before_the_ranks_met_are_in_the_ranks_trace():
+    jobs.run(sends_spans_while_the_store_connects, 2)
+    captured = jobs.recorded()
+    parents = {"inner": "outer", "outer": "iteration", "between": "training_loop"}
+    for name, parent in parents.items():
+        assert [captured.parent(span)["name"] for span in captured.named(name)] == [parent] * 2
+    assert len({span["trace_id"] for span in captured.spans}) == 1
+
+
 def test_large_spans_arrive_beside_small_ones_over_grpc(tracer):
     with Receiver("grpc") as receiver:
         ot.init(endpoint=receiver.url)

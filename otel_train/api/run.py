@@ -112,6 +112,7 @@ def span_processor() -> "SpanProcessor":
         if (session := current.session) is not None:
             session.worker.user_spans.add(span)
 
+    current.takes_user_spans = True
     return JournalProcessor(add)
 
 

@@ -26,6 +26,8 @@ overrides: dict[str, Any] = {}
 """Settings above the user's arguments, for `testing`."""
 watcher: "Callable[[LoopMachine | None], None] | None" = None
 """Told of each new run's machine, and of None just before a run ends."""
+takes_user_spans = False
+"""`span_processor` has been called."""
 last_folder: "Path | None" = None
 """That of this process's latest run."""
 on_run: "Callable[[Identity, Path], None] | None" = None

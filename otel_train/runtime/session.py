@@ -16,6 +16,7 @@ from otel_train.base.settings import Settings, run_folder
 from otel_train.diagnose.failures import progress
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
+from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder, RecordQueue
@@ -162,8 +163,15 @@ class Session:
         self.flusher.after_loop()
 
     def _context_of(self, record: Record) -> SpanContext | None:
-        """None until the ranks have agreed on their ids, for which training never waits."""
-        return self.worker.encoder.ids.context(record) if self.worker.encoder else None
+        """Training never waits for the ranks to agree on their ids."""
+        worker, proposed = self.worker, self.membership.proposed
+        if worker.encoder is not None:
+            return worker.encoder.ids.context(record)
+        # We can correct the ids only of spans that go through our journal.
+        if proposed is None or not current.takes_user_spans:
+            return None
+        worker.early_ids = worker.early_ids or EarlyIds(proposed, self.settings)
+        return worker.early_ids.context(record)
 
     # From the background threads
 

@@ -10,6 +10,7 @@ from otel_train.export.metrics.meter import Meter
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import UserSpans
+from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import RecordQueue
@@ -40,6 +41,7 @@ class Worker:
         self.encoder: Encoder | None = None
         """Set once the ids are settled. Until then the records stay on the tape."""
         self.user_spans = UserSpans()
+        self.early_ids: EarlyIds | None = None
         self.urgent: deque[Record] = deque()
         """Records that must not wait behind those on the tape, which may wait for a stuck GPU."""
         self._tape = tape
@@ -75,6 +77,8 @@ class Worker:
             yield_gil()
             self._meter.fold()
             for spans in self.user_spans.encoded(self._resource.current):
+                if self.early_ids is not None:
+                    self.early_ids.correct(spans, encoder.ids)
                 encoder.add_foreign(spans)
                 self._write(encoder, if_full=True)
                 yield_gil()

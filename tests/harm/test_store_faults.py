@@ -17,7 +17,7 @@ from tests.receiver import eventually, free_port
 def break_the_connection():
     exchange = current.session.metrics.exchange
     eventually(lambda: exchange.connected)
-    exchange._connection.interrupt()
+    store.interrupt(store.socket_of(exchange._connection.store))
 
 
 def loses_it_twice(rank, victim):

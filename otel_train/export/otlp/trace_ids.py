@@ -1,7 +1,10 @@
 """Which trace a record is in, and which ids it has. Ranks agree on them without talking."""
 
 import hashlib
+import os
+from dataclasses import replace
 
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from otel_train.base import schema
@@ -64,6 +67,27 @@ class TraceIds:
         if parent is None:
             return None
         return span_context(self.trace_id(root), self.span_id(parent), self.sampled(root))
+
+
+class EarlyIds(TraceIds):
+    """Stands in for the ids until the ranks have agreed on them, so that training need not wait."""
+
+    def __init__(self, proposed: Identity, settings: Settings) -> None:
+        super().__init__(replace(proposed, launch_id=os.urandom(16).hex()), settings)
+        self._roots: dict[bytes, Record] = {}
+
+    def trace_id(self, root: Record) -> bytes:
+        self._roots[trace_id := super().trace_id(root)] = root
+        return trace_id
+
+    def correct(self, request: ExportTraceServiceRequest, agreed: TraceIds) -> None:
+        """Move the spans that were started with our ids into the agreed traces."""
+        scopes = (scope for group in request.resource_spans for scope in group.scope_spans)
+        for span in (span for scope in scopes for span in scope.spans):
+            if (root := self._roots.get(span.trace_id)) is not None:
+                if span.parent_span_id == self.span_id(root):
+                    span.parent_span_id = agreed.span_id(root)
+                span.trace_id = agreed.trace_id(root)
 
 
 def span_context(trace_id: bytes, span_id: bytes, sampled: bool = True) -> SpanContext:

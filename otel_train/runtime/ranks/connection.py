@@ -53,10 +53,10 @@ class Connection:
 
     def restore(self) -> None:
         """Connect again, if the connection is lost and the time for the next try has come."""
-        if self._reconnect is None or self.retry_in_s != 0:
+        if (reconnect := self._reconnect) is None or self.retry_in_s != 0:
             return
         self._asked_s = time.monotonic()
-        store, self._asked_s = self._reconnect(), None
+        store, self._asked_s = reconnect(), None
         if store is not None:
             self._use(store)
             return
@@ -69,8 +69,9 @@ class Connection:
             )
 
     def interrupt(self) -> None:
-        """Make a request that waits raise. The socket stays ours while we hold the connection."""
-        held = self.store
+        """Make a request that waits raise, and never connect again."""
+        self._reconnect = None
+        held = self.store  # The socket stays ours while we hold the connection.
         if held is not None and self._socket is not None:
             stores.interrupt(self._socket)
 
