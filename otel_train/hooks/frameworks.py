@@ -43,6 +43,10 @@ class Hooks:
         """Make the hooks see nothing of what the function does."""
         self._patches.wrap(owner, name, unhooked)
 
+    def phase(self, owner: Any, name: str, phase: str) -> None:
+        """Each call is that phase. The phases that have a method below need that method."""
+        self._time(owner, name, lambda machine, read: machine.begin(phase))
+
     def fetch(self, iterator_class: type, counter: str) -> None:
         """Each `next` fetches a batch. The attribute `counter` is 0 at the start of a pass."""
         loaders.time_fetches(self._patches, iterator_class, counter)
@@ -53,9 +57,6 @@ class Hooks:
 
     def backward(self, owner: Any, name: str, loss: Reader) -> None:
         self._time(owner, name, lambda machine, read: training.begin_backward(machine, read(loss)))
-
-    def optimizer_init(self, owner: Any, name: str) -> None:
-        self._time(owner, name, lambda machine, read: machine.begin(schema.OPTIMIZER_INIT))
 
     def optimizer_step(self, owner: Any, name: str, counters: resumes.Counters) -> None:
         """The method updates the weights. `counters` returns an optimizer's counts of updates."""

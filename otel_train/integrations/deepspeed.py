@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from otel_train.base import schema
 from otel_train.integrations.base import argument
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ def install(hooks: "Hooks") -> None:
 
 def _install_engine(hooks: "Hooks", module: Any) -> None:
     engine = module.DeepSpeedEngine
-    hooks.optimizer_init(engine, "__init__")
+    hooks.phase(engine, "__init__", schema.OPTIMIZER_INIT)
     # ZeRO reduces the gradients after torch's backward, and gathers the weights after its step.
     hooks.backward(engine, "backward", argument(1, "loss"))
     # It skips the step after an overflow, but the loss that we read is not scaled.
