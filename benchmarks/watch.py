@@ -29,7 +29,7 @@ from benchmarks.measuring import verdict
 from benchmarks.report import slow_job
 from otel_train.base import schema, settings
 from otel_train.base.identity import Identity
-from otel_train.cli.watch.command import REFRESH_S
+from otel_train.cli.watch import REFRESH_S
 from otel_train.diagnose.failures.progress import RUNNING
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.notes import Notes, StepNotes

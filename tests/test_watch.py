@@ -1,5 +1,6 @@
 """`otel-train watch` on journals that grow under the test's control, and on its clock."""
 
+import json
 import os
 import shutil
 import time
@@ -11,22 +12,25 @@ from rich.console import Console
 
 from benchmarks.watch import Journals
 from otel_train.base import schema
-from otel_train.cli.watch import view, watch
-from otel_train.cli.watch.status import status_of
+from otel_train.cli.runs import runs
+from otel_train.cli.watch import watch
 from otel_train.diagnose.diagnosis import diagnose
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.progress import FINISHED, SILENT_S
+from otel_train.diagnose.table.table import StepTable
 from otel_train.store.journal import frames, reader
 from otel_train.store.journal.finder import Finder
 from otel_train.store.journal.segments import Unreadable
 from otel_train.store.reader import launch
-from otel_train.store.reader.follow import launch as followed
 from otel_train.store.reader.run import read_run
 from otel_train.views import verdict
-from otel_train.views.follow import run
-from otel_train.views.follow.run import Follower
 from otel_train.views.summary import RunReport
+from otel_train.views.watch import follower as following
+from otel_train.views.watch import view
+from otel_train.views.watch.follower import Follower
+from otel_train.views.watch.status import status_of
 from tests.diagnose.synthetic import Job
+from tests.report import samples
 
 RUNS = Path("otel_runs")
 
@@ -64,8 +68,7 @@ def clock(monkeypatch):
 @pytest.fixture
 def small_tables(monkeypatch):
     """As at 1,024 ranks, a table then has few columns and takes its steps in small blocks."""
-    for module in (launch, run):
-        monkeypatch.setattr(module, "CELLS", 1)
+    monkeypatch.setattr(launch, "CELLS", 1)
 
 
 def slow(ranks=4, steps=100, rank=1, since=0):
@@ -112,7 +115,7 @@ def test_it_agrees_with_the_report_on_ranks_that_write_at_different_moments(smal
 
 
 def test_each_frame_is_read_once_also_if_it_comes_in_pieces_or_in_a_new_segment(monkeypatch):
-    seen, packed_frames = [], frames.packed_frames
+    seen, packed_frames = [], frames._packed_frames
     journals, follower = begun(Job.healthy(1, 100)), Follower(RUNS)
     look(follower)
 
@@ -121,7 +124,7 @@ def test_each_frame_is_read_once_also_if_it_comes_in_pieces_or_in_a_new_segment(
             seen.append(frame.first)
             yield frame
 
-    monkeypatch.setattr(frames, "packed_frames", counting)
+    monkeypatch.setattr(frames, "_packed_frames", counting)
     data = journals.frame(0, 30)
     journals.append(0, data[:50])
     assert look(follower).step.startswith("step 19,")
@@ -133,7 +136,8 @@ def test_each_frame_is_read_once_also_if_it_comes_in_pieces_or_in_a_new_segment(
     status = look(follower)
     assert (status.step[:8], seen) == ("step 49,", [1, 3])
     assert status.notes == [
-        "launch-rank00000 could not be read in full: No such file or directory."
+        "launch-rank00000 lacks 1 spans: over the size cap, or lost on disk.",
+        "A rank lacks 10 steps; they are taken to be like the rest.",
     ]
 
 
@@ -158,7 +162,8 @@ def test_damage_is_passed_over_and_noted():
     journals.write(40)
     status = look(follower)
     assert status.step.startswith("step 39,")
-    assert status.notes == ["launch-rank00000 has damage, which is left out."]
+    assert status.notes[0].startswith("launch-rank00000/000000000000000.v2.journal has damage")
+    assert status.notes == read_run(RUNS).notes
 
 
 def test_it_waits_for_a_run_and_follows_its_restart_and_then_the_next_run(clock):
@@ -191,9 +196,9 @@ def test_the_finder_sees_a_folder_that_was_made_before_its_first_segment():
     late = journals.folders[0].with_name("launch-rank00002")
     late.mkdir()
     for _ in range(3):
-        assert finder.newest() == ("run", journals.folders)
+        assert finder.folders() == journals.folders
     shutil.copytree(journals.folders[0], late, dirs_exist_ok=True)
-    assert finder.newest() == ("run", reader.journals(Path())) == ("run", [*journals.folders, late])
+    assert finder.folders() == reader.journals(Path()) == [*journals.folders, late]
 
 
 @pytest.mark.parametrize("ahead_s", [0, 3600, -3600])
@@ -246,7 +251,8 @@ def test_a_rank_whose_alarm_comes_late_is_not_taken_for_the_silent_culprit():
     def alarm(rank, phase):
         now_s = journals.end_ns(20) / 1e9
         raised = Alarm(rank, now_s - 60, now_s, 20, phase, 20 + (rank != 2), "")
-        follower.ranks[rank].input.alarms[b"id"] = raised
+        follower.reader.ranks[rank].alarms[b"id"] = raised
+        follower.reader.ranks[rank].requests += 1
 
     alarm(0, "gradient_sync")
     assert headlines(look(follower)) == [
@@ -266,25 +272,54 @@ def test_a_rank_whose_alarm_comes_late_is_not_taken_for_the_silent_culprit():
     assert status_of(follower, RUNS).state == "running"
 
 
-def test_steps_do_not_pile_up_behind_a_rank_and_its_late_ones_are_judged(small_tables, monkeypatch):
-    monkeypatch.setattr(followed, "MOST_WAITING_ROWS", 300)
+def test_steps_do_not_pile_up_behind_a_rank_and_its_late_ones_are_judged(
+    small_tables, monkeypatch, clock
+):
+    monkeypatch.setattr(launch, "MOST_WAITING_ROWS", 300)
     journals, follower = begun(slow(steps=600, since=100)), Follower(RUNS)
+    added, add = [], StepTable.add
+    monkeypatch.setattr(StepTable, "add", lambda *a: added.append(len(a[1])) or add(*a))
+    look(follower)
+    clock.sleep(SILENT_S)
     for count in range(50, 601, 50):
         journals.write(count, [0, 2, 3], batch=True)
-        follower.refresh()
-        assert sum(each.size for each in follower.last._waiting) <= 300
+        added.clear()
+        look(follower)
+        assert follower.summary.iterations == count
+        assert sum(added) <= 300 + 4 * 50
     journals.write(600, batch=True, state=FINISHED)
-    late = "Some steps were written too late to be judged. They will be read again."
-    assert late in headlines(look(follower))
     status = look(follower)
     assert headlines(status)[0].startswith("Rank 1 on node0 is slow")
     assert status.statements == reported()
 
 
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_steps_that_only_some_running_ranks_have_written_are_not_judged_yet(ahead, clock):
+    journals, follower = begun(slow(ranks=2), 40), Follower(RUNS)
+    before = look(follower).statements
+    clock.sleep(5)
+    journals.write(75, [ahead])
+
+    status = look(follower)
+
+    assert status.statements == before == reported()
+    assert (status.step[:8], status.judged) == ("step 74,", "as of step 39")
+
+
+def test_a_new_reader_takes_over_when_the_stored_rows_have_doubled(monkeypatch):
+    monkeypatch.setattr(following, "STORED_BYTES", 0)
+    journals, follower, readers = begun(Job.healthy(1, 100)), Follower(RUNS), []
+    for count in (20, 30, 60, 70):
+        journals.write(count, batch=True)
+        assert look(follower).step.startswith(f"step {count - 1},")
+        readers.append(follower.reader)
+    assert [each is readers[0] for each in readers] == [True, True, True, False]
+
+
 def test_a_costly_verdict_waits_for_its_share_and_says_how_far_it_reaches(monkeypatch, clock):
     diagnosed = []
-    monkeypatch.setattr(run, "diagnose", lambda table: diagnosed.append(1) or diagnose(table))
-    monkeypatch.setattr(time, "thread_time", lambda: len(diagnosed) * 4 * run.CPU_SHARE)
+    monkeypatch.setattr(following, "diagnose", lambda table: diagnosed.append(1) or diagnose(table))
+    monkeypatch.setattr(time, "thread_time", lambda: len(diagnosed) * 4 * following.CPU_SHARE)
     journals, follower = begun(Job.healthy(2, 100)), Follower(RUNS)
     first_lines = []
     for count in (20, 40, 60):
@@ -343,7 +378,7 @@ def test_without_a_terminal_a_view_is_printed_when_the_verdict_changes(capsys, m
         journals.write(count)
 
     monkeypatch.setattr(time, "sleep", sleep)
-    monkeypatch.setattr(run, "CPU_SHARE", np.inf)
+    monkeypatch.setattr(following, "CPU_SHARE", np.inf)
     assert watch(RUNS, once=False) == 0
     verdicts = [each.splitlines()[4][:23] for each in capsys.readouterr().out.split("--- ")[1:]]
     assert list(dict.fromkeys(verdicts)) == ["No rank is holding the ", "Rank 1 on node0 is slow"]
@@ -356,8 +391,22 @@ def test_what_cannot_be_watched_is_refused():
     Path("spans.jsonl").touch()
     with pytest.raises(Unreadable, match="watch follows journals"):
         watch(Path("spans.jsonl"), once=False)
-    with pytest.raises(Unreadable, match="older format"):
-        watch(Path(__file__).parent / "samples" / "format-1", once=True)
+
+
+@pytest.mark.parametrize(
+    "path", [each for each in samples.RUNS if each.is_dir()], ids=lambda p: p.name
+)
+def test_a_stored_run_of_any_format_is_shown_and_listed_with_its_verdict(path, capsys):
+    expected = json.loads(samples.verdict_file(path).read_text())
+    with samples.years_later():
+        watch(path, once=True)
+        shown = capsys.readouterr().out.splitlines()
+        runs(path, as_json=True)
+    [listed] = json.loads(capsys.readouterr().out)
+
+    assert shown[0].startswith(expected["state"].upper())
+    assert set(expected["verdict"]) <= set(shown)
+    assert all(listed[key] == expected[key] for key in ("state", "status", "iterations"))
 
 
 @pytest.mark.parametrize(("columns", "lines"), [(80, 24), (40, 10), (200, 60), (2, 2)])

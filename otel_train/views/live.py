@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from otel_train.diagnose.table.code import KeptNotes
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.diagnose.table.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.table.timings import Ranks
+from otel_train.store.reader.rows import Part, Rows
 
 CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
 """The size of the table. Rank 0 is training too."""
@@ -37,14 +37,14 @@ class RankRows(NamedTuple):
 
 
 class LiveDiagnosis:
-    """Give it each window's rows. Its memory depends on the number of ranks only."""
+    """Diagnoses a job from each window's rows. Its memory depends only on the number of ranks."""
 
     def __init__(self, world_size: int, warm_up_steps: int) -> None:
         self.goodput: float | None = None
         self.straggler: Straggler | None = None
         """The worst rank that is still slow."""
         self.kinds: set[str] = set()
-        """Those of the findings that hold."""
+        """The kinds of the findings that hold."""
         ranks = Ranks(np.arange(world_size), [""] * world_size, np.zeros(world_size, int), False)
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
@@ -78,13 +78,12 @@ class LiveDiagnosis:
             self._due_ns = now_ns + (time.thread_time_ns() - started_ns) / share
 
     def note_missing_hooks(self, names: str) -> None:
-        """Rank 0's stand for those of all ranks, which have the same versions."""
+        """Take rank 0's missing hooks for those of all ranks, which have the same versions."""
         self._table.ranks.missing_hooks = names
 
     def _add(self, reports: list[RankRows]) -> None:
-        table, by_columns = self._table, defaultdict(list)
+        table = self._table
         for each in reports:
-            by_columns[each.packed.columns].append(each)
             table.ranks.hosts[each.rank] = each.host
             table.code.notes[each.rank].add(each.packed.first_row, each.packed.notes)
         places = [each.rank for each in reports]
@@ -92,13 +91,8 @@ class LiveDiagnosis:
         table.ranks.layout_known = any(each.layout_known for each in reports)
         np.fmin.at(table.starts_s, places, [each.packed.start_ns / 1e9 for each in reports])
         table.ends_s[places] = [each.packed.end_ns / 1e9 for each in reports]
-        names, owners, parts = rows.known_columns(*by_columns), [], []
-        # A rank's columns only grow in number, so its latest rows come last.
-        for columns, group in sorted(by_columns.items(), key=lambda item: len(item[0])):
-            counts = np.array([len(each.packed.data) for each in group]) // rows.row_bytes(columns)
-            owners.append(np.repeat([each.rank for each in group], counts))
-            parts.append(rows.unpack(columns, b"".join([e.packed.data for e in group]), names))
-        table.add(np.concatenate(owners), np.hstack(parts) if parts[1:] else parts[0], names)
+        parts = [Part(e.rank, e.packed.first_row, e.packed.columns, e.packed.data) for e in reports]
+        Rows.unpack(parts, rows.known_columns(*{each.columns for each in parts})).add_to(table)
 
     def _judge(self, last: bool) -> None:
         table, diagnosis = self._table, diagnose(self._table)

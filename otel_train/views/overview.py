@@ -12,7 +12,7 @@ from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.code import CodePlace
-from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timings
+from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.spans import number
@@ -20,7 +20,7 @@ from otel_train.store.reader.spans import number
 
 @dataclass(frozen=True, slots=True)
 class Throughput:
-    """The whole job's, in its steps. Ranks that share a batch count once."""
+    """The whole job's rates during its steps. Ranks that share a batch count once."""
 
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
@@ -54,15 +54,19 @@ class Overview:
         self.loss = _loss(table.code.of(ranks))
         if table.steps > table.warm_up.columns:
             timings = table.whole()
-            resources = [launch.resources[row] for row in table.recorded]
-            self.throughput = throughput(timings, resources)
-            self.memory = memory(timings, resources)
+            self.throughput, self.memory = throughput(launch, timings), memory(launch, timings)
             self.code = _code(table.code, timings)
             self.spans = _spans(table.code.of(ranks))
 
 
-def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughput:
-    step_s = robust.mean(timings.total(STEP_PHASES))
+def step_s(timings: Timings) -> float:
+    """Return the mean wall time from the end of one step to the end of the next, without pauses."""
+    return robust.mean(timings.total(STEP_PHASES))
+
+
+def throughput(launch: Launch, timings: Timings) -> Throughput:
+    """Return the whole job's counts in these steps of the launch, over their wall time."""
+    seconds, resources = step_s(timings), _resources(launch)
     replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
 
     def per_second(column: str) -> float | None:
@@ -70,7 +74,7 @@ def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughp
         for replica, mean in zip(replicas, robust.row_means(timings[column]).tolist(), strict=True):
             if not math.isnan(mean):
                 by_replica.setdefault(replica, mean)
-        return sum(by_replica.values()) / step_s if by_replica and step_s > 0 else None
+        return sum(by_replica.values()) / seconds if by_replica and seconds > 0 else None
 
     tokens, first = per_second(schema.TOKENS), resources[0]
     peak = first.get(schema.PEAK_TFLOPS) or peak_tflops(str(first.get(schema.GPU_NAME, "")))
@@ -79,12 +83,22 @@ def throughput(timings: Timings, resources: list[dict[str, object]]) -> Throughp
     return Throughput(per_second(schema.SAMPLES), tokens, mfu if math.isfinite(mfu) else None)
 
 
-def memory(timings: Timings, resources: list[dict[str, object]]) -> Memory:
-    totals = np.array([[number(each.get(schema.GPU_MEMORY_TOTAL))] for each in resources])
+def rank_throughputs(timings: Timings, column: str) -> Floats:
+    """Return the same for each rank and step alone. `column` is that of the tokens or samples."""
+    seconds = timings.total(STEP_PHASES)
+    return timings[column] / np.where(seconds > 0, seconds, np.nan)
+
+
+def memory(launch: Launch, timings: Timings) -> Memory:
+    totals = np.array([[number(each.get(schema.GPU_MEMORY_TOTAL))] for each in _resources(launch)])
     on_gpu = np.fmax(totals - timings[GPU_MEMORY_FREE], timings[GPU_MEMORY])
     tables = timings[schema.HOST_MEMORY], timings[schema.HOST_WORKERS_MEMORY], on_gpu
     most = [float(np.fmax.reduce(table, axis=None)) for table in tables]
     return Memory(*(each if 0 < each < math.inf else None for each in most))
+
+
+def _resources(launch: Launch) -> list[dict[str, object]]:
+    return [launch.resources[row] for row in launch.table.recorded]
 
 
 def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
@@ -94,7 +108,7 @@ def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
 
 
 def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
-    """The samples say how a phase's time is shared, and the spans how long it is."""
+    """Return each phase's places. The samples give their shares, and the table the total time."""
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
     costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
     for phase in PHASES:

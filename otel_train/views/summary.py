@@ -19,7 +19,10 @@ from otel_train.views.phases import PhaseTable
 
 
 class RunReport:
-    """Each launch is diagnosed by itself, as a rank may be another machine in the next one."""
+    """The verdict and the figures of a run, from which every view is made.
+
+    Each launch is diagnosed by itself, as a rank may be another machine in the next one.
+    """
 
     def __init__(self, run: Run, diagnose: Callable[[StepTable], Diagnosis] = diagnose) -> None:
         """Whoever reports again and again can give a `diagnose` that remembers its answers."""
@@ -30,7 +33,7 @@ class RunReport:
         self.goodput = goodput.account([x.time for x in launches]) if self.iterations else None
         self.missing_ranks = sorted(set().union(*map(_missing_ranks, launches)))
         self.endings: list[Ending] = []
-        """The last launch's first."""
+        """How each launch ended, beginning with the last."""
         diagnoses: list[Diagnosis] = []
         hangs: list[Hang] = []
         for launch in launches:
@@ -41,7 +44,7 @@ class RunReport:
             self.endings.insert(0, ending)
             diagnoses, hangs = diagnoses + own, stalls_of_all + hangs
             self.open_hangs = sum(not hang.ended for hang in stalls_of_all)
-            """Of the last launch. They come first in `hangs`."""
+            """How many hangs of the last launch have not ended. They come first in `hangs`."""
             if ending.cut_short:
                 ranks = wording.ranks(ending.cut_short)
                 run.notes.append(f"The input of {ranks} ends early, while the others go on.")
@@ -66,6 +69,15 @@ class RunReport:
         self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked)
         self.overview = Overview(next((x for x in launches[::-1] if x.table.steps), launches[-1]))
 
+    def blamed_ranks(self, since_step: int) -> set[int]:
+        """Return the ranks that stop the last launch, or else those that slow it since a step."""
+        stuck = {each.rank for hang in self.hangs[: self.open_hangs] for each in hang.culprits}
+        # A straggler of an earlier launch may be another machine now.
+        here = {(rank, each.host) for rank, each in self.run.launches[-1].progress.items()}
+        lately = (each for each in self.diagnosis.stragglers if each.last_step >= since_step)
+        slow = {each.rank for each in lately if (each.rank, each.host) in here}
+        return stuck or self.endings[0].culprits(self.world_size) or slow
+
 
 def _missing_ranks(launch: Launch) -> set[int]:
     recorded = set(launch.table.ranks.numbers[launch.table.recorded].tolist())
@@ -73,7 +85,7 @@ def _missing_ranks(launch: Launch) -> set[int]:
 
 
 def _stragglers(diagnoses: list[Diagnosis]) -> list[Straggler]:
-    """A rank that is slow in the same way in several launches is named once."""
+    """Return all launches' stragglers. One that is slow in the same way again is named once."""
     merged: dict[tuple[object, ...], Straggler] = {}
     for diagnosis in diagnoses:
         seen: Counter[tuple[object, ...]] = Counter()
@@ -88,6 +100,6 @@ def _stragglers(diagnoses: list[Diagnosis]) -> list[Straggler]:
 
 
 def _findings(diagnoses: list[Diagnosis]) -> list[Found]:
-    """A later launch's findings replace an earlier one's of the same kind."""
+    """Return the findings of each kind from the last launch that has any of that kind."""
     latest = {finding.kind: diagnosis for diagnosis in diagnoses for finding in diagnosis.findings}
     return [f for kind, diagnosis in latest.items() for f in diagnosis.findings if f.kind == kind]

@@ -1,14 +1,13 @@
 """The report's tables as rows of text, shared by the terminal and the page."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views.baseline import Comparison
-from otel_train.views.overview import Overview
+from otel_train.views.overview import Memory, Overview, Throughput
 from otel_train.views.summary import RunReport
 
 SMALLEST_SHARE = 0.005
@@ -76,22 +75,27 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
 
 
+def rates(rate: Throughput) -> list[str]:
+    counts = {"samples": rate.samples_per_second, "tokens": rate.tokens_per_second}
+    words = [f"{wording.number(count)} {unit}/s" for unit, count in counts.items() if count]
+    return [*words, f"MFU {rate.mfu:.1%}"] if rate.mfu else words
+
+
+def sizes(memory: Memory) -> list[str]:
+    places = {
+        "on the host": memory.host_bytes,
+        "in the loader's workers": memory.workers_bytes,
+        "on the GPU": memory.gpu_bytes,
+    }
+    return [f"{wording.size(size)} {where}" for where, size in places.items() if size]
+
+
 def overview_lines(overview: Overview) -> list[str]:
-    rate, loss, memory = overview.throughput, overview.loss, overview.memory
-    rates = [
-        rate.samples_per_second and f"{wording.number(rate.samples_per_second)} samples/s",
-        rate.tokens_per_second and f"{wording.number(rate.tokens_per_second)} tokens/s",
-        rate.mfu and f"MFU {rate.mfu:.1%}",
-    ]
-    sizes = [
-        memory.host_bytes and f"{wording.size(memory.host_bytes)} on the host",
-        memory.workers_bytes and f"{wording.size(memory.workers_bytes)} in the loader's workers",
-        memory.gpu_bytes and f"{wording.size(memory.gpu_bytes)} on the GPU",
-    ]
-    losses = [loss and f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
-    parts: dict[str, list[Any]] = {"Throughput": rates, "Loss": losses, "Memory, at most": sizes}
-    known = {label: [each for each in words if each] for label, words in parts.items()}
-    return [f"{label}: {', '.join(words)}." for label, words in known.items() if words]
+    parts = {"Throughput": rates(overview.throughput)}
+    if loss := overview.loss:
+        parts["Loss"] = [f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
+    parts["Memory, at most"] = sizes(overview.memory)
+    return [f"{label}: {', '.join(words)}." for label, words in parts.items() if words]
 
 
 def own_spans(summary: RunReport) -> Grid | None:

@@ -1,7 +1,6 @@
 """A rank's rows: from real loops, against the same loops' spans, and on their way to the report."""
 
 import contextlib
-import io
 import random
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ import otel_train as ot
 from otel_train.diagnose.table import rows
 from otel_train.store.journal import frames, reader
 from otel_train.store.otlp import steps
-from otel_train.store.reader import spool, stored
+from otel_train.store.reader import stored
 from otel_train.store.reader.run import run_of
 from otel_train.views.document import document
 from otel_train.views.summary import RunReport
@@ -25,7 +24,7 @@ from tests.diagnose.scenarios import report_of
 
 
 def report_from(requests):
-    return document(RunReport(run_of(requests, lambda: requests, [], "the input")))
+    return document(RunReport(run_of(requests)))
 
 
 def without_table():
@@ -162,29 +161,6 @@ def test_rows_that_were_changed_on_the_way_are_left_out_with_a_note():
 
     assert report["iterations"] == 10
     assert report["notes"][0].endswith("of the table of steps that could not be read.")
-
-
-@given(st.lists(st.integers(0, 60), min_size=1, max_size=4), st.integers(1, 9), st.randoms())
-def test_rows_come_out_once_and_in_step_whatever_their_order(lengths, at_once, rng):
-    file, ranks, names = io.BytesIO(), [], ["forward", "other", "gc"]
-    for length in lengths:
-        packers, parts = [rows.RowPacker(1), rows.RowPacker(1)], []
-        for number in range(length):
-            values = {"forward": number} | ({"gc": 1} if number == 9 else {})
-            for packer in packers:
-                packer.rows.append((number // 25, number % 25, values))
-                parts += [packer.take({}, 1, 1)] if rng.random() < 0.2 else []
-        parts += [packer.take({}, 1, 1) for packer in packers]
-        rng.shuffle(parts)
-        ranks.append(spool.SpooledRows(file, parts[0]))
-        for part in parts[1:]:
-            ranks[-1].add(part)
-
-    blocks = [(places, block[2]) for places, block in spool.blocks(ranks, names, at_once)]
-
-    for place, length in enumerate(lengths):
-        assert [n for places, own in blocks for n in own[places == place]] == list(range(length))
-    assert sum(len(set(numbers)) for _, numbers in blocks) == max(lengths)
 
 
 @given(st.binary(min_size=24 * 3, max_size=24 * 3))

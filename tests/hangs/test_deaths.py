@@ -14,7 +14,7 @@ from otel_train.cli import main
 from otel_train.diagnose.failures import progress
 from otel_train.export.otlp import stops
 from otel_train.sensors import cgroups, processes
-from otel_train.store.reader import silence
+from otel_train.store.reader import liveness
 from tests import jobs
 from tests.diagnose.scenarios import report_of
 from tests.hangs.running import AT, for_ever, report_when, train
@@ -130,7 +130,7 @@ def on_another_host(rank, ahead_s):
 def test_a_wrong_clock_neither_kills_a_run_nor_keeps_it_alive(ahead_s, monkeypatch):
     with jobs.Job(on_another_host, 1, ahead_s):
         assert report_when(lambda report: report["iterations"])["state"] == "running"
-    monkeypatch.setattr(silence, "SILENT_S", 1)
+    monkeypatch.setattr(liveness, "SILENT_S", 1)
     report = report_of("otel_runs")
     assert (report["state"], failures(report)) == ("silent", [(0, "vanished")])
 

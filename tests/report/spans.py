@@ -121,8 +121,7 @@ def requests_of(ranks):
 
 
 def run_from(ranks):
-    requests = requests_of(ranks)
-    return run_of(requests, lambda: requests, [], "the input")
+    return run_of(requests_of(ranks))
 
 
 def report_of(ranks):

@@ -44,7 +44,7 @@ class RankFailure:
 
 
 class Ending:
-    """`written` are the failures that the ranks wrote themselves."""
+    """The state and the failures of one launch. The ranks wrote the `written` ones themselves."""
 
     def __init__(
         self,
@@ -77,8 +77,15 @@ class Ending:
             alike[each.kind, step, each.message if own else each.lost_peer, later].append(each)
         return [self._statement(group) for group in alike.values()]
 
+    def culprits(self, world_size: int) -> set[int]:
+        """Return the rank that failed first, unless it only lost a peer or all failed alike."""
+        if not self.failures or (first := self.failures[0]).lost_peer:
+            return set()
+        alike = sum(each.kind == first.kind and not each.lost_peer for each in self.failures)
+        return {first.rank} if alike < world_size else set()
+
     def _cleaned_up(self, rank: int, written: list[RankFailure]) -> bool:
-        """Whether this silent rank went just after another died of an error of its own."""
+        """Say whether this silent rank went just after another died of an error of its own."""
         known = self._progress[rank]
         if known.exists or self._lack_of_memory(rank):
             return False
@@ -103,7 +110,7 @@ class Ending:
         return states.UNKNOWN if states.UNKNOWN in seen else states.FINISHED
 
     def _outlived(self, written: list[RankFailure]) -> list[int]:
-        """Ranks that wait for each other cannot go on for long without one of them."""
+        """Return the silent ranks that must have lived on, as peers that wait for them did."""
         table, progress = self._table, self._progress
         if not any(each.silent for each in progress.values()) or not self._has_timings():
             return []
@@ -143,7 +150,7 @@ class Ending:
         return sorted(found, key=order)
 
     def _by_the_launcher(self, failure: RankFailure, found: list[RankFailure]) -> bool:
-        """Whether this is a SIGTERM that came after the job had gone wrong."""
+        """Say whether this is a SIGTERM that came after the job had gone wrong."""
         if failure.kind != SIGNAL or failure.message != schema.SIGTERM:
             return False
         if self._hangs:
@@ -174,6 +181,7 @@ class Ending:
         return RankFailure(rank, step, f"{how} It recorded {last}.{memory}", VANISHED, known.host)
 
     def _lack_of_memory(self, rank: int) -> str:
+        """Return the evidence that a rank ran out of host memory, or "" if there is none."""
         if not self._has_timings():
             return ""
         timings = self._table.recent()
@@ -190,6 +198,10 @@ class Ending:
             return ""
         return f" {sign}, so it was probably killed for lack of memory."
 
+    def _for_memory(self, failure: RankFailure) -> bool:
+        killed = failure.kind == VANISHED and not self._progress[failure.rank].exists
+        return killed and bool(self._lack_of_memory(failure.rank))
+
     def _has_timings(self) -> bool:
         return self._table.steps > self._table.warm_up.columns
 
@@ -202,7 +214,7 @@ class Ending:
         return {rank for rank in vanished if self._progress[rank].written_s <= until_s}
 
     def _statement(self, group: list[RankFailure]) -> Statement:
-        first = next((each for each in group if _for_memory(each)), group[0])
+        first = next((each for each in group if self._for_memory(each)), group[0])
         numbers, several = [each.rank for each in group], len(self._progress) > 1
         ranks, message = wording.sentence(wording.ranks(numbers)), first.message[:LONGEST_MESSAGE]
         at = "" if first.step is None else f" at step {first.step}"
@@ -220,7 +232,7 @@ class Ending:
             return Statement(FAILURE, f"{ranks} failed{at}.", message, where)
         if first.rank not in self._first_to_go():
             return Statement(FAILURE, f"{ranks} then ended too, without shutting down.")
-        why = ", probably for lack of memory" if _for_memory(first) else ""
+        why = ", probably for lack of memory" if self._for_memory(first) else ""
         whole_job = len(group) == len(self._progress)
         subject = f"All {len(group):,} ranks" if whole_job and several else f"{ranks} on {hosts}"
         advice = "Look at that host: dmesg tells of the OOM killer and of a crash, and the "
@@ -231,7 +243,3 @@ class Ending:
             advice += " Or this input was copied while the job ran." if exists is None else ""
         headline = f"{subject} vanished at about step {first.step}{why}."
         return Statement(FAILURE, headline, message, advice, self._progress[first.rank].stack)
-
-
-def _for_memory(failure: RankFailure) -> bool:
-    return failure.kind == VANISHED and failure.message.endswith("lack of memory.")

@@ -10,8 +10,8 @@ from otel_train.export.otlp import transport
 from otel_train.export.otlp.delivery import Backoff, Delivery
 from otel_train.export.otlp.endpoint import Endpoint
 from otel_train.store.journal import reader
+from otel_train.store.journal.limits import Unreadable
 from otel_train.store.journal.receipts import Receipts
-from otel_train.store.reader import stored
 
 _ATTEMPTS = 5
 
@@ -33,7 +33,7 @@ def push_run(
     """Send the run at `path`; with `everything`, also what was acknowledged before."""
     folders = reader.journals(path)
     if not folders:
-        raise stored.Unreadable(f"{path} holds no journals; give the folder of a run")
+        raise Unreadable(f"{path} holds no journals; give the folder of a run")
     result = Pushed()
     with closing(transport.connect(endpoint)) as connection:
         for folder in folders:

@@ -1,10 +1,11 @@
-"""Finds the newest run's journals again and again, without listing what has not changed."""
+"""Finds the journal folders below a path, again and again, without listing what has not changed."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from otel_train.store.journal import reader
+DEEPEST = 7
+"""Folders above a journal's own, as in copies/host/scratch/me/otel_runs/run."""
 
 
 @dataclass(slots=True)
@@ -19,27 +20,26 @@ class _Listing:
 
 
 class Finder:
-    """`path` is a run's folder or a folder above it, and need not exist yet."""
+    """Looks below `path`, which is a run's folder or a folder above it, and need not exist yet."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.parent if path.suffix == ".journal" else path
         self._listings: dict[str, _Listing] = {}
         self._found: list[set[str]] = []
-        self._newest: tuple[str, list[Path]] = ("", [])
+        self._folders: list[Path] = []
 
-    def newest(self) -> tuple[str, list[Path]]:
-        """Return the run's id and its journal folders, as `reader.by_run` has them first."""
+    def folders(self) -> list[Path]:
+        """Return the nearest journal folders, of any run; the same list while none has changed."""
         if (found := self._nearest()) != self._found:
-            runs = reader.by_run(map(Path, sorted(set().union(*found))))
-            self._found, self._newest = found, next(iter(runs.items()), ("", []))
-        return self._newest
+            self._found, self._folders = found, sorted(map(Path, set().union(*found)))
+        return self._folders
 
     def _nearest(self) -> list[set[str]]:
         level = [str(self._path)]
         if _has_segments(level[0]):
             return [set(level)]
         before, self._listings = self._listings, {}
-        for _ in range(reader.DEEPEST):
+        for _ in range(DEEPEST):
             listings = {folder: _listing(folder, before.get(folder)) for folder in level}
             self._listings |= listings
             if found := [each.journals for each in listings.values() if each.journals]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -90,13 +90,41 @@ def unpack(
     heads: bool = False,
     check: ExpansionCheck | None = None,
 ) -> Iterator[Frame]:
-    """Yield every sound frame of `file`. With `heads`, a payload is only what the report needs.
+    """Yield the sound frames from the position of `file` on, and leave it after the last of them.
 
-    `on_damage` gets the size of each stretch that was passed over, and whether it ends the file.
-    With `check`, frames that expand too far raise Unreadable.
+    With `heads`, a payload is only what the report needs, and is empty if a later frame repeats
+    that. `on_damage` gets the size of each stretch that was passed over, and whether it ends the
+    file. With `check`, frames that expand too far raise Unreadable.
     """
-    packed = packed_frames(file, on_damage, version)
-    return Unpacker(version).opened(packed, on_damage, heads=heads, check=check)
+    decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARIES[version])
+
+    def opened(frame: Frame) -> Frame:
+        with contextlib.suppress(zstandard.ZstdError):
+            if (size := zstandard.frame_content_size(frame.payload)) <= MAX_BYTES:
+                if check is not None:
+                    # Beforehand, as a body can fail after it has been unpacked.
+                    check.add(0, max(size, 0), 0)
+                end = frame.head if heads and frame.head else None
+                payload = decompressor.decompress(frame.payload)[:end]
+                if check is not None:
+                    check.add(len(frame.payload), 0, _count_values(payload))
+                return Frame(payload, *frame[1:])
+        on_damage(len(frame.payload), False)
+        return frame._replace(payload=b"", count=0)
+
+    held: list[Frame] = []
+    for frame in _packed_frames(file, on_damage, version):
+        # After a gap, the frame that repeats the held ones may be among the lost.
+        if held and frame.first != held[-1].end:
+            yield from map(opened, held)
+            held.clear()
+        if heads and frame.interim:
+            held.append(frame)
+            continue
+        yield from (Frame(b"", each.first, each.count, each.dropped) for each in held)
+        held.clear()
+        yield opened(frame)
+    yield from map(opened, held)
 
 
 def expansion_check(folder: Path) -> ExpansionCheck:
@@ -104,56 +132,6 @@ def expansion_check(folder: Path) -> ExpansionCheck:
     return ExpansionCheck(
         EXPANSION, f"{folder} is refused: its frames unpack to far more than real spans do."
     )
-
-
-class Unpacker:
-    """Opens the frames of one format. For one thread at a time."""
-
-    def __init__(self, version: int = VERSION) -> None:
-        self._decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARIES[version])
-
-    def opened(
-        self,
-        packed: Iterable[Frame],
-        on_damage: Callable[[int, bool], None],
-        *,
-        heads: bool,
-        check: ExpansionCheck | None,
-    ) -> Iterator[Frame]:
-        """Take frames from `packed_frames`, and yield them as `unpack` does."""
-        held: list[Frame] = []
-        for frame in packed:
-            # After a gap, the frame that repeats the held ones may be among the lost.
-            if held and frame.first != held[-1].end:
-                yield from (self._open(each, on_damage, heads, check) for each in held)
-                held.clear()
-            if heads and frame.interim:
-                held.append(frame)
-                continue
-            yield from (Frame(b"", each.first, each.count, each.dropped) for each in held)
-            held.clear()
-            yield self._open(frame, on_damage, heads, check)
-        yield from (self._open(each, on_damage, heads, check) for each in held)
-
-    def _open(
-        self,
-        frame: Frame,
-        on_damage: Callable[[int, bool], None],
-        heads: bool,
-        check: ExpansionCheck | None,
-    ) -> Frame:
-        with contextlib.suppress(zstandard.ZstdError):
-            if (size := zstandard.frame_content_size(frame.payload)) <= MAX_BYTES:
-                if check is not None:
-                    # Beforehand, as a body can fail after it has been unpacked.
-                    check.add(0, max(size, 0), 0)
-                end = frame.head if heads and frame.head else None
-                payload = self._decompressor.decompress(frame.payload)[:end]
-                if check is not None:
-                    check.add(len(frame.payload), 0, _count_values(payload))
-                return Frame(payload, *frame[1:])
-        on_damage(len(frame.payload), False)
-        return frame._replace(payload=b"", count=0)
 
 
 def _count_values(payload: bytes) -> int:
@@ -165,12 +143,11 @@ def _count_values(payload: bytes) -> int:
     return len(payload.translate(None, _NOT_CONTROL)) - 2 * payload.count(b"\0\0")
 
 
-def packed_frames(
-    file: BinaryIO, on_damage: Callable[[int, bool], None], version: int, start: int = 0
+def _packed_frames(
+    file: BinaryIO, on_damage: Callable[[int, bool], None], version: int
 ) -> Iterator[Frame]:
-    """Yield the sound frames from byte `start` on, still compressed. At each, `file` stands at
-    that frame's end."""
-    fields = _FIELDS[version]
+    """Yield the sound frames, still compressed."""
+    fields, start = _FIELDS[version], file.tell()
     size, header_bytes = file.seek(0, os.SEEK_END), _CHECKSUM.size + fields.size
     offset = sound_until = file.seek(start)
     searched_bytes = 0
@@ -192,6 +169,7 @@ def packed_frames(
         offset = file.seek(_next_magic(file, offset + 1, size))
     if size > sound_until:
         on_damage(size - sound_until, True)
+        file.seek(sound_until)
 
 
 def _next_magic(file: BinaryIO, offset: int, size: int) -> int:

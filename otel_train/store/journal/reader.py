@@ -11,32 +11,25 @@ from google.protobuf.message import DecodeError
 
 from otel_train.base import schema
 from otel_train.store.journal import segments
+from otel_train.store.journal.finder import Finder
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.segments import Unreadable
 
-DEEPEST = 7
-"""Folders above a journal's own, as in copies/host/scratch/me/otel_runs/run."""
-
 
 def journals(path: Path) -> list[Path]:
-    """The journal folders of the run at `path`, or of the newest run below it."""
+    """Return the journal folders of the run at `path`, or of the newest run below it."""
     return next(iter(by_run(folders_below(path)).values()), [])
 
 
 def folders_below(path: Path) -> list[Path]:
-    """The journal folders that are nearest to `path`, of whichever run."""
+    """Return the journal folders that are nearest to `path`, of whichever run."""
     if not path.exists():
         raise Unreadable(f"{path} does not exist")
-    if path.suffix == ".journal":
-        path = path.parent
-    for depth in range(DEEPEST + 1):
-        if found := {segment.parent for segment in path.glob("*/" * depth + "*.journal")}:
-            return sorted(found)
-    return []
+    return Finder(path).folders()
 
 
 def by_run(folders: Iterable[Path]) -> dict[str, list[Path]]:
-    """Group them by their run's id, beginning with the run whose last launch started last."""
+    """Group journals by their run's id, beginning with the run whose last launch started last."""
     launches: dict[tuple[Path, str], list[Path]] = defaultdict(list)
     for folder in folders:
         launches[folder.parent, (owner(folder) or (folder.name,))[0]].append(folder)
@@ -52,13 +45,13 @@ def by_run(folders: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def owner(folder: Path) -> tuple[str, int] | None:
-    """The launch's id and the rank that a journal's folder is named for."""
+    """Return the launch's id and the rank that a journal's folder is named for."""
     launch_id, _, rank = folder.name.rpartition("-rank")
     return (launch_id, int(rank)) if rank.isdecimal() else None
 
 
 def _run_and_start(folders: list[Path]) -> tuple[str, float]:
-    """Ask the first frame that can be read. Without one, go by the folder above and its age."""
+    """Return the run's id and start from the first sound frame, or else from the folders."""
     for folder in folders:
         with contextlib.suppress(DecodeError, Unreadable, LookupError, StopIteration):
             frame = next(each for each in segments.read(folder, lambda note: None) if each.payload)
@@ -70,13 +63,4 @@ def _run_and_start(folders: list[Path]) -> tuple[str, float]:
 
 def journal_frames(folder: Path, notes: list[str], *, heads: bool = False) -> Iterator[Frame]:
     """Yield one journal's frames, and note its damage and its losses."""
-    end = missing = dropped = 0
-    for frame in segments.read(folder, notes.append, heads=heads):
-        missing += frame.first - end if frame.first > end else 0
-        end, dropped = frame.first + frame.count, frame.dropped
-        if frame.payload:
-            yield frame
-    if missing:
-        notes.append(f"{folder.name} lacks {missing:,} spans: over the size cap, or lost on disk.")
-    if dropped:
-        notes.append(f"{folder.name} lacks {dropped:,} spans that came faster than it could write.")
+    return (frame for frame in segments.read(folder, notes.append, heads=heads) if frame.payload)

@@ -1,5 +1,6 @@
 """One rank's frames of one launch, in a folder of segment files under a size cap."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -66,18 +67,77 @@ class Journal:
             oldest.path.unlink(missing_ok=True)
 
 
-def segments(folder: Path) -> list[tuple[int, int, Path]]:
-    """The segments in `folder`, oldest first, each with its first span's number and its format."""
-    found = []
-    for path in folder.glob("*.journal"):
-        if match := _SEGMENT_NAME.fullmatch(path.name):
-            if int(match[2]) > frames.VERSION:
-                raise Unreadable(
-                    f"{path} is in journal format {match[2]}, and this otel-train reads up to "
-                    f"format {frames.VERSION}: upgrade otel-train"
-                )
-            found.append((int(match[1]), max(1, int(match[2])), path))
-    return sorted(found)
+class Tail:
+    """Reads one journal, which may be growing. Each call of `frames` goes on from the last.
+
+    It keeps no file open: a job has more ranks than a login shell may open files, and NFS shows
+    what is new only to one who opens the file.
+    """
+
+    def __init__(self, folder: Path, start: int = 0, *, own: bool = False) -> None:
+        """Begin at the segment with the span `start`. Unless the journal is this process's `own`,
+        frames that expand too far raise Unreadable."""
+        self.folder = folder
+        self.changed_s = 0.0
+        """When it was last written to, by the disk's clock."""
+        self._check = None if own else frames.expansion_check(folder)
+        self._start = start
+        self._segment, self._offset = "", 0
+        """The segment that was read last, and where its last sound frame ends."""
+        self._end = self._missing = self._dropped = 0
+        self._problems: dict[str, None] = {}
+        self._torn_bytes: dict[str, int] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """The damage and the losses that have been seen so far."""
+        name, notes = self.folder.name, [*self._problems]
+        for segment, size in self._torn_bytes.items():
+            notes.append(f"{name}/{segment} has a torn or unfinished end: {size:,} bytes left out.")
+        if self._missing:
+            notes.append(
+                f"{name} lacks {self._missing:,} spans: over the size cap, or lost on disk."
+            )
+        if self._dropped:
+            notes.append(
+                f"{name} lacks {self._dropped:,} spans that came faster than it could write."
+            )
+        return notes
+
+    def note(self, problem: str) -> None:
+        self._problems[problem] = None
+
+    def frames(self, *, heads: bool = False) -> Iterator[Frame]:
+        """Yield the new sound frames, as `frames.unpack` does."""
+        found = _segments(self.folder)
+        while len(found) > 1 and found[1][0] <= self._start:
+            del found[0]
+        for first, version, name in found:
+            if name != self._segment:
+                self._start, self._segment, self._offset = first, name, 0
+            try:
+                yield from self._read_segment(version, heads)
+            except OSError as error:
+                # A live run's cap may have removed it since it was listed.
+                self.note(f"{self.folder.name}/{name} could not be read: {error.strerror}.")
+
+    def _read_segment(self, version: int, heads: bool) -> Iterator[Frame]:
+        # The end that was torn may have been a frame that was being written.
+        self._torn_bytes.pop(self._segment, None)
+        with open(os.path.join(self.folder, self._segment), "rb") as file:
+            self.changed_s = max(self.changed_s, os.fstat(file.fileno()).st_mtime)
+            file.seek(self._offset)
+            for each in frames.unpack(file, self._damaged, version, heads=heads, check=self._check):
+                self._missing += max(0, each.first - self._end)
+                self._end, self._dropped = each.end, each.dropped
+                yield each
+            self._offset = file.tell()
+
+    def _damaged(self, size: int, at_end: bool) -> None:
+        if at_end:
+            self._torn_bytes[self._segment] = size
+        else:
+            self.note(f"{self.folder.name}/{self._segment} has damage: {size:,} bytes left out.")
 
 
 def read(
@@ -88,23 +148,23 @@ def read(
     heads: bool = False,
     own: bool = False,
 ) -> Iterator[Frame]:
-    """Yield the sound frames in `folder`, from the segment with span `start`, and `note` damage.
+    """Read a journal once with a `Tail`, and then `note` its damage and its losses."""
+    tail = Tail(folder, start, own=own)
+    yield from tail.frames(heads=heads)
+    for text in tail.notes:
+        note(text)
 
-    Raises Unreadable if they expand too far, unless the journal is this process's `own`.
-    """
-    check = None if own else frames.expansion_check(folder)
 
-    def on_damage(size: int, at_end: bool) -> None:
-        kind = "a torn or unfinished end" if at_end else "damage"
-        note(f"{folder.name}/{path.name} has {kind}: {size:,} bytes left out.")
-
-    found = segments(folder)
-    while len(found) > 1 and found[1][0] <= start:
-        del found[0]
-    for _, version, path in found:
-        try:
-            with path.open("rb") as file:
-                yield from frames.unpack(file, on_damage, version, heads=heads, check=check)
-        except OSError as error:
-            # A live run's cap may have removed it since it was listed.
-            note(f"{folder.name}/{path.name} could not be read: {error.strerror}.")
+def _segments(folder: Path) -> list[tuple[int, int, str]]:
+    """Return the first span's number, the format and the name of each segment, oldest first."""
+    try:
+        matches = list(filter(None, map(_SEGMENT_NAME.fullmatch, os.listdir(folder))))
+    except OSError:
+        return []
+    for match in matches:
+        if int(match[2]) > frames.VERSION:
+            raise Unreadable(
+                f"{folder / match[0]} is in journal format {match[2]}, and this otel-train reads "
+                f"up to format {frames.VERSION}: upgrade otel-train"
+            )
+    return sorted((int(match[1]), max(1, int(match[2])), match[0]) for match in matches)

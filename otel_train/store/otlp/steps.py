@@ -55,12 +55,14 @@ def decode(span: Span) -> PackedRows | None:
     start_ns, end_ns = span.start_time_unix_nano, span.end_time_unix_nano
     if not data or len(data) % row_bytes(columns) or not 0 < start_ns <= end_ns:
         return None
+    if not 0 <= first_row < 2**53:
+        return None
     notes = values[schema.STEPS_NOTES].string_value if schema.STEPS_NOTES in values else ""
     return PackedRows(columns, first_row, start_ns, end_ns, data, notes)
 
 
 def heartbeat_of(span: Span) -> tuple[Heartbeat, str | None]:
-    """Return it, and the mark of the rank's process if the span has that."""
+    """Return the span's heartbeat, and the mark of the rank's process if the span has that."""
     values = {attribute.key: attribute.value for attribute in span.attributes}
     mark = values[schema.STEPS_PROCESS].string_value if schema.STEPS_PROCESS in values else None
     if schema.STEPS_STATE in values and schema.STEPS_WRITTEN in values:

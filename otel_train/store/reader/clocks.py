@@ -2,12 +2,8 @@
 
 import statistics
 
-from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.diagnose.failures.progress import CLOCKS_S
-from otel_train.diagnose.table import rows
 from otel_train.store.reader.collect import RankInput
-
-_TIMES = [*STEP_PHASES, *PAUSES, rows.STARTUP, rows.OUTSIDE, rows.COMPILE_OUTSIDE]
 
 
 def offsets_s(launches: list[list[RankInput]]) -> dict[str, float]:
@@ -25,17 +21,10 @@ def offsets_s(launches: list[list[RankInput]]) -> dict[str, float]:
 
 
 def _one_moment_s(inputs: list[RankInput]) -> dict[str, float]:
-    """If the first step is not in every host's input, take the start of the processes."""
+    """Return each host's time at the end of the first step, or else at the start of a process."""
     by_host = {each.host: each for each in inputs}
-    ends = {host: _first_step(each) for host, each in by_host.items()}
-    if len({end and end[0] for end in ends.values()}) == 1 and all(ends.values()):
-        return {host: end[1] for host, end in ends.items() if end}
+    stored = {host: each.rows for host, each in by_host.items() if each.rows}
+    first_steps = {each.first_step for each in stored.values()}
+    if len(first_steps) == 1 and None not in first_steps:
+        return {host: each.first_step_end_s for host, each in stored.items()}
     return {host: each.start_ns / 1e9 for host, each in by_host.items()}
-
-
-def _first_step(each: RankInput) -> tuple[float, float] | None:
-    """Return its number and its end."""
-    for piece in each.rows.read(_TIMES) if each.rows else ():
-        if each.rows and piece.size:
-            return float(piece[1, 0]), each.rows.start_ns / 1e9 + float(piece[2:, 0].sum())
-    return None

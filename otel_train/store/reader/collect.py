@@ -1,6 +1,7 @@
 """Sorts OTLP requests by run, launch and rank, and keeps what the report needs of them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -16,8 +17,8 @@ from otel_train.diagnose.table.rows import PackedRows
 from otel_train.store.otlp import steps
 from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.otlp.steps import Heartbeat
+from otel_train.store.reader.rows import StoredRows
 from otel_train.store.reader.spans import RankSpans, whole_number
-from otel_train.store.reader.spool import SpooledRows
 
 MOST_RANKS = 1 << 20
 NOTES_BYTES, NOTES_BYTES_A_RANK = 24 << 20, 1 << 20
@@ -26,23 +27,30 @@ Address = tuple[str, str, int]
 """The run id, the launch id and the rank."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RankInput:
     """What the input holds of one rank of one launch."""
 
+    launch_id: str
     rank: int
     resource: dict[str, Any] = field(default_factory=dict)
-    rows: SpooledRows | None = None
+    rows: StoredRows | None = None
     spans: RankSpans | None = field(default_factory=RankSpans)
-    """None once the rank turns out to have a table, which makes them needless."""
+    """The source of `rows` for a rank that wrote no table; None for one that did."""
     notes: KeptNotes | None = None
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
     failure: RankFailure | None = None
     loop_end_s: float = 0.0
     end_ns: int = 0
-    life: Heartbeat | None = None
+    heartbeat: Heartbeat | None = None
     mark: str | None = None
-    """None if its version wrote no signs of life."""
+    """The name of its process for `processes.exists`; None if its version wrote no heartbeats."""
+    requests: int = 0
+    """How many requests have brought spans of it."""
+    read_s: float = -math.inf
+    """When the last look began that found something new of it, by `time.monotonic`."""
+    heard_s: float = -math.inf
+    """The same, but the first look does not count, as what that finds may be of any age."""
     silent: bool = False
     exists: bool | None = None
     stack: str = ""
@@ -63,32 +71,34 @@ class RankInput:
 
     @property
     def written_ns(self) -> int:
-        return max(self.end_ns, self.life.now_ns if self.life else 0)
+        return max(self.end_ns, self.heartbeat.now_ns if self.heartbeat else 0)
 
     @property
     def state(self) -> str:
-        known = self.life and self.mark is not None and self.life.state in progress.WRITTEN
-        return self.life.state if self.life and known else progress.UNKNOWN
+        if self.heartbeat and self.mark is not None and self.heartbeat.state in progress.WRITTEN:
+            return self.heartbeat.state
+        return progress.UNKNOWN
 
-    def add_heartbeat(self, life: Heartbeat, mark: str | None) -> None:
+    @property
+    def has_steps(self) -> bool:
+        return self.rows is not None and self.rows.first_step is not None
+
+    def add_heartbeat(self, heartbeat: Heartbeat, mark: str | None) -> None:
         self.mark = self.mark if mark is None else mark
-        if self.life is None or life.now_ns >= self.life.now_ns:
-            self.life = life
+        if self.heartbeat is None or heartbeat.now_ns >= self.heartbeat.now_ns:
+            self.heartbeat = heartbeat
 
     def setting(self, key: str, default: int) -> int:
         value = whole_number(self.resource.get(key))
         return default if value is None else value
 
-    def add_notes(self, packed: PackedRows) -> None:
+    def add_rows(self, packed: PackedRows, file: IO[bytes]) -> None:
         if self.notes is None:
             ranks = max(1, self.setting(schema.WORLD_SIZE, 1))
             self.notes = KeptNotes(min(NOTES_BYTES // ranks, NOTES_BYTES_A_RANK))
         self.notes.add(packed.first_row, packed.notes)
-
-    def add_rows(self, packed: PackedRows, spool: IO[bytes]) -> None:
-        self.add_notes(packed)
         if self.rows is None:
-            self.rows = SpooledRows(spool, packed)
+            self.rows = StoredRows(file, packed)
         else:
             self.rows.add(packed)
 
@@ -119,37 +129,59 @@ class Sorter:
 
 
 class Collected(Sorter):
-    """Every run in the input. The rows of their tables wait in the file `spool`."""
+    """Every run in the input. The rows of their tables are stored in `file`."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__()
         self.ranks: dict[Address, RankInput] = {}
         self.unreadable = 0
-        self._spool = spool
+        self._file = file
+        self._with_new_spans: set[RankInput] = set()
 
-    def add(self, request: ExportTraceServiceRequest) -> None:
-        for address, resource, scope in self.ours(request):
-            if (target := self.ranks.get(address)) is None:
-                target = self.ranks[address] = RankInput(address[2])
-            target.resource, has_rows = (
-                target.resource | resource,
-                scope.scope.name == schema.STEPS_SCOPE,
-            )
-            for span in scope.spans:
-                if not has_rows:
-                    _note_event(target, span)
-                elif (packed := steps.decode(span)) is None:
-                    self.unreadable += 1
+    def add(self, requests: Iterable[ExportTraceServiceRequest], looked_s: float) -> None:
+        """Take what was found by one look at the input, which began at `looked_s`."""
+        for request in requests:
+            for address, resource, scope in self.ours(request):
+                if (rank := self.ranks.get(address)) is None:
+                    rank = self.ranks[address] = RankInput(*address[1:], read_s=looked_s)
+                if rank.read_s < looked_s:
+                    rank.read_s = rank.heard_s = looked_s
+                rank.resource = rank.resource | resource
+                rank.requests += 1
+                rank.end_ns = max(rank.end_ns, scope.spans[-1].end_time_unix_nano)
+                if scope.scope.name == schema.STEPS_SCOPE:
+                    self._add_table(rank, scope.spans)
                 else:
-                    target.spans = None
-                    self.keep_rows(target, packed)
-                    target.add_heartbeat(*steps.heartbeat_of(span))
-            target.end_ns = max(target.end_ns, span.end_time_unix_nano)
-            if target.spans is not None and not has_rows:
-                target.spans.add(scope.spans)
+                    self._add_spans(rank, scope.spans)
 
-    def keep_rows(self, target: RankInput, packed: PackedRows) -> None:
-        target.add_rows(packed, self._spool)
+    def make_rows_from_spans(self, launch: list[RankInput]) -> None:
+        """Give rows to the ranks of a launch that wrote no table, as in journal format 1."""
+        if self._with_new_spans.isdisjoint(launch):
+            return
+        self._with_new_spans.difference_update(launch)
+        last_windows = {id_ for each in launch if each.spans for id_ in each.spans.last_windows()}
+        for each in launch:
+            if each.spans:
+                each.rows = None
+                for packed in each.spans.rows(each.setting(schema.PROCESS_START, 0), last_windows):
+                    each.add_rows(packed, self._file)
+
+    def _add_table(self, rank: RankInput, spans: Iterable[Span]) -> None:
+        for span in spans:
+            if (packed := steps.decode(span)) is None:
+                self.unreadable += 1
+                continue
+            if rank.spans is not None:
+                rank.spans = rank.rows = None
+            rank.add_rows(packed, self._file)
+            rank.add_heartbeat(*steps.heartbeat_of(span))
+
+    def _add_spans(self, rank: RankInput, spans: Sequence[Span]) -> None:
+        for span in spans:
+            _note_event(rank, span)
+        if rank.spans is not None:
+            rank.spans.add(spans)
+            self._with_new_spans.add(rank)
 
 
 def _address(resource: dict[str, Any]) -> Address | None:
@@ -176,7 +208,7 @@ def _note_event(target: RankInput, span: Span) -> None:
         kind = SIGNAL if cut_short and message in (schema.SIGTERM, schema.CTRL_C) else EXCEPTION
         target.failure = target.failure or RankFailure(target.rank, step, message, kind)
         if kind == SIGNAL and message == schema.SIGTERM:
-            # The rank's parent writes this span, so no sign of life follows it.
+            # The rank's parent writes this span, so no heartbeat follows it.
             target.add_heartbeat(Heartbeat(progress.FAILED, span.end_time_unix_nano), None)
     elif name == schema.TRAINING_LOOP and not cut_short:
         target.loop_end_s = max(target.loop_end_s, end_s)

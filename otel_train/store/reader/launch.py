@@ -1,5 +1,6 @@
-"""Builds the table of steps of each launch of a run, from what its ranks have written."""
+"""Builds the table of steps of one launch, and keeps it up to date as the ranks write more."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +9,20 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.deaths import RankFailure
-from otel_train.diagnose.failures.progress import Progress
+from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Ranks
-from otel_train.store.reader import resumes, spool
+from otel_train.diagnose.table.timings import Ints, Ranks
 from otel_train.store.reader.collect import MOST_RANKS, RankInput
-from otel_train.store.reader.spool import SpooledRows
+from otel_train.store.reader.rows import NO_KEY, Key, Rows, StoredRows
 
 CELLS, LEAST_COLUMNS = 1 << 18, 128
 """The size of a run's tables together."""
 BLOCKS = 4
 """A table takes its steps in blocks, of which this many fill its columns."""
+MOST_WAITING_ROWS = 1 << 19
+"""With more rows than this ahead of some rank, the kept table goes on without that rank."""
+_ALL: Key = (np.inf, np.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,49 +40,145 @@ class Launch:
     """For each rank of the table."""
 
 
-def assemble(
-    by_launch: dict[str, list[RankInput]], offsets_s: dict[str, float], notes: list[str]
-) -> list[Launch]:
-    """Take and return the launches oldest first. All their ranks have rows."""
-    launches: list[Launch] = []
-    resumed_at, cells = np.inf, CELLS // max(1, len(by_launch))
-    in_order, unplaced = list(by_launch.values()), False
-    for number, launch_id in reversed(list(enumerate(by_launch))):
-        inputs = sorted(in_order[number], key=lambda each: each.rank)
-        launches.append(_launch(launch_id, inputs, cells, resumed_at, offsets_s))
-        if not number or resumes.knows_its_step(inputs, in_order[:number]):
-            resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
-        else:
-            unplaced = True
-    notes += [resumes.UNPLACED] if unplaced else []
-    return launches[::-1]
+@dataclass(frozen=True, slots=True)
+class _Block:
+    rows: Rows
+    end: Key
+    """The last step that belongs to it. A block that is not full ends at `_ALL`."""
+    next_rows: Ints
+    """For each rank, the number of the first row after the block."""
 
 
-def _launch(
-    launch_id: str,
-    inputs: list[RankInput],
-    cells: int,
-    resumed_at: float,
-    offsets_s: dict[str, float],
+class LaunchBuilder:
+    """Gives the same launch however its rows were divided between the calls of `build`.
+
+    It keeps a table of the full blocks that all ranks have written. Each call adds the steps after
+    those to a copy, so its cost does not depend on the length of the run. If new input changes
+    what the kept table should have been, that table is built again from the stored rows.
+    """
+
+    def __init__(self, launch_id: str) -> None:
+        self._id = launch_id
+        self._plan: object = None
+        """All that the kept table depends on, other than the rows after its end."""
+        self._table: StepTable
+        self._end = NO_KEY
+        self._next_rows: Ints = np.arange(0)
+        self._built: tuple[object, Launch] | None = None
+
+    def build(
+        self, inputs: list[RankInput], cells: int, resumed_at: float, offsets_s: dict[str, float]
+    ) -> Launch:
+        """Take the ranks in ascending order; all have rows. A later launch began at the step
+        `resumed_at`. If nothing has changed, this returns the same object as before."""
+        news = [(each.requests, each.silent, each.exists, each.stack) for each in inputs]
+        state = news, cells, resumed_at, [offsets_s[each.host] for each in inputs]
+        if self._built is None or self._built[0] != state:
+            table = self._filled_table(inputs, max(cells // len(inputs), LEAST_COLUMNS), resumed_at)
+            self._built = state, _completed(self._id, inputs, table, offsets_s)
+        return self._built[1]
+
+    def _filled_table(self, inputs: list[RankInput], columns: int, resumed_at: float) -> StepTable:
+        stored, ranks, horizon = _stored(inputs), _ranks(inputs), _horizon(inputs)
+        names, steps = _names(stored), columns // BLOCKS
+        first_step, recorded_from = _first_steps(inputs)
+        skipped = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1)
+        warm_up = max(0, skipped - (recorded_from - first_step))
+        sources = [(each, each.filled_gaps) for each in stored]
+        plan = sources, ranks.stages.tolist(), columns, warm_up, resumed_at
+        if plan != self._plan or self._has_passed(stored, horizon):
+            self._table = StepTable(
+                ranks, columns=columns, warm_up_steps=warm_up, repeated_from=resumed_at
+            )
+            self._plan, self._end, self._next_rows = plan, NO_KEY, np.zeros(len(stored), int)
+
+        slowest, furthest = min(e.reached for e in stored), max(e.reached for e in stored)
+        overtaken = furthest[0], furthest[1] - MOST_WAITING_ROWS // len(stored)
+        kept_until = min(max(slowest, overtaken), horizon)
+        block = _next_block(stored, self._next_rows, names, steps, horizon)
+        while block.end <= kept_until:
+            block.rows.add_to(self._table)
+            self._end, self._next_rows = block.end, block.next_rows
+            block = _next_block(stored, block.next_rows, names, steps, horizon)
+
+        table = copy.deepcopy(self._table)
+        # A rank may learn its place in the layout after its first steps.
+        table.ranks = ranks
+        block.rows.add_to(table)
+        while block.end != _ALL:
+            block = _next_block(stored, block.next_rows, names, steps, horizon)
+            block.rows.add_to(table)
+        return table
+
+    def _has_passed(self, stored: list[StoredRows], horizon: Key) -> bool:
+        """Say whether the kept table has gone past the horizon, or past rows that came late."""
+        following = _read(stored, self._next_rows, 1, [])
+        return horizon < self._end or bool(following.until(self._end).any())
+
+
+def _read(stored: list[StoredRows], first_rows: Ints, count: int, names: list[str]) -> Rows:
+    starts = enumerate(zip(stored, first_rows.tolist(), strict=True))
+    parts = (part for place, (each, first) in starts for part in each.read(place, first, count))
+    return Rows.unpack(parts, names)
+
+
+def _next_block(
+    stored: list[StoredRows], first_rows: Ints, names: list[str], steps: int, horizon: Key
+) -> _Block:
+    """Return about that many steps of all ranks, but none after the horizon."""
+    read = _read(stored, first_rows, steps, names)
+    # No rank may get ahead of one that has more rows to come.
+    full = np.bincount(read.places, minlength=len(stored)) == steps
+    ends = full[read.places] & (read.numbers == read.last_numbers(len(stored))[read.places])
+    end: Key = min(map(tuple, read.values[:2, ends].T.tolist()), default=_ALL)
+    last = read.select(read.until(min(end, horizon))).last_numbers(len(stored))
+    # Only damaged rows have no step, or are out of order.
+    taken = read.select((read.numbers <= last[read.places]) & (read.values[1] >= 0))
+    return _Block(taken, end if end <= horizon else _ALL, np.maximum(first_rows, last + 1))
+
+
+def _horizon(inputs: list[RankInput]) -> Key:
+    """Return the last step that has been written by all the ranks that are still making steps.
+
+    Ranks write at different moments. A step that only some have written would be misjudged.
+    """
+    running = _stored([each for each in inputs if each.state == RUNNING and not each.silent])
+    stepping = (each for each in running if each.since_step_s < HEARTBEAT_S / 2)
+    return min((each.reached for each in stepping if each.reached[1] >= 0), default=(2**53, 2**53))
+
+
+def _completed(
+    launch_id: str, inputs: list[RankInput], table: StepTable, offsets_s: dict[str, float]
 ) -> Launch:
-    columns, names = table_columns(cells, len(inputs)), _names(inputs)
-    table = empty_table(inputs, columns, resumed_at)
-    for places, block in spool.blocks(_spooled(inputs), names, columns // BLOCKS):
-        table.add(places, block, names)
-    return completed(launch_id, inputs, table, offsets_s)
+    """Take a table that has the steps of these ranks, and add to it what has followed them."""
+    stored = _stored(inputs)
+    names = _names(stored)
+    table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
+    unrecorded_s = np.zeros(len(inputs))
+    for place, (each, kept) in enumerate(zip(inputs, stored, strict=True)):
+        born_ns = each.setting(schema.PROCESS_START, 0)
+        born_ns = born_ns if 0 < born_ns < kept.start_ns else kept.start_ns
+        table.starts_s[place] = born_ns / 1e9 - offsets_s[each.host]
+        table.ends_s[place] = kept.latest.end_ns / 1e9 - offsets_s[each.host]
+        # The journal's size cap may have removed the first rows.
+        unrecorded_s[place] = (kept.start_ns - born_ns) / 1e9
+    rest = Rows.unpack((each.last_part(place) for place, each in enumerate(stored)), names)
+    rest.values[1] = rows.NO_STEP
+    rest.values[2 + names.index(rows.STARTUP)] += unrecorded_s[rest.places]
+    rest.add_to(table)
 
-
-def table_columns(cells: int, ranks: int) -> int:
-    return max(cells // ranks, LEAST_COLUMNS)
-
-
-def empty_table(inputs: list[RankInput], columns: int, resumed_at: float = np.inf) -> StepTable:
-    """Take a launch's ranks in ascending order."""
-    first_step, recorded_from = _first_steps(inputs)
-    warm_up_steps = inputs[0].setting(schema.SKIP_FIRST_STEPS, 1) - (recorded_from - first_step)
-    return StepTable(
-        _ranks(inputs), columns=columns, warm_up_steps=warm_up_steps, repeated_from=resumed_at
-    )
+    world_size = max(max(each.setting(schema.WORLD_SIZE, 1), each.rank + 1) for each in inputs)
+    # A rank may have written steps that are after the horizon.
+    last_steps = np.maximum(table.last_steps, [int(each.reached[1]) for each in stored]).tolist()
+    progress = {
+        each.rank: _progress(each, last_step, offsets_s[each.host])
+        for each, last_step in zip(inputs, last_steps, strict=True)
+    }
+    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
+    failures = [each.failure for each in inputs if each.failure]
+    time = goodput.launch_time(table, _first_steps(inputs)[0])
+    world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
+    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
 
 
 def _ranks(inputs: list[RankInput]) -> Ranks:
@@ -89,34 +188,6 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     missing = max((str(each.resource.get(schema.MISSING_HOOKS, "")) for each in inputs), key=len)
     numbers = np.array([each.rank for each in inputs])
     return Ranks(numbers, hosts, stages, told or any(stages), missing)
-
-
-def completed(
-    launch_id: str, inputs: list[RankInput], table: StepTable, offsets_s: dict[str, float]
-) -> Launch:
-    """Take a table that has all steps of these ranks, and add to it what has followed them."""
-    spooled, names = _spooled(inputs), _names(inputs)
-    # A rank may learn its place in the layout after its first steps.
-    table.ranks = _ranks(inputs)
-    table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
-    rest = spool.rests(spooled, names)
-    for place, (each, kept) in enumerate(zip(inputs, spooled, strict=True)):
-        born_ns = each.setting(schema.PROCESS_START, 0)
-        born_ns = born_ns if 0 < born_ns < kept.start_ns else kept.start_ns
-        table.starts_s[place] = born_ns / 1e9 - offsets_s[each.host]
-        table.ends_s[place] = kept.latest.end_ns / 1e9 - offsets_s[each.host]
-        # The journal's size cap may have removed the first rows.
-        rest[2 + names.index(rows.STARTUP), place] += (kept.start_ns - born_ns) / 1e9
-    table.add(np.arange(len(inputs)), rest, names)
-
-    world_size = max(max(each.setting(schema.WORLD_SIZE, 1), each.rank + 1) for each in inputs)
-    last_steps = zip(inputs, table.last_steps.tolist(), strict=True)
-    progress = {each.rank: _progress(each, last, offsets_s[each.host]) for each, last in last_steps}
-    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
-    failures = [each.failure for each in inputs if each.failure]
-    time = goodput.launch_time(table, _first_steps(inputs)[0])
-    world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
-    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
@@ -134,16 +205,16 @@ def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
     )
 
 
-def _spooled(inputs: list[RankInput]) -> list[SpooledRows]:
+def _stored(inputs: list[RankInput]) -> list[StoredRows]:
     return [each.rows for each in inputs if each.rows]
 
 
-def _names(inputs: list[RankInput]) -> list[str]:
-    columns = set().union(*(each.columns for each in _spooled(inputs)))
-    return rows.known_columns(rows.STARTUP, *columns)
+def _names(stored: list[StoredRows]) -> list[str]:
+    return rows.known_columns(rows.STARTUP, *set().union(*(each.columns for each in stored)))
 
 
 def _first_steps(inputs: list[RankInput]) -> tuple[int, int]:
     """Return the launch's first step, and the first that the input still has."""
-    recorded = min(each.first_step for each in _spooled(inputs))
+    firsts = (each.first_step for each in _stored(inputs) if each.first_step is not None)
+    recorded = min(firsts, default=2**53)
     return min(recorded, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs)), recorded

@@ -4,20 +4,23 @@ from otel_train.base import schema
 from otel_train.diagnose.failures.progress import FINISHED, IDLE
 from otel_train.diagnose.table import rows
 from otel_train.store.reader.collect import RankInput
+from otel_train.store.reader.rows import Rows
 
 UNPLACED = (
     "A later launch does not know at which step it resumed, so none of the steps before it count "
     "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
 )
 _SAVE = schema.CHECKPOINT_SAVE
+_ROWS_AT_ONCE = 1 << 14
 
 
 def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> bool:
+    """Say whether the launch of these ranks numbers its steps as the `earlier` launches did."""
     sources = {each.resource.get(schema.FIRST_STEP_SOURCE) for each in inputs}
     # The ranks that save do so together, so one of each launch is enough.
     savers = [each for launch in earlier for each in _with(launch, _SAVE)[:1]]
     if schema.FROM_ZERO in sources:
-        if not any(_has_steps(each) for launch in earlier for each in launch):
+        if not any(each.has_steps for launch in earlier for each in launch):
             return True
         # It has begun anew, if the job died and nothing was kept of it.
         died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
@@ -33,15 +36,13 @@ def _with(inputs: list[RankInput], column: str) -> list[RankInput]:
     return [e for e in inputs if e.rows and column in rows.known_columns(*e.rows.columns)]
 
 
-def _has_steps(each: RankInput) -> bool:
-    return any(piece.size for piece in (each.rows.read([]) if each.rows else ()))
-
-
 def _may_have_saved(each: RankInput, step: int) -> bool:
-    """Whether it saved beside that step, or never got that far."""
-    last = -1.0
-    for _, steps, seconds in each.rows.read([_SAVE]) if each.rows else ():
+    """Say whether the rank saved beside that step, or never got that far."""
+    last, next_row = -1.0, 0
+    while each.rows and (parts := list(each.rows.read(0, next_row, _ROWS_AT_ONCE))):
+        read = Rows.unpack(parts, [_SAVE])
+        _, steps, seconds = read.values
         if (seconds[(steps == step) | (steps == step - 1)] > 0).any():
             return True
-        last = steps.max(initial=last)
+        last, next_row = steps.max(initial=last), int(read.numbers.max()) + 1
     return last < step

@@ -1,31 +1,34 @@
-"""Read the newest run at a path, and note everything that was left out."""
+"""The one reader: takes a run in piece by piece, and gives it as it stands at any moment."""
 
+import math
+import os
 import statistics
 import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING
-from otel_train.store.journal.segments import Unreadable
-from otel_train.store.reader import clocks, silence, stored
+from otel_train.diagnose.failures.progress import SILENT_S
+from otel_train.store.journal.limits import Unreadable
+from otel_train.store.reader import clocks, launch, liveness, resumes
 from otel_train.store.reader.collect import Collected, RankInput
-from otel_train.store.reader.growth import Growth
-from otel_train.store.reader.launch import Launch, assemble
+from otel_train.store.reader.launch import Launch, LaunchBuilder
+from otel_train.store.reader.stored import Input
 
 PROGRESS_EVERY = 100_000
-_SPOOL_IN_MEMORY_BYTES = 8 << 20
+_POLL_S = 0.25
+_IN_MEMORY_BYTES = 8 << 20
 
 Requests = Iterable[ExportTraceServiceRequest]
-Reader = Callable[[], Requests]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,12 +38,165 @@ class Run:
     launches: list[Launch]
     """Oldest first, and never empty."""
     notes: list[str]
-    read_again: Reader
+    """What was left out, and why."""
+    read_again: Callable[[], Requests]
     """Gives the input with all its spans."""
-    offsets_s: dict[str, float] = field(default_factory=dict)
+    offsets_s: dict[str, float]
     """By how much each host's clock is ahead."""
-    others: frozenset[str] = frozenset()
+    others: frozenset[str]
     """The ids of further runs that the input was seen to hold."""
+
+
+class Reader:
+    """Reads the run `run_id`, or else the newest, from input that may still be growing.
+
+    Call `read` for what is new, and `run` for the run so far. The result does not depend on how
+    the input was divided between the calls. The rows wait in a temporary file until `close`.
+    """
+
+    def __init__(self, source: Input, run_id: str | None = None) -> None:
+        self.source = source
+        self.launches: dict[str, list[RankInput]] = {}
+        """The ranks that have rows, in ascending order, by launch. The oldest launch is first."""
+        self.waiting: str | None = None
+        """Why a verdict must wait, if one could be wrong now."""
+        self._wanted_id = run_id
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._collected = Collected(self._file)
+        changed_s = source.changed_s if source.can_grow else None
+        self._liveness = liveness.Liveness(changed_s, delayed=bool(source.files))
+        self._run_ids: list[str] = []
+        """The newest first."""
+        self._inputs: list[RankInput] = []
+        self._offsets_s: dict[str, float] = {}
+        self._builders: dict[str, LaunchBuilder] = {}
+
+    @property
+    def run_id(self) -> str | None:
+        return self._wanted_id or next(iter(self._run_ids), None)
+
+    @property
+    def ranks(self) -> list[RankInput]:
+        """The ranks of the last launch."""
+        return next(reversed(self.launches.values()), [])
+
+    @property
+    def spans(self) -> int:
+        """The number of spans that have been read."""
+        return self._collected.spans
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
+    def read(self, *, progress: bool = False, final: bool = False) -> None:
+        """Take in what is new, and find out which ranks are alive. With `final`, a rank in doubt
+        counts as silent. With `progress`, a long read shows its progress on stderr."""
+        looked_s, spans = time.monotonic(), self.spans
+        requests = self.source.read(heads=True, skipped_launches=self._ended_launches(looked_s))
+        self._collected.add(self._with_progress(requests) if progress else requests, looked_s)
+        if self.spans > spans:
+            self._sort_into_launches()
+        if self.ranks:
+            final = final or not self.source.can_grow
+            self.waiting = self._liveness.judge(self.ranks, looked_s, final=final)
+
+    def settle(self) -> None:
+        """Read on until it is clear which ranks are alive. That can take some seconds."""
+        looks = round(2 * SILENT_S / _POLL_S)
+        for look in range(looks + 1):
+            if not self.waiting:
+                return
+            if look == 1:  # One more look ends most doubts, and is not worth a message.
+                print(self.waiting, file=sys.stderr)
+            time.sleep(_POLL_S if look else 0)
+            self.read(final=look == looks)
+
+    def run(self) -> Run:
+        """Return the run as it has been read so far, or raise Unreadable."""
+        run_id, notes = self._checked_run_id(), self.source.notes
+        if self._wanted_id is None and len(self._run_ids) > 1:
+            notes.append(
+                f"The input holds {len(self._run_ids)} runs; this is the newest, {run_id}."
+            )
+        launches = self._build_launches(notes)
+        return Run(
+            id=run_id,
+            name=self.ranks[0].run_name,
+            launches=launches,
+            notes=notes + _left_out(self._collected, self._inputs),
+            read_again=self.source.read_again,
+            offsets_s=self._offsets_s,
+            others=frozenset(self._run_ids) - {run_id},
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _with_progress(self, requests: Requests) -> Iterator[ExportTraceServiceRequest]:
+        shown, end = 0, "\r" if sys.stderr.isatty() else "\n"
+        for request in requests:
+            yield request
+            if self.spans - shown >= PROGRESS_EVERY:
+                shown = self.spans
+                print(f"Read {shown:,} spans", end=end, file=sys.stderr, flush=True)
+        if shown:
+            print(f"Read all {self.spans:,} spans; diagnosing", file=sys.stderr, flush=True)
+
+    def _ended_launches(self, now_s: float) -> set[str]:
+        """Return the earlier launches that have been quiet for so long that we stop looking."""
+        earlier = list(self.launches.items())[:-1]
+        read_s = {id_: max(each.read_s for each in ranks) for id_, ranks in earlier}
+        return {id_ for id_ in read_s if now_s - read_s[id_] > 2 * SILENT_S}
+
+    def _sort_into_launches(self) -> None:
+        by_launch: dict[tuple[str, str], list[RankInput]] = defaultdict(list)
+        for (run_id, launch_id, _), each in self._collected.ranks.items():
+            by_launch[run_id, launch_id].append(each)
+        starts_ns = {k: statistics.median_low(e.start_ns for e in v) for k, v in by_launch.items()}
+        newest = sorted(by_launch, key=lambda key: -starts_ns[key])
+        self._run_ids = list(dict.fromkeys(run_id for run_id, _ in newest))
+        own = {id_: ranks for (run_id, id_), ranks in by_launch.items() if run_id == self.run_id}
+        self._inputs = [each for ranks in own.values() for each in ranks]
+        for ranks in own.values():
+            self._collected.make_rows_from_spans(ranks)
+        joined = _join_unmet_ranks({id_: [e for e in own[id_] if e.rows] for id_ in own})
+        self._offsets_s = clocks.offsets_s(list(joined.values()))
+        ordered = sorted(joined, key=lambda id_: _last_end_s(joined[id_], self._offsets_s))
+        self.launches = {id_: sorted(joined[id_], key=lambda each: each.rank) for id_ in ordered}
+        for ranks in list(self.launches.values())[:-1]:
+            unfinished = set(liveness.must_write(ranks))
+            for each in ranks:
+                each.silent = each in unfinished
+
+    def _build_launches(self, notes: list[str]) -> list[Launch]:
+        """Go from the last launch to the first, as each must know where a later one resumed."""
+        launches: list[Launch] = []
+        in_order, resumed_at = list(self.launches.values()), math.inf
+        cells = launch.CELLS // len(in_order)
+        for number, launch_id in reversed(list(enumerate(self.launches))):
+            builder = self._builders.setdefault(launch_id, LaunchBuilder(launch_id))
+            launches.append(builder.build(in_order[number], cells, resumed_at, self._offsets_s))
+            if not number or resumes.knows_its_step(in_order[number], in_order[:number]):
+                resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
+            elif resumes.UNPLACED not in notes:
+                notes.append(resumes.UNPLACED)
+        return launches[::-1]
+
+    def _checked_run_id(self) -> str:
+        name, run_id = self.source.name, self.run_id
+        self.source.check_not_empty()
+        if run_id is None or not self._run_ids:
+            raise Unreadable(
+                f"{name} holds {wording.count(self.spans, 'span')}, but none of otel_train's: "
+                f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
+            )
+        if run_id not in self._run_ids:
+            some = ", ".join(map(repr, self._run_ids[:5]))
+            raise Unreadable(f"{name} holds no run {run_id!r}. The newest are: {some}.")
+        if not self.launches:
+            raise Unreadable(f"None of otel_train's spans in {name} has valid times.")
+        return run_id
 
 
 def read_run(
@@ -48,15 +204,10 @@ def read_run(
 ) -> Run:
     """Return that run or else the newest, or raise Unreadable. Progress goes to stderr."""
     paths = [paths] if isinstance(paths, Path) else paths
-    notes: list[str] = []
     source = None
     try:
-        source = stored.Input(paths, notes, run_id)
-        growth = Growth(source.journals, source.lines) if source.rereadable else None
-        again = partial(source.read, []) if source.rereadable else tuple
-        return run_of(
-            source.read(notes, heads=True), again, notes, source.name, run_id, growth, progress
-        )
+        source = Input.at(paths, run_id)
+        return _read_to_the_end(source, run_id, progress)
     except Unreadable as error:
         has_files = any(path.is_file() or path.is_fifo() for path in paths)
         if run_id is not None or has_files or (source and source.journals):
@@ -67,96 +218,24 @@ def read_run(
         ) from error
 
 
-def run_of(
-    requests: Requests,
-    again: Reader,
-    notes: list[str],
-    source: str,
-    run_id: str | None = None,
-    growth: Growth | None = None,
-    progress: bool = True,
-) -> Run:
-    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES) as spool:
-        collected = _collect(requests, spool, progress)
-        run_id = _choose(collected, run_id, source, notes)
-        by_launch: dict[str, list[RankInput]] = {}
-        for (its_run, launch_id, _), each in collected.ranks.items():
-            if its_run == run_id:
-                by_launch.setdefault(launch_id, []).append(each)
-        for inputs in by_launch.values():
-            _account_spans(inputs, spool)
-        with_rows = {id_: [each for each in ranks if each.rows] for id_, ranks in by_launch.items()}
-        joined = join_unmet_ranks(with_rows)
-        offsets_s = clocks.offsets_s(list(joined.values()))
-        ordered = sorted(joined, key=lambda id_: last_end_s(joined[id_], offsets_s))
-        for launch_id in ordered[:-1]:
-            silence.mark_ended(joined[launch_id])
-        for launch_id in ordered[-1:]:
-            silence.mark_silent(launch_id, joined[launch_id], growth)
-        launches = assemble({id_: joined[id_] for id_ in ordered}, offsets_s, notes)
-    if not launches:
-        raise Unreadable(f"None of otel_train's spans in {source} has valid times.")
-    notes += _left_out(collected, [each for inputs in by_launch.values() for each in inputs])
-    name = by_launch[launches[-1].id][0].run_name
-    others = frozenset(its_run for its_run, _, _ in collected.ranks) - {run_id}
-    return Run(
-        id=run_id,
-        name=name,
-        launches=launches,
-        notes=notes,
-        read_again=again,
-        offsets_s=offsets_s,
-        others=others,
-    )
+def run_of(requests: Sequence[ExportTraceServiceRequest]) -> Run:
+    """Return the newest run in requests that are already in memory."""
+    return _read_to_the_end(Input("the input", requests=requests), None, progress=False)
 
 
-def last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
+def _read_to_the_end(source: Input, run_id: str | None, progress: bool) -> Run:
+    with closing(Reader(source, run_id)) as reader:
+        reader.read(progress=progress)
+        reader.settle()
+        liveness.read_stacks(reader.ranks)
+        return reader.run()
+
+
+def _last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
     return max(e.rows.latest.end_ns / 1e9 - offsets_s[e.host] for e in inputs if e.rows)
 
 
-def _collect(requests: Requests, spool: IO[bytes], progress: bool) -> Collected:
-    collected, shown = Collected(spool), 0
-    in_place = sys.stderr.isatty()
-    for request in requests:
-        collected.add(request)
-        if progress and collected.spans - shown >= PROGRESS_EVERY:
-            shown = collected.spans
-            end = "\r" if in_place else "\n"
-            print(f"Read {shown:,} spans", end=end, file=sys.stderr, flush=True)
-    if shown:
-        print(f"Read all {collected.spans:,} spans; diagnosing", file=sys.stderr, flush=True)
-    return collected
-
-
-def _choose(collected: Collected, run_id: str | None, source: str, notes: list[str]) -> str:
-    starts_ns = defaultdict(list)
-    for (its_run, launch_id, _), each in collected.ranks.items():
-        starts_ns[its_run, launch_id].append(each.start_ns)
-    newest = sorted(starts_ns, key=lambda key: -statistics.median_low(starts_ns[key]))
-    runs = list(dict.fromkeys(its_run for its_run, _ in newest))
-    if not runs:
-        raise Unreadable(
-            f"{source} holds {wording.count(collected.spans, 'span')}, but none of otel_train's: "
-            f'those have the scope "{schema.SCOPE}" and the resource attribute {schema.RANK}.'
-        )
-    if run_id is None and len(runs) > 1:
-        notes.append(f"The input holds {len(runs)} runs; this is the newest, {runs[0]}.")
-    if run_id is not None and run_id not in runs:
-        some = ", ".join(map(repr, runs[:5]))
-        raise Unreadable(f"{source} holds no run {run_id!r}. The newest are: {some}.")
-    return runs[0] if run_id is None else run_id
-
-
-def _account_spans(inputs: list[RankInput], spool: IO[bytes]) -> None:
-    """Give rows to the ranks of a launch that have only spans."""
-    last_windows = {id_ for each in inputs if each.spans for id_ in each.spans.last_windows()}
-    for each in inputs:
-        born_ns = each.setting(schema.PROCESS_START, 0)
-        for packed in each.spans.rows(born_ns, last_windows) if each.spans else ():
-            each.add_rows(packed, spool)
-
-
-def join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
+def _join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
     """Ranks that are stuck in `init_process_group` have each made up a launch id: undo that."""
     joined: dict[str, list[RankInput]] = {}
     unmet: list[RankInput] = []
@@ -164,7 +243,7 @@ def join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[Ra
     for launch_id in sorted(ends, key=ends.__getitem__):
         first, *others = inputs = by_launch[launch_id]
         stuck = any(alarm.phase == JOINING for alarm in first.alarms.values())
-        if others or not stuck or (first.rows and first.rows.has_steps):
+        if others or not stuck or first.has_steps:
             joined[launch_id] = inputs
         elif unmet and all(each.rank != first.rank for each in unmet):
             unmet.append(first)

@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 1000
 
 
 class RankSpans:
-    """Spans in any order. A run has millions, so most keep only their ids, times and name."""
+    """One rank's spans, in any order. A run has millions, so most keep only ids, times and name."""
 
     def __init__(self) -> None:
         self.repeated = self.invalid = self.orphans = 0
@@ -84,6 +84,7 @@ class RankSpans:
         valid = _valid(starts, ends)
         kept = firsts[valid[firsts]]
         self.repeated, self.invalid = len(ids) - len(firsts), len(firsts) - len(kept)
+        self.orphans = 0
         places = np.minimum(np.searchsorted(distinct, parent_ids), len(distinct) - 1)
         found = (distinct[places] == parent_ids) & (parent_ids != 0) & valid[firsts[places]]
         parents = array("q", np.where(found, firsts[places], -1).tobytes())
@@ -166,7 +167,7 @@ def _frame(
 
 
 def _part(record: Record, name: str, seconds: float) -> Record:
-    """Many collectives in one span are stored as their total, as is the time between calls."""
+    """Return a child of `record` for time that is stored as a total, as many collectives are."""
     part = Record()
     part.name, part.parent, part.start_ns = name, record, record.start_ns
     part.end_ns = record.start_ns + round(min(seconds * 1e9, record.end_ns - record.start_ns))

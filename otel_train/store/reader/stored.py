@@ -1,6 +1,8 @@
-"""Finds and reads the spans that a path holds: journals, or OTLP JSON."""
+"""The input of a reader: the journals and the files of OTLP JSON that some paths hold."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -8,62 +10,140 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.store.journal import reader
-from otel_train.store.journal.segments import Unreadable
-from otel_train.store.otlp import files
+from otel_train.store.journal.limits import Unreadable
+from otel_train.store.journal.segments import Tail
+from otel_train.store.otlp import files, otlp_json
+from otel_train.store.reader.collect import RankInput
 
 _MOST_NAMES = 5
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
+Requests = Iterator[ExportTraceServiceRequest]
+
 
 class Input:
-    """Some paths, each a run's folder, a folder above it, a file of OTLP JSON or a folder of
-    such files. Of the journals it takes those of one run: that of `run_id`, or else the newest."""
+    """Journals, files of OTLP JSON, or requests in memory. Each `read` yields what is new."""
 
-    def __init__(self, paths: Sequence[Path], notes: list[str], run_id: str | None = None) -> None:
-        self.name = ", ".join(map(str, paths))
+    def __init__(
+        self,
+        name: str,
+        journals: Iterable[Path] = (),
+        json_files: Iterable[Path] = (),
+        requests: Sequence[ExportTraceServiceRequest] = (),
+    ) -> None:
+        self.name = name
+        self.journals: dict[Path, Tail] = {}
+        self.files = [_FileTail(path) for path in json_files]
+        self.can_grow = not requests and all(each.path.is_file() for each in self.files)
+        """False for a pipe, which can be read only once."""
+        self._requests, self._unread = requests, iter(requests)
+        self._by_owner: dict[tuple[str, int] | None, list[Tail]] = {}
+        self._notes: list[str] = []
+        self._empty = True
+        self.add_journals(journals)
+
+    @classmethod
+    def at(cls, paths: Sequence[Path], run_id: str | None = None) -> "Input":
+        """Each path is a run's folder, a folder above it, a file of OTLP JSON or a folder of such
+        files. Only the journals of one run are taken: that of `run_id`, or else the newest."""
+        notes: list[str] = []
         folders = {path: reader.folders_below(path) for path in paths}
         runs = reader.by_run(dict.fromkeys(each for found in folders.values() for each in found))
         chosen = run_id if run_id in runs else next(iter(runs), "")
-        self.journals = runs.get(chosen or "", [])
-        self.lines = [f for path in paths if not folders[path] for f in _json_files(path, notes)]
+        journals = runs.get(chosen or "", [])
+        json_files = [f for path in paths if not folders[path] for f in _json_files(path, notes)]
         for path in (path for path in paths if folders[path] and path.is_dir()):
-            _note_beside_journals(path, sorted({*self.journals} & {*folders[path]}), notes)
+            _note_beside_journals(path, sorted({*journals} & {*folders[path]}), notes)
         for path in paths if paths[1:] else ():
-            if folders[path] and set(self.journals).isdisjoint(folders[path]):
+            if folders[path] and set(journals).isdisjoint(folders[path]):
                 notes.append(f"{path} holds nothing of the run {chosen}.")
+        found = cls(", ".join(map(str, paths)), journals, json_files)
+        found._notes = notes
+        return found
 
     @property
-    def rereadable(self) -> bool:
-        """A pipe can be read only once."""
-        return all(path.is_file() for path in self.lines)
+    def notes(self) -> list[str]:
+        """What has been left out so far, and why."""
+        tails: list[Tail | _FileTail] = [*self.journals.values(), *self.files]
+        return [*self._notes, *(note for each in tails for note in each.notes)]
 
-    def read(self, notes: list[str], *, heads: bool = False) -> Iterator[ExportTraceServiceRequest]:
-        """Yield the requests, and add to `notes` what had to be left out. Raises Unreadable if
-        there are none. With `heads`, a journal gives only what the report needs."""
-        empty = True
-        for request in chain(
-            _from_journals(self.journals, notes, heads),
-            *(files.read(each, notes) for each in self.lines),
-        ):
-            empty = False
+    def add_journals(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
+            if folder not in self.journals:
+                self.journals[folder] = Tail(folder)
+                self._by_owner.setdefault(reader.owner(folder), []).append(self.journals[folder])
+
+    def read(self, *, heads: bool = False, skipped_launches: Collection[str] = ()) -> Requests:
+        """With `heads`, a journal gives only what the verdict needs."""
+        journals = (
+            _requests_of(tail, heads)
+            for owner, tails in self._by_owner.items()
+            if owner is None or owner[0] not in skipped_launches
+            for tail in tails
+        )
+        parts = chain(journals, (each.requests() for each in self.files), [self._unread])
+        for request in chain.from_iterable(parts):
+            self._empty = False
             yield request
-        if empty:
-            raise Unreadable(" ".join([f"{self.name} holds no spans.", *notes[:3]]))
+
+    def read_again(self) -> Requests:
+        """Yield all requests from the beginning, with all their spans. A pipe gives none."""
+        json_files = [each.path for each in self.files if self.can_grow]
+        return Input(self.name, self.journals, json_files, self._requests).read()
+
+    def check_not_empty(self) -> None:
+        if self._empty:
+            raise Unreadable(" ".join([f"{self.name} holds no spans.", *self.notes[:3]]))
+
+    def changed_s(self, rank: RankInput) -> float:
+        """Return the last change of a file that the rank may write to, by the disk's clock."""
+        own, unnamed = (self._by_owner.get(key, []) for key in ((rank.launch_id, rank.rank), None))
+        tails: list[Tail | _FileTail] = [*own, *unnamed, *self.files]
+        return max((each.changed_s for each in tails), default=0.0)
 
 
-def read(path: Path, notes: list[str]) -> Iterator[ExportTraceServiceRequest]:
-    yield from Input([path], notes).read(notes)
+def read(path: Path, notes: list[str]) -> Requests:
+    """Yield all requests at `path`, and add to `notes` what was left out. Raises Unreadable."""
+    source = Input.at([path])
+    yield from source.read()
+    source.check_not_empty()
+    notes += source.notes
 
 
-def _from_journals(
-    folders: list[Path], notes: list[str], heads: bool
-) -> Iterator[ExportTraceServiceRequest]:
-    for folder in folders:
-        for frame in reader.journal_frames(folder, notes, heads=heads):
-            try:
+def _requests_of(journal: Tail, heads: bool) -> Requests:
+    for frame in journal.frames(heads=heads):
+        try:
+            if frame.payload:
                 yield frame.request()
-            except DecodeError:
-                notes.append(f"{folder.name} has a frame that is not OTLP.")
+        except DecodeError:
+            journal.note(f"{journal.folder.name} has a frame that is not OTLP.")
+
+
+class _FileTail:
+    """Reads a file of OTLP JSON, and after that the lines that a Collector has added to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.notes: list[str] = []
+        self.changed_s = 0.0
+        self._offset: int | None = None
+
+    def requests(self) -> Requests:
+        if self._offset is None:
+            self._offset = 0
+            # Before the reading, so that no line falls between this call and the next.
+            with contextlib.suppress(OSError):
+                status = self.path.stat()
+                self._offset, self.changed_s = status.st_size, status.st_mtime
+            yield from files.read(self.path, self.notes)
+            return
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            # A file that has shrunk is a new one: the Collector has moved the old one aside.
+            file.seek(self._offset if self._offset <= file.seek(0, os.SEEK_END) else 0)
+            while (line := file.readline(otlp_json.MAX_CHARACTERS)).endswith(b"\n"):
+                self._offset = file.tell()
+                with contextlib.suppress(ValueError):
+                    yield otlp_json.loads(line.decode())
 
 
 def _json_files(path: Path, notes: list[str]) -> list[Path]:

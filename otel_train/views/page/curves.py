@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import robust
 from otel_train.diagnose.table.timings import NONFINITE, Floats, Timings
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
@@ -70,12 +68,8 @@ def _readings(stretches: list[Stretch | None], spans: PageSpans) -> dict[str, li
         if stretch is None:
             continue
         launch, timings = stretch
-        resources = [launch.resources[row] for row in launch.table.recorded]
-        rate, memory = (
-            overview.throughput(timings, resources),
-            overview.memory(timings, resources),
-        )
-        step_s = robust.mean(timings.total(STEP_PHASES))
+        rate, memory = overview.throughput(launch, timings), overview.memory(launch, timings)
+        step_s = overview.step_s(timings)
         rates = rate.tokens_per_second, rate.samples_per_second, 1 / step_s if step_s > 0 else None
         sizes = memory.host_bytes, memory.workers_bytes, memory.gpu_bytes
         values = (_mean_loss(losses[launch.id], timings), *rates, *sizes)

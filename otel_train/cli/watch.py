@@ -1,4 +1,4 @@
-"""Refreshes the view until it is interrupted, or prints it once."""
+"""`otel-train watch` refreshes the view until it is interrupted, or prints it once."""
 
 import contextlib
 import io
@@ -13,17 +13,15 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from otel_train.cli.watch import view
-from otel_train.cli.watch.status import Status, status_of
-from otel_train.diagnose.failures.progress import SILENT_S
 from otel_train.store.journal.segments import Unreadable
-from otel_train.views.follow.run import Follower
 from otel_train.views.terminal import printable
+from otel_train.views.watch import view
+from otel_train.views.watch.follower import Follower
+from otel_train.views.watch.status import Status, status_of
 
 REFRESH_S = 2.0
 PLAIN_EVERY_S = 60.0
 """Without a terminal, a view is printed this often, and whenever the state or verdict changes."""
-_ONCE_POLL_S, _ONCE_PATIENCE_S = 0.25, 2 * SILENT_S
 
 
 def watch(path: Path, once: bool) -> int:
@@ -48,32 +46,25 @@ def watch(path: Path, once: bool) -> int:
 
 
 def _settled(path: Path) -> Status:
-    follower = Follower(path)
-    follower.refresh(thorough=True)
-    if not follower.ranks:
-        raise Unreadable(" ".join([f"{path} holds no run.", *list(follower.notes)[:3]]))
-    for look in range(round(_ONCE_PATIENCE_S / _ONCE_POLL_S)):
-        if not follower.waiting:
-            break
-        if look == 1:  # The first look more settles most doubts, and is not worth a message.
-            print(follower.waiting, file=sys.stderr)
-        time.sleep(_ONCE_POLL_S)
-        follower.refresh(thorough=True)
-    return status_of(follower, path)
+    with contextlib.closing(Follower(path)) as follower:
+        follower.refresh(settle=True)
+        if follower.summary is None:
+            raise Unreadable(" ".join([f"{path} holds no run.", *follower.reader.source.notes[:3]]))
+        return status_of(follower, path)
 
 
 def _statuses(path: Path) -> Iterator[Status]:
-    follower = Follower(path)
-    while True:
-        due_s = time.monotonic() + REFRESH_S
-        follower.refresh()
-        yield status_of(follower, path)
-        time.sleep(max(0.0, due_s - time.monotonic()))
+    with contextlib.closing(Follower(path)) as follower:
+        while True:
+            due_s = time.monotonic() + REFRESH_S
+            follower.refresh()
+            yield status_of(follower, path)
+            time.sleep(max(0.0, due_s - time.monotonic()))
 
 
 @contextlib.contextmanager
 def _until_stopped() -> Iterator[None]:
-    """SIGTERM ends it as Ctrl-C does, so that the terminal gets its cursor and screen back."""
+    """Let SIGTERM stop us as Ctrl-C does, so that the terminal gets its cursor and screen back."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):

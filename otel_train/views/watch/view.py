@@ -7,11 +7,11 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from otel_train.cli.watch.status import HUNG, Status
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import progress
 from otel_train.views import verdict
 from otel_train.views.terminal import printable
+from otel_train.views.watch.status import HUNG, Status
 
 FEWEST_RANKS, MOST_NOTES, LONGEST_HOST = 3, 3, 24
 _RED, _YELLOW, _GREEN = "bold red", "bold yellow", "bold green"

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress
-from otel_train.diagnose.failures.blame import MISMATCH, SILENT, Hang
+from otel_train.diagnose.failures.blame import MISMATCH, SILENT
 from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL
 from otel_train.diagnose.table import code
-from otel_train.store.reader.launch import Launch
-from otel_train.views.follow.recent import RecentSteps
+from otel_train.diagnose.table.table import StepTable
+from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.views import overview
 from otel_train.views.summary import RunReport
 
 MOST_LINES = 8
@@ -32,35 +34,39 @@ class RankLine(NamedTuple):
     """Only the verdict blames: some rank is always the slowest."""
 
 
-def rank_lines(summary: RunReport, steps: RecentSteps, hangs: list[Hang]) -> list[RankLine]:
-    launch = summary.run.launches[-1]
-    places = {rank: place for place, rank in enumerate(steps.ranks.numbers.tolist())}
-    work = sum((steps.phases[name] for name in steps.work), np.zeros(len(places)))
-    work_s = dict(zip(places, work.tolist(), strict=True))
-    troubles, culprits = _troubles(summary, hangs)
-    # A straggler of an earlier launch may be another machine now, and one that has recovered is
-    # no longer of interest here.
-    first_step = launch.table.last_step - CODE_STEPS
-    slow = {(s.rank, s.host) for s in summary.diagnosis.stragglers if s.last_step >= first_step}
+def rank_lines(summary: RunReport, latest: Timings) -> list[RankLine]:
+    """Return the lines of the last launch, whose last few steps are `latest`."""
+    launch, work = summary.run.launches[-1], _work_by_phase(latest)
+    totals = zip(latest.ranks.numbers.tolist(), np.sum([*work.values()], axis=0).flat, strict=False)
+    work_s = {rank: float(seconds) for rank, seconds in totals if seconds > 0}
+    troubles, blamed = _troubles(summary), summary.blamed_ranks(launch.table.last_step - CODE_STEPS)
     hosts = {rank: each.host for rank, each in launch.progress.items()}
-    blamed = culprits or {rank for rank, host in slow if hosts.get(rank) == host}
 
     def order(rank: int) -> tuple[bool, float, int]:
         return rank not in blamed, -work_s.get(rank, 0.0), rank
 
     lines = []
     for rank in heapq.nsmallest(MOST_LINES, hosts.keys() | troubles.keys(), key=order):
-        doing = troubles.get(rank) or _activity(launch, steps, rank, places.get(rank))
-        own = wording.duration(work_s[rank]) if work_s.get(rank) else "-"
-        lines.append(RankLine(rank, hosts.get(rank, "unknown"), own, doing, rank in blamed))
+        own, doing = "-", "no recent step" if latest.columns else "starting"
+        if rank in work_s:
+            own, doing = wording.duration(work_s[rank]), _activity(launch.table, latest, work, rank)
+        host = hosts.get(rank, "unknown")
+        lines.append(RankLine(rank, host, own, troubles.get(rank, doing), rank in blamed))
     return lines
 
 
-def _troubles(summary: RunReport, hangs: list[Hang]) -> tuple[dict[int, str], set[int]]:
-    """Return what has become of the ranks that do not train, and which of them are the cause."""
-    launch, troubles, culprits = summary.run.launches[-1], dict[int, str](), set[int]()
+def _work_by_phase(latest: Timings) -> dict[str, Floats]:
+    """Return each rank's mean time in the phases that hold no waits for other ranks."""
+    waits_known = latest.recorded(WAIT_PHASES) or len(latest.ranks.numbers) == 1
+    phases = latest.visible(WORK_PHASES) if waits_known else latest.trusted_phases()
+    return {name: robust.row_means(latest[name]) for name in phases if latest.recorded((name,))}
+
+
+def _troubles(summary: RunReport) -> dict[int, str]:
+    """Return what has become of the ranks that do not train."""
+    launch, troubles = summary.run.launches[-1], dict[int, str]()
     alarms = {each.rank: each for each in sorted(launch.alarms, key=lambda each: each.since_s)}
-    for hang in hangs:
+    for hang in summary.hangs[: summary.open_hangs]:
         for alarm in (alarms[rank] for rank in hang.waiting if rank in alarms):
             troubles[alarm.rank] = f"waits in {alarm.phase}"
         for each in hang.culprits:
@@ -69,44 +75,35 @@ def _troubles(summary: RunReport, hangs: list[Hang]) -> tuple[dict[int, str], se
                 SILENT: "raises no alarm, while the others wait",
                 MISMATCH: f"in {each.operation or each.phase}, unlike its peers{where}",
             }.get(each.kind, f"stuck in {each.phase}{where}")
-            culprits.add(each.rank)
     for rank, known in launch.progress.items():
         if known.silent and summary.state == progress.SILENT:
             gone = "gone" if known.exists is False else "silent"
             troubles[rank] = f"{gone}; before: {troubles[rank]}" if rank in troubles else gone
-    failures = summary.endings[0].failures
-    for failure in failures:
+    for failure in summary.endings[0].failures:
         if failure.lost_peer:
             troubles[failure.rank] = "failed in a collective"
         elif failure.kind in (EXCEPTION, SIGNAL):
             verb = "failed:" if failure.kind == EXCEPTION else "stopped by"
             troubles[failure.rank] = f"{verb} {failure.message[:200]}"
-    if not culprits and failures and not failures[0].lost_peer:
-        first = failures[0]
-        alike = [f.rank for f in failures if (f.kind, f.lost_peer) == (first.kind, False)]
-        # What befalls the whole job is no rank's fault.
-        culprits = {first.rank} if len(alike) < launch.world_size else set()
-    return troubles, culprits
+    return troubles
 
 
-def _activity(launch: Launch, steps: RecentSteps, rank: int, place: int | None) -> str:
-    """Name the phase in which it lags its peers or else its longest, and the code of that."""
-    if place is None or not steps.work:
-        return "no recent step" if steps.steps else "starting"
-    peers = steps.ranks.stages == steps.ranks.stages[place]
+def _activity(table: StepTable, latest: Timings, work: dict[str, Floats], rank: int) -> str:
+    """Name the phase in which a rank lags its peers, or else its longest, and that phase's code."""
+    place = int(np.searchsorted(latest.ranks.numbers, rank))
+    peers = latest.ranks.stages == latest.ranks.stages[place]
     peers[place] = False
-    own = {name: float(steps.phases[name][place]) for name in steps.work}
-    excess = {n: own[n] - robust.median(steps.phases[n][peers]) for n in own if peers.any()}
-    step_s = sum(float(means[place]) for means in steps.phases.values())
-    lags = max(excess.values(), default=0.0) >= LEAST_EXCESS * step_s > 0
+    own = {name: float(means[place]) for name, means in work.items()}
+    excess = {name: own[name] - robust.median(work[name][peers]) for name in own if peers.any()}
+    lags = max(excess.values(), default=0.0) >= LEAST_EXCESS * overview.step_s(latest) > 0
     phase = max(own, key=(excess if lags else own).__getitem__)
     text = f"{phase} {'+' * lags}{wording.duration((excess if lags else own)[phase])}"
-    return text + _where(launch.table.code, launch.table.last_step, rank, phase)
+    return text + _where(table.code, table.last_step, rank, phase)
 
 
 @functools.lru_cache(4 * MOST_LINES)
 def _where(samples: code.Code, last_step: int, rank: int, phase: str) -> str:
-    """It parses all of a rank's notes, so it is done once for each verdict."""
+    """Name the costliest place. This parses all of a rank's notes, so the answer is cached."""
     costs = samples.costs([rank], range(last_step - CODE_STEPS, last_step + 1), [phase])
     places = code.costliest(costs, sum(costs.values()))
     return f": {places[0]}" if places else ""

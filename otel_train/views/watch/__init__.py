@@ -1,0 +1,1 @@
+"""The view of a running job, for `otel-train watch`."""
