@@ -30,6 +30,10 @@ class Statement:
     advice: str = ""
     stack: str = ""
     code: str = ""
+    ranks: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+    """The ranks and the steps that it is about, to which the page links."""
+    found: "Finding | Straggler | None" = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -53,9 +57,15 @@ class Finding:
     """What a fix would have saved in all. `diagnose` works it out."""
 
     def statement(self) -> Statement:
+        steps = () if self.first_step is None else (self.first_step,)
+        words = self.summary, self.evidence, self.advice
         return Statement(
-            FINDING, self.summary, self.evidence, self.advice, code=sentence(self.code)
+            FINDING, *words, code=sentence(self.code), ranks=(*self.ranks,), steps=steps, found=self
         )
+
+
+class HostMemoryGrowth(Finding):
+    """A finding of the kind `memory_growth` that is about the host's memory, not the GPU's."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -88,7 +98,8 @@ class Straggler:
             f"from step {self.first_step} to {self.last_step}."
         )
         code = sentence(self.code, "a step more than on its peers")
-        return Statement(STRAGGLER, headline, self.evidence, self.advice, code=code)
+        words, steps = (headline, self.evidence, self.advice), (self.first_step, self.last_step)
+        return Statement(STRAGGLER, *words, code=code, ranks=(self.rank,), steps=steps, found=self)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,7 +119,8 @@ class Stall:
             f"A single stall of {wording.duration(self.seconds)} at step {self.step}: "
             f"{whose}in {self.phase}."
         )
-        return Statement(STALL, headline, code=sentence(self.code, "of it"))
+        code = sentence(self.code, "of it")
+        return Statement(STALL, headline, code=code, ranks=(*self.ranks,), steps=(self.step,))
 
 
 Found = Finding | Straggler | Stall

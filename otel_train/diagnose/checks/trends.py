@@ -8,7 +8,7 @@ from otel_train.base import schema
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, rollouts, wording
 from otel_train.diagnose.evidence import Evidence
-from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.findings import Finding, HostMemoryGrowth
 from otel_train.diagnose.stragglers import cores
 from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
 
@@ -126,7 +126,8 @@ def memory_growth(evidence: Evidence) -> Iterator[Finding]:
                 f" At that rate it reaches the limit in about {steps_left:,.0f} steps, or "
                 f"{wording.duration(steps_left * evidence.step_s)}."
             )
-        yield Finding(
+        finding_class = Finding if column == GPU_MEMORY else HostMemoryGrowth
+        yield finding_class(
             kind="memory_growth",
             summary=f"{subject} grows steadily{evidence.on(ranks)}.",
             evidence=text,
