@@ -55,7 +55,7 @@ def _chrome(path: Path, steps: range | None, file: BinaryIO, notes: list[str]) -
 
 @contextmanager
 def _replacing(output: Path) -> Iterator[BinaryIO]:
-    """A failed export must not cost the file that was there, which may even be the input."""
+    """Replace the file only once the export has succeeded, as it may even be the input."""
     partial = output.with_name(f"{output.name}.partial")
     target = partial if output.is_file() or not output.exists() else output
     try:

@@ -26,7 +26,7 @@ def runs(path: Path, as_json: bool) -> None:
         print(json.dumps(listed, indent=2))
     elif listed:
         headers = ["run", "state", "verdict", "start", "length", "ranks", "steps"]
-        terminal.show_grid(Grid(headers, list(map(_cells, listed)), labels=4))
+        terminal.show_grid(Grid(headers, list(map(_cells, listed)), labels=4, folded=(0,)))
     else:
         print(f"{path} holds no runs.")
 

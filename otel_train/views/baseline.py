@@ -38,7 +38,7 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Speed:
-    """What the runs are judged by."""
+    """The rate by which two runs are compared."""
 
     unit: str
     """`tokens` or `samples` if both runs know that throughput, and otherwise `steps`."""
@@ -183,7 +183,7 @@ def _regression(
 def _grown(
     run: RunReport, base: RunReport, phases: list[str], work: float, least_s: float
 ) -> list[CodePlace]:
-    """Go by functions, as an edit moves lines and a checkout moves files."""
+    """Return the functions whose time has grown. Lines and folders may differ between the runs."""
     added_s: dict[tuple[str, str], float] = defaultdict(float)
     costliest: dict[tuple[str, str], CodePlace] = {}
     for phase in phases if base.overview.code else ():

@@ -14,7 +14,7 @@ _WORDS = (ANY, *STATUSES, *CHECKS, REGRESSION)
 
 
 def check(words: Collection[str], *, has_baseline: bool) -> None:
-    """A misspelt word would let every build pass."""
+    """Refuse unknown words, as a misspelt one would let every build pass."""
     for word in words:
         if word not in _WORDS:
             raise settings.SettingError(f"--fail-on: {settings.unknown('kind', word, _WORDS)}")

@@ -25,8 +25,7 @@ def read_report(
     in_input = not found.exists() and str(baseline) in summary.run.others
     base = RunReport(read_run(paths, str(baseline)) if in_input else read_run(found))
     summary.run.notes.extend(f"In the baseline: {note}" for note in base.run.notes)
-    if [x.id for x in base.run.launches] == [
-        x.id for x in summary.run.launches
-    ] and base.run.id == summary.run.id:
+    ids, base_ids = ([run.id, *(x.id for x in run.launches)] for run in (summary.run, base.run))
+    if ids == base_ids:
         summary.run.notes.append("The baseline has the same ids as this run, and may be the same.")
     return summary, compare(summary, base, tolerance)

@@ -15,9 +15,12 @@ _LABELS = {
 
 
 def differences(before: Launch, after: Launch) -> dict[str, tuple[str, str]]:
-    """What only one of them has recorded counts, unless the other's version recorded none of it."""
+    """Return each label's two values, where they differ.
+
+    A value that one launch lacks is a difference too, unless that launch recorded no set-up at all.
+    """
     a, b = _setup(before), _setup(after)
-    comparable = "Python" in a and "Python" in b
+    comparable = all(_LABELS[schema.PYTHON_VERSION] in each for each in (a, b))
     labels = [label for label in a | b if comparable or (label in a and label in b)]
     pairs = {label: (a.get(label, UNKNOWN), b.get(label, UNKNOWN)) for label in labels}
     return {label: pair for label, pair in pairs.items() if pair[0] != pair[1]}

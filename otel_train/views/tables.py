@@ -31,6 +31,8 @@ class Grid:
     """How many columns are words; the rest are numbers."""
     marked: set[tuple[int, int]] = field(default_factory=set)
     caption: str = ""
+    folded: tuple[int, ...] = ()
+    """The columns whose cells may take several lines in a narrow terminal."""
 
 
 def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
@@ -72,7 +74,7 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     marked = {
         (at, n) for at, row in enumerate(shown) for n, p in columns if (row.rank, p) in blamed
     }
-    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
+    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption, folded=(1,))
 
 
 def rates(rate: Throughput) -> list[str]:
@@ -104,7 +106,8 @@ def own_spans(summary: RunReport) -> Grid | None:
         [n, wording.duration(s), f"{s / step_s:.0%}"] for n, s in summary.overview.spans.items()
     ]
     caption = "Their time is also in the phase around them."
-    return Grid(["your span", "per step", "share"], rows, caption=caption) if rows else None
+    headers = ["your span", "per step", "share"]
+    return Grid(headers, rows, caption=caption, folded=(0,)) if rows else None
 
 
 def code(summary: RunReport) -> Grid | None:
@@ -118,9 +121,8 @@ def code(summary: RunReport) -> Grid | None:
     caption = "From samples of the stack."
     if overview.on_gpu:
         caption += " A place is where the host was, while the GPU had no work from earlier phases."
-    return (
-        Grid(["phase", "where in the code", "per step"], rows, 2, caption=caption) if rows else None
-    )
+    headers = ["phase", "where in the code", "per step"]
+    return Grid(headers, rows, labels=2, caption=caption, folded=(1,)) if rows else None
 
 
 def pause_lines(summary: RunReport) -> list[str]:
@@ -151,22 +153,23 @@ def goodput_parts(goodput: Goodput) -> Grid:
     return Grid(["spent on", "time", "share"], rows)
 
 
-def changes(comparison: Comparison) -> Grid:
+def changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
+    """Return the tables of what has changed: the phases, the code and the set-up."""
+    several = max(summary.world_size, comparison.base.world_size) > 1
     rows = []
     for phase, change in comparison.phases.items():
         times = map(wording.duration, (change.before, change.after))
         by = f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}"
-        rows.append([phase, *times, by, "-" if change.rank is None else str(change.rank)])
+        rank = ["-" if change.rank is None else str(change.rank)] if several else []
+        rows.append([phase, *times, by, *rank])
+    headers = ["phase", "baseline", "this run", "change", *(["on rank"] if several else [])]
     marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
-    caption = "Work is taken on the rank where it is longest, a wait where it is shortest."
-    return Grid(["phase", "baseline", "this run", "change", "on rank"], rows, 1, marked, caption)
-
-
-def changed_code(comparison: Comparison) -> Grid | None:
-    rows = [[str(each), f"+{wording.duration(each.seconds_per_step)}"] for each in comparison.code]
-    return Grid(["where in the code", "per step"], rows) if rows else None
-
-
-def differences(comparison: Comparison) -> Grid | None:
-    rows = [[label, *pair] for label, pair in comparison.differences.items()]
-    return Grid(["what differs", "before", "now"], rows, labels=3) if rows else None
+    caption = "Each phase shows its slowest rank. Waits show the rank that waits least."
+    grids = [Grid(headers, rows, marked=marked, caption=caption if several else "")]
+    if comparison.code:
+        rows = [[str(at), f"+{wording.duration(at.seconds_per_step)}"] for at in comparison.code]
+        grids.append(Grid(["where in the code", "per step"], rows, folded=(0,)))
+    if comparison.differences:
+        rows = [[label, *pair] for label, pair in comparison.differences.items()]
+        grids.append(Grid(["what differs", "before", "now"], rows, labels=3, folded=(1, 2)))
+    return grids

@@ -8,17 +8,19 @@ from rich.text import Text
 
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
+from otel_train.diagnose.failures import stacks
 from otel_train.views import tables, verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 MOST_ROWS = 16
-_FOLDED = ("host", "where in the code", "your span", "before", "now", "run")
 _SHORT_HEADERS = {name: PHASES[name].label for name in STEP_PHASES}
-_STYLES = dict.fromkeys(
-    (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), "bold red"
+RED, YELLOW, GREEN = "bold red", "bold yellow", "bold green"
+STYLES = dict.fromkeys(
+    (findings.HANG, findings.FAILURE, findings.STRAGGLER, findings.REGRESSION), RED
 )
-_STYLES |= {findings.HEALTHY: "bold green", findings.STALL: ""}
+STYLES |= {findings.HEALTHY: GREEN, findings.STALL: ""}
+"""The style of a headline, by its status. Any other is yellow."""
 
 
 def show(summary: RunReport, comparison: Comparison | None) -> None:
@@ -31,10 +33,10 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
             console.print(Text(" " * indent + printable(text)), soft_wrap=True)
 
     for statement in verdict.statements(summary, comparison):
-        say(statement.headline, _STYLES.get(statement.status, "bold yellow"))
-        for line in filter(None, (statement.evidence, statement.code, statement.advice)):
+        say(statement.headline, STYLES.get(statement.status, YELLOW))
+        for line in verdict.details(statement):
             say(line, indent=2)
-        for line in verdict.innermost_frames(statement).splitlines():
+        for line in stacks.innermost(statement.stack).splitlines():
             say(line, "dim", indent=2)
 
     console.print()
@@ -55,9 +57,8 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
     if comparison:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
-        _print_grid(console, tables.changes(comparison))
-        for grid in filter(None, (tables.changed_code(comparison), tables.differences(comparison))):
-            console.print()
+        for number, grid in enumerate(tables.changes(summary, comparison)):
+            console.line(min(number, 1))
             _print_grid(console, grid)
     if summary.run.notes:
         console.print()
@@ -89,9 +90,9 @@ def _print_grid(console: Console, grid: tables.Grid) -> None:
     for column, header in enumerate(grid.headers):
         justify: JustifyMethod = "left" if column < grid.labels else "right"
         shown = _SHORT_HEADERS.get(header, header) if narrow else header
-        table.add_column(shown, justify=justify, overflow="fold", no_wrap=header not in _FOLDED)
+        table.add_column(shown, justify=justify, overflow="fold", no_wrap=column not in grid.folded)
     for row, cells in enumerate(grid.rows):
-        styles = ("bold red" if (row, at) in grid.marked else "" for at in range(len(cells)))
+        styles = (RED if (row, at) in grid.marked else "" for at in range(len(cells)))
         table.add_row(*map(Text, map(printable, cells), styles))
     console.print(table)
     if grid.caption:

@@ -1,7 +1,9 @@
 """A run in Chrome's trace format, which Perfetto opens: a process for each rank, and counters."""
 
+import bisect
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from otel_train.base import schema
 from otel_train.base.phases import PHASES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.notes import Notes
+from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import GPU_MEMORY
 from otel_train.store.journal.segments import Unreadable
 from otel_train.store.otlp import steps as table_spans
@@ -18,6 +21,7 @@ from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.reader.collect import Sorter
 from otel_train.store.reader.run import Run
 from otel_train.store.reader.spans import number, whole_number
+from otel_train.views.overview import rank_throughputs
 
 MOST_STEPS = 500_000
 """Of all ranks together. That is about 500 MB, and a browser opens little more."""
@@ -38,6 +42,24 @@ _RATES = {schema.SAMPLES: "samples/s", schema.TOKENS: "tokens/s"}
 _MEMORIES = {schema.HOST_MEMORY: "host memory (MB)", GPU_MEMORY: "GPU memory (MB)"}
 
 
+class _Rates:
+    """Each rank's throughput in the steps after the warm-up, by the report's formula."""
+
+    def __init__(self, table: StepTable) -> None:
+        timings = table.whole()
+        self._places = {rank: at for at, rank in enumerate(timings.ranks.numbers.tolist())}
+        self._rates = {label: rank_throughputs(timings, name) for name, label in _RATES.items()}
+        self._in_order = np.argsort(timings.first_steps, kind="stable")
+        self._first_steps = timings.first_steps[self._in_order].tolist()
+
+    def at(self, rank: int, step: int) -> dict[str, float]:
+        before = bisect.bisect_right(self._first_steps, step)
+        if not before or rank not in self._places:
+            return {}
+        cell = self._places[rank], self._in_order[before - 1]
+        return {label: float(rates[cell]) for label, rates in self._rates.items()}
+
+
 class Timeline:
     def __init__(self, run: Run, steps: range | None) -> None:
         """Raises Unreadable if those steps are none of the run's, or too many."""
@@ -47,15 +69,17 @@ class Timeline:
         self._named: set[tuple[int, int]] = set()
         self._logs_loss: set[int] = set()
         self._seen: set[tuple[bytes, bytes]] = set()
+        self._rates = {each.id: _Rates(each.table) for each in run.launches}
         self._check_size()
 
     def events(self) -> Iterator[Event]:
         sorter = Sorter()
         for request in self._run.read_again():
-            for (run_id, _, rank), resource, scope in sorter.ours(request):
+            for (run_id, launch_id, rank), resource, scope in sorter.ours(request):
                 host = str(resource.get(schema.HOST_NAME, ""))
                 zero_ns = self._start_ns + round(self._run.offsets_s.get(host, 0) * 1e9)
-                convert = self._readings if scope.scope.name == schema.STEPS_SCOPE else self._span
+                of_table = scope.scope.name == schema.STEPS_SCOPE
+                convert = self._readings if of_table else partial(self._span, launch_id)
                 for span in scope.spans if run_id == self._run.id else ():
                     for event in convert(span, rank, zero_ns):
                         yield from self._names(rank, host, event.get("tid", _STEPS))
@@ -77,7 +101,7 @@ class Timeline:
                 "Choose some with --steps A:B."
             )
 
-    def _span(self, span: Span, rank: int, zero_ns: int) -> Iterator[Event]:
+    def _span(self, launch_id: str, span: Span, rank: int, zero_ns: int) -> Iterator[Event]:
         values = as_dict(span.attributes)
         step, length_ns = whole_number(values.get(schema.STEP)), _length_ns(span)
         key = span.trace_id, span.span_id
@@ -98,13 +122,13 @@ class Timeline:
         if span.name == schema.ITERATION and values.get(schema.MODE) != schema.VALIDATION:
             counts = {label: number(values.get(key)) for key, label in _OF_A_STEP.items()}
             counts["step time (ms)"] = length_ns / 1e6
-            for name, label in _RATES.items():
-                counts[label] = number(values.get(name)) * 1e9 / max(length_ns, 1)
+            if launch_id in self._rates and step is not None:
+                counts |= self._rates[launch_id].at(rank, step)
             self._logs_loss |= {rank} if schema.LOSS in values else set()
             yield from _counters(counts, at)
 
     def _readings(self, span: Span, rank: int, zero_ns: int) -> Iterator[Event]:
-        """Only the table of steps has the memory, and a loss that nobody has logged."""
+        """Yield the counters that only the table has: memory, and a loss that was not logged."""
         if (packed := table_spans.decode(span)) is None:
             return
         table = rows.unpack(packed.columns, packed.data, list(_MEMORIES))[:, :-1]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
-from otel_train.diagnose.failures import progress, stacks
+from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.blame import Hang
 from otel_train.diagnose.findings import FINDING, HANG, HEALTHY, REGRESSION, STATUSES, Statement
 from otel_train.diagnose.table.code import sentence
@@ -14,8 +14,9 @@ from otel_train.views.summary import RunReport
 MOST_NOTES = 12
 
 
-def innermost_frames(statement: Statement) -> str:
-    return stacks.innermost(statement.stack)
+def details(statement: Statement) -> list[str]:
+    """Return the texts that follow a headline."""
+    return [text for text in (statement.evidence, statement.code, statement.advice) if text]
 
 
 def title(summary: RunReport) -> str:
@@ -69,7 +70,7 @@ def _hangs(hangs: list[Hang]) -> list[Statement]:
 
 
 def _recovery(summary: RunReport) -> list[Statement]:
-    """What follows is then history, and must not be taken for the run's end."""
+    """Say that the run has recovered, so that an earlier failure is not taken for its end."""
     last, *earlier = summary.endings
     verb = {progress.FINISHED: "finished", progress.RUNNING: "is running"}.get(last.state)
     if not verb or last.troubled or not any(each.troubled for each in earlier):

@@ -281,7 +281,7 @@ def test_a_tip_names_the_span_under_the_pointer_with_the_number_of_the_table(pag
 
 def test_a_step_can_be_typed_linked_and_reloaded_by_keyboard(pages):
     page = pages(slow_loader)
-    assert texts(page, "#verdict strong a") == ["Rank 2", "step 20", "59"]
+    assert texts(page, "#verdict .links a") == ["rank 2", "step 20", "step 59"]
 
     page.focus("#verdict a")
     page.keyboard.press("Enter")
@@ -342,7 +342,7 @@ def test_every_step_that_the_verdict_names_opens_in_a_long_run(pages):
     assert {"101", "102", "299"} < set(named)
 
     for step in named:
-        page.get_by_role("link", name=re.compile(f"^(step )?{step}$")).first.click()
+        page.get_by_role("link", name=f"step {step}", exact=True).first.click()
         has_open(page, f"Step {step}, all ranks")
         assert page.inner_text("#notice") == ""
         if stall_s := {"101": 35, "102": 20}.get(step):

@@ -25,20 +25,18 @@ def steps_of(ranks):
 
 
 @pytest.mark.parametrize(
-    ("text", "links"),
+    ("ranks", "steps", "links"),
     [
-        ("It came at step 1,204.", {"step 1,204": "#step=1204"}),
-        ("Rank 3, 5 ms at step 2", {"Rank 3": "#step=2&rank=3", "step 2": "#step=2&rank=3"}),
-        ("On ranks 0-7, 12 and 9 more.", {"0": "#rank=0", "7": "#rank=7", "12": "#rank=12"}),
-        ("On ranks 0, 4, ..., 12.", {"0": "#rank=0", "4": "#rank=4", "12": "#rank=12"}),
-        ("Nothing of rank 16; in a step 120 ms or step 1.5 s, every 50 steps.", {}),
+        ((), (1204,), {"step 1204": "#step=1204"}),
+        ((3,), (2,), {"rank 3": "#step=2&rank=3", "step 2": "#step=2&rank=3"}),
+        ((0, 7), (), {"rank 0": "#rank=0", "rank 7": "#rank=7"}),
+        ((16,), (), {}),
     ],
 )
-def test_only_steps_and_ranks_become_links(run, text, links):
-    parts = Links(run).parts(Statement(FINDING, text), text)
+def test_a_statement_links_to_its_steps_and_ranks_whatever_its_words(run, ranks, steps, links):
+    said = Statement(FINDING, "Rank 5 at step 4.", ranks=ranks, steps=steps)
 
-    assert "".join(part.text for part in parts) == text
-    assert {part.text: part.href for part in parts if part.href} == links
+    assert dict(Links(run).of(said)) == links
 
 
 def test_slow_ranks_that_the_verdict_has_no_room_for_are_listed():

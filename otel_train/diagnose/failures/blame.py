@@ -45,15 +45,22 @@ class Hang:
     evidence: str
     advice: str
     code: str = ""
+    step: int | None = None
+    """The step in which the ranks got stuck. A culprit may have stopped in an earlier one."""
 
     def statement(self) -> Statement:
         first = next((each for each in self.culprits if each.kind != MISMATCH), None)
         stack = (first.worker_stack or first.stack) if first else ""
-        return Statement(HANG, self.summary, self.evidence, self.advice, stack, self.code)
+        ranks = tuple(each.rank for each in self.culprits)
+        step = self.step if first is None or first.step is None else first.step
+        words = self.summary, self.evidence, self.advice, stack, self.code
+        return Statement(HANG, *words, ranks=ranks, steps=() if step is None else (step,))
 
 
 @dataclass(frozen=True, slots=True)
 class Blame:
+    """Makes the `Hang` for the alarms of one stall. Each public method is one kind of hang."""
+
     alarms: list[Alarm]
     progress: ByRank
     ended: bool
@@ -116,7 +123,7 @@ class Blame:
         return Hang(culprits, self._ranks(), self.ended, summary, evidence, advice, _code([alarms]))
 
     def mismatch(self, sides: list[list[Alarm]]) -> Hang:
-        """Each side waits in its operation for ranks that are in another."""
+        """Explain a hang in which each side waits for ranks that are in another operation."""
         sides = sorted(sides, key=lambda side: (len(side), side[0].rank))
         skipped = next(filter(None, (_skipped(side, sides) for side in sides)), None)
         if skipped is not None:
@@ -139,7 +146,7 @@ class Blame:
         return Hang(culprits, waiting, self.ended, summary, evidence, advice, _code(sides))
 
     def nobody(self, side: list[Alarm]) -> Hang:
-        """These ranks wait, and not for a rank that is somewhere else."""
+        """Explain a hang in which these ranks wait, and not for a rank that is somewhere else."""
         if cut_off := self._out_of_reach():
             return self._cut_off(cut_off, "All ranks wait, and only some reach the job's store.")
         first, everyone = side[0], len(side) == len(self.alarms)
@@ -204,7 +211,7 @@ class Blame:
         return [rank for rank in self._ranks() if split and self.progress[rank].host in lone]
 
     def _alone_on_their_host(self, absent: list[int]) -> bool:
-        """If several hosts fall silent at once, the one that still speaks is the odd one."""
+        """Say whether only one host still writes. If several fall silent, that one is cut off."""
         known = (self.progress[rank] for rank in absent if rank in self.progress)
         there = {each.host for each in known if each.state == RUNNING and each.exists is None}
         here = {self.progress[rank].host for rank in self._ranks()}

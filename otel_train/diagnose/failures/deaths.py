@@ -12,7 +12,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.failures import progress as states
 from otel_train.diagnose.failures.blame import SILENT, Hang
 from otel_train.diagnose.failures.progress import ByRank
-from otel_train.diagnose.findings import FAILURE, Finding, Statement
+from otel_train.diagnose.findings import FAILURE, Finding, HostMemoryGrowth, Statement
 from otel_train.diagnose.table.table import StepTable
 
 EXCEPTION, SIGNAL, VANISHED = "exception", "signal", "vanished"
@@ -65,7 +65,7 @@ class Ending:
         self._silent = [rank for rank in silent if not self._cleaned_up(rank, written)]
         self.state = self._state()
         self.failures = self._in_order(written)
-        """The culprit first."""
+        """The failures in order of blame, so the culprit is first."""
         self.troubled = bool(self.failures or self._hangs)
 
     def statements(self) -> list[Statement]:
@@ -75,7 +75,14 @@ class Ending:
             later = each.kind == VANISHED and each.rank not in self._first_to_go()
             step = each.step if each.kind == EXCEPTION else None
             alike[each.kind, step, each.message if own else each.lost_peer, later].append(each)
-        return [self._statement(group) for group in alike.values()]
+        return [
+            replace(
+                self._statement(group),
+                ranks=tuple(each.rank for each in group),
+                steps=() if (step := self._first_of(group).step) is None else (step,),
+            )
+            for group in alike.values()
+        ]
 
     def culprits(self, world_size: int) -> set[int]:
         """Return the rank that failed first, unless it only lost a peer or all failed alike."""
@@ -188,10 +195,10 @@ class Ending:
         rows = timings.ranks.numbers == rank
         free = timings[schema.HOST_MEMORY_FREE][rows]
         free = free[~np.isnan(free)]
-        growing = (f for f in self._findings if f.kind == "memory_growth" and rank in f.ranks)
+        growing = (each for each in self._findings if isinstance(each, HostMemoryGrowth))
         if free.size and free[-1] < LITTLE_MEMORY_BYTES:
             sign = f"Only {wording.size(free[-1])} were left under its memory limit"
-        elif any(not finding.summary.startswith("GPU") for finding in growing):
+        elif any(rank in finding.ranks for finding in growing):
             held = timings.total((schema.HOST_MEMORY, schema.HOST_WORKERS_MEMORY))[rows]
             sign = f"Its memory had grown steadily, to {wording.size(np.nanmax(held))}"
         else:
@@ -213,8 +220,11 @@ class Ending:
         until_s = self._progress[vanished[0]].written_s + TOGETHER_S
         return {rank for rank in vanished if self._progress[rank].written_s <= until_s}
 
+    def _first_of(self, group: list[RankFailure]) -> RankFailure:
+        return next((each for each in group if self._for_memory(each)), group[0])
+
     def _statement(self, group: list[RankFailure]) -> Statement:
-        first = next((each for each in group if self._for_memory(each)), group[0])
+        first = self._first_of(group)
         numbers, several = [each.rank for each in group], len(self._progress) > 1
         ranks, message = wording.sentence(wording.ranks(numbers)), first.message[:LONGEST_MESSAGE]
         at = "" if first.step is None else f" at step {first.step}"

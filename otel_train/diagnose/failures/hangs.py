@@ -1,5 +1,7 @@
 """Tells the ranks that hold a job up from the ranks that wait for them."""
 
+from dataclasses import replace
+
 from otel_train.base import schema
 from otel_train.base.phases import MAY_HIDE_WAITS
 from otel_train.diagnose import wording
@@ -24,9 +26,9 @@ def find_hangs(alarms: list[Alarm], progress: ByRank, world_size: int) -> list[H
 def explain(alarms: list[Alarm], progress: ByRank, world_size: int) -> Hang:
     """Take the alarms of one stall, in the order of their ranks."""
     blame = Blame(alarms, progress, has_ended(alarms, progress))
-    if any(alarm.waits_in for alarm in alarms):
-        return _by_collectives(blame)
-    return _by_phases(blame, world_size)
+    recorded = any(alarm.waits_in for alarm in alarms)
+    hang = _by_collectives(blame) if recorded else _by_phases(blame, world_size)
+    return replace(hang, step=alarms[0].step)
 
 
 def _by_collectives(blame: Blame) -> Hang:
@@ -44,7 +46,7 @@ def _by_collectives(blame: Blame) -> Hang:
 
 
 def _by_phases(blame: Blame, world_size: int) -> Hang:
-    """Without the flight recorder: go by the open phases, and by the default group's count."""
+    """Explain a hang without the flight recorder, from the open phases and collectives' counts."""
     alarms, progress = blame.alarms, blame.progress
     step = max(map(step_of, alarms))
     suspects, evidence = _furthest_behind(alarms)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 RUNNING = "running"
 IDLE = "idle"
-"""Its last loop ended well, and it has not shut down."""
+"""The rank's last loop ended well, and it has not shut down."""
 FINISHED = "finished"
 FAILED = "failed"
 WRITTEN = (RUNNING, IDLE, FINISHED, FAILED)
 SILENT, UNKNOWN = "silent", "unknown"
-"""These two are a reader's words."""
+"""No rank writes these two states. The reader concludes them."""
 
 HEARTBEAT_S = 4.0
 """A rank that runs writes at least this often, to within a second."""
@@ -22,7 +22,7 @@ CLOCKS_S = 3.0
 class Progress:
     host: str
     last_step: int | None
-    """Of its last finished iteration."""
+    """The step of its last finished iteration."""
     on_gpu: bool = False
     loop_end_s: float = 0.0
     """By its own clock, the last end of a `training_loop` span that neither failed nor was cut."""
@@ -30,12 +30,12 @@ class Progress:
     written_s: float = 0.0
     """When it last wrote, by a clock that is the same for all ranks to within CLOCKS_S."""
     silent: bool = False
-    """It has stopped writing, without shutting down."""
+    """Whether it has stopped writing without shutting down."""
     exists: bool | None = None
     """Whether its process is still there; None if that is on another machine."""
     pid: int | None = None
     stack: str = ""
-    """As read from outside, if it is silent."""
+    """The stack of a silent rank, as read from outside its process."""
 
 
 ByRank = dict[int, Progress]

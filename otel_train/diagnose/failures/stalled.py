@@ -7,12 +7,12 @@ from otel_train.diagnose.failures.progress import FINISHED, ByRank, Progress
 
 
 def step_of(alarm: Alarm) -> int:
-    """Its step; less than 0 before there is one."""
+    """Return the alarm's step, or a negative number if it came before the first."""
     return -2 if alarm.phase == JOINING else -1 if alarm.step is None else alarm.step
 
 
 def by_stall(alarms: list[Alarm], progress: ByRank) -> list[list[Alarm]]:
-    """Go by steps, as clocks differ between hosts."""
+    """Group the alarms by their steps and not by their times, as the hosts' clocks differ."""
     by_step: dict[tuple[int, int], dict[int, Alarm]] = {}
     repeats: Counter[tuple[int, int]] = Counter()
     # From the last, so that the alarms of a stall that never ended come together.

@@ -56,12 +56,12 @@ def find_roots(alarms: list[Alarm]) -> Roots:
 
 
 def _shared(operation: Operation) -> Operation:
-    """A send and its receive are one operation."""
+    """Return the operation in a form in which a send equals its receive."""
     return operation if operation.number else operation._replace(name="")
 
 
 def _did_its_part(alarm: Alarm | None, operation: Operation) -> bool:
-    """To have queued a collective is not enough: a GPU comes to it only after those before it."""
+    """Say whether the rank has completed the operation. To have queued it is not enough."""
     if alarm is None or alarm.position is None:
         return False
     if operation.number:

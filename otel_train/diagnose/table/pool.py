@@ -9,7 +9,7 @@ from otel_train.diagnose.table.timings import READINGS, Floats, Ints, Ranks, Tim
 
 
 class Pool:
-    """When its columns are full, each two become one."""
+    """The sums of steps in a fixed number of columns. When those are full, each two become one."""
 
     def __init__(self, ranks: int, columns: int) -> None:
         self._width = 1

@@ -27,7 +27,7 @@ class Pause(NamedTuple):
 
 
 class StepTable:
-    """Give it the rows in the order of their steps. Its totals are exact at any length."""
+    """The steps of one launch. Add rows in the order of their steps; totals are always exact."""
 
     def __init__(
         self, ranks: Ranks, *, columns: int, warm_up_steps: int, repeated_from: float = np.inf

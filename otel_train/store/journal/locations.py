@@ -8,7 +8,7 @@ from otel_train.base import settings
 
 
 def default_folder() -> Path:
-    """Where training puts its runs, unless the script says otherwise."""
+    """Return where training puts its runs, unless the script says otherwise."""
     return Path(os.environ.get(f"{settings.PREFIX}DIR", "").strip() or "otel_runs").expanduser()
 
 
@@ -26,7 +26,7 @@ def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
 
 
 def _holds_nothing(path: Path) -> bool:
-    """An id such as `resnet` is often also the name of a folder of code."""
+    """Say whether a folder has no journals. An id such as `resnet` may also name some code."""
     return (
         path.is_dir() and not any(path.glob("*/*.journal")) and not any(path.glob("*/*/*.journal"))
     )

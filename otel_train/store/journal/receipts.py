@@ -11,7 +11,7 @@ from otel_train.store.journal.frames import Frame
 
 
 class Receipts:
-    """Ranges of span numbers. The file is small, and losing it only means sending again."""
+    """The ranges of span numbers that were delivered. Losing their file means sending again."""
 
     def __init__(self, folder: Path, endpoint: str) -> None:
         name = hashlib.sha256(endpoint.lower().encode()).hexdigest()[:16]

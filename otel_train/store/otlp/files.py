@@ -182,7 +182,7 @@ class _Reader:
         return line
 
     def _salvage(self, line: str) -> Requests:
-        """A Collector that was killed in mid-line goes on writing in the same line."""
+        """Yield the whole requests in a torn line, in which a restarted Collector has gone on."""
         pieces = line.split(_REQUEST_START)[1:] if line.rfind(_REQUEST_START) > 0 else ()
         for piece in pieces:
             try:

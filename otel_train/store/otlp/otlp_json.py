@@ -48,7 +48,7 @@ def loads(line: str) -> ExportTraceServiceRequest:
 
 
 def from_document(document: Any) -> ExportTraceServiceRequest:
-    """The same, for JSON that is parsed already."""
+    """Make a request of JSON that is parsed already, or raise ValueError."""
     try:
         if "resourceSpans" not in document:
             raise ValueError("it has no resourceSpans")

@@ -236,7 +236,7 @@ def _last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
 
 
 def _join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
-    """Ranks that are stuck in `init_process_group` have each made up a launch id: undo that."""
+    """Join the ranks that are stuck in `init_process_group`: each has made up a launch id."""
     joined: dict[str, list[RankInput]] = {}
     unmet: list[RankInput] = []
     ends = {id_: max(each.end_ns for each in inputs) for id_, inputs in by_launch.items() if inputs}

@@ -164,7 +164,7 @@ def _is_json(path: Path) -> bool:
 
 
 def _note_beside_journals(path: Path, journals: list[Path], notes: list[str]) -> None:
-    """A run's folder has files of its own, so only those with spans are missed."""
+    """Note the files with spans that are left out. A run's folder has other files of its own."""
     others = [each for each in path.glob("*") if each.is_file() and files.has_spans(each)]
     _note_left_out(others, f"as {path} holds journals; name a file to read it", notes)
     packed = [each for folder in journals for each in folder.glob("*.journal?*")]

@@ -148,7 +148,7 @@ def _named_step(
 
 
 def _position(opened: OpenableStep) -> tuple[float, int]:
-    """A step without a column is of the warm-up, or came after the last that was finished."""
+    """Return a step's place in the order. Warm-up comes first, and an unfinished step last."""
     if opened.column is not None:
         return opened.column, opened.step
     return (math.inf if opened.step > opened.launch.table.last_step else -1), opened.step

@@ -1,7 +1,5 @@
-"""Finds the steps and ranks that a statement names, so that the page can link them."""
+"""Links each statement to the steps and the ranks that it is about."""
 
-import re
-from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -10,27 +8,12 @@ from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views.page import waterfalls
 
-# A number that goes on, has a unit or counts something is neither a step nor a rank.
-_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?![.,]?\d|[\w%]| (?:ms|s|min|h|more)\b)"
-_NAMED = re.compile(
-    rf"\b(?P<step>step {_NUMBER}(?: to {_NUMBER})?)"
-    rf"|\branks {_NUMBER}(?:(?:-|, |, \.\.\., | and ){_NUMBER})*"
-    rf"|\brank {_NUMBER}",
-    re.IGNORECASE,
-)
-_LINKED = re.compile(rf"(?:step |rank )?(?P<number>{_NUMBER})", re.IGNORECASE)
+MOST_RANKS = 8
 
 
-class Part(NamedTuple):
+class Link(NamedTuple):
     text: str
-    href: str | None = None
-
-
-class _Mention(NamedTuple):
-    start: int
-    end: int
-    is_step: bool
-    number: int
+    href: str
 
 
 class Links:
@@ -39,33 +22,18 @@ class Links:
     def __init__(self, run: Run) -> None:
         self._launches = run.launches
         self._ranks = {rank for each in run.launches for rank in each.table.ranks.numbers.tolist()}
-        self._has_charts = any(launch.table.steps for launch in run.launches)
         self.steps: dict[str, set[int]] = {launch.id: set() for launch in run.launches}
         """By launch id."""
 
-    def parts(self, statement: Statement, text: str) -> list[Part]:
-        """Split one of the statement's texts. A rank leads to the statement's first step, and a
-        step to its rank, if it has only one."""
-        named = [*self._mentions(statement.headline), *self._mentions(statement.evidence)]
-        its_step = next((each.number for each in named if each.is_step), None)
-        ranks = {each.number for each in self._mentions(statement.headline) if not each.is_step}
-        its_rank = min(ranks) if len(ranks) == 1 else None
-        parts, done = [], 0
-        for start, end, is_step, number in self._mentions(text):
-            step, rank = (number, its_rank) if is_step else (its_step, number)
-            parts += [
-                Part(text[done:start]),
-                Part(text[start:end], self._href(statement, step, rank)),
-            ]
-            done = end
-        return [*parts, Part(text[done:])]
-
-    def _mentions(self, text: str) -> Iterator[_Mention]:
-        for named in _NAMED.finditer(text) if self._has_charts else ():
-            for linked in _LINKED.finditer(text, *named.span()):
-                number = int(linked["number"].replace(",", ""))
-                if named["step"] or (number in self._ranks and len(self._ranks) > 1):
-                    yield _Mention(*linked.span(), bool(named["step"]), number)
+    def of(self, said: Statement) -> list[Link]:
+        """A rank leads to the statement's first step, and a step to its rank, if it has one."""
+        if not any(launch.table.steps for launch in self._launches):
+            return []
+        ranks = [rank for rank in said.ranks if rank in self._ranks and len(self._ranks) > 1]
+        its_step, its_rank = next(iter(said.steps), None), ranks[0] if len(ranks) == 1 else None
+        links = [Link(f"rank {n}", self._href(said, its_step, n)) for n in ranks[:MOST_RANKS]]
+        steps = dict.fromkeys(said.steps)
+        return links + [Link(f"step {n}", self._href(said, n, its_rank)) for n in steps]
 
     def _href(self, statement: Statement, step: int | None, rank: int | None) -> str:
         fields = {"step": step, "rank": rank}
@@ -79,7 +47,7 @@ class Links:
 
 
 def _fit(launch: Launch, step: int, ended: bool) -> tuple[bool, bool, float]:
-    """Several launches may have run a step. The one meant stopped in it, or took longest."""
+    """Rank a launch among those that ran a step: the one meant stopped in it, or took longest."""
     alarmed = any(each.step == step for each in launch.alarms)
     failed = any(each.step == step for each in launch.failures)
     was_last = bool(launch.table.steps) and 0 <= step - launch.table.last_step <= 1

@@ -1,6 +1,6 @@
 """The report as one HTML file that needs no network."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from importlib import resources
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
+from otel_train.diagnose.failures import stacks
 from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views import tables, verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.page import charts, flame
-from otel_train.views.page.links import Links, Part
+from otel_train.views.page.links import Link, Links
 from otel_train.views.summary import RunReport
 from otel_train.views.tables import Grid
 
@@ -29,8 +30,7 @@ class Card:
     """A statement, with what only the page has room for."""
 
     statement: Statement
-    headline: list[Part]
-    evidence: list[Part]
+    links: list[Link]
     saving: str
     places: Grid | None
 
@@ -45,12 +45,12 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     scripts = [*(files / "static" / f"{name}.js" for name in SCRIPTS), files / "page.js"]
     goodput, links = summary.goodput, Links(summary.run)
-    cards = _cards(summary, comparison, links)
+    cards = [_card(said, links) for said in verdict.statements(summary, comparison)]
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
         cards=cards,
         stragglers=_stragglers(summary),
-        innermost_frames=verdict.innermost_frames,
+        innermost_frames=stacks.innermost,
         longest_stack=LONGEST_STACK,
         launches=_launches(summary),
         ranks=tables.phases_by_rank(summary, MOST_ROWS) if summary.table.rows else None,
@@ -60,7 +60,7 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         pauses=tables.pause_lines(summary),
         goodput=tables.goodput_line(goodput) if goodput else None,
         comparison=comparison,
-        changes=_changes(summary, comparison) if comparison else [],
+        changes=tables.changes(summary, comparison) if comparison else [],
         notes=verdict.shortened_notes(summary.run.notes),
         data=_data(summary, comparison, links),
         plotly=get_plotlyjs(),
@@ -69,18 +69,10 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     )
 
 
-def _cards(summary: RunReport, comparison: Comparison | None, links: Links) -> list[Card]:
-    diagnosis = summary.diagnosis
-    costly: list[Finding | Straggler] = [*diagnosis.stragglers, *diagnosis.findings]
-    costly += [comparison.regression] if comparison and comparison.regression else []
-    by_headline = {each.statement().headline: each for each in costly}
-    cards = []
-    for said in verdict.statements(summary, comparison):
-        found = by_headline.get(said.headline)
-        headline, evidence = (links.parts(said, text) for text in (said.headline, said.evidence))
-        saving, places = (_saving(found), _places(found.code)) if found else ("", None)
-        cards.append(Card(said, headline, evidence, saving, places))
-    return cards
+def _card(said: Statement, links: Links) -> Card:
+    if said.found is None:
+        return Card(said, links.of(said), "", None)
+    return Card(said, links.of(said), _saving(said.found), _places(said.found.code))
 
 
 def _saving(found: Finding | Straggler) -> str:
@@ -90,13 +82,13 @@ def _saving(found: Finding | Straggler) -> str:
 
 
 def _places(places: list[CodePlace]) -> Grid | None:
-    """The statement itself names the first place."""
+    """List the places if there are several. The statement itself names the first."""
     rows = [[str(each), wording.duration(each.seconds_per_step)] for each in places]
     return Grid(["where in the code", "per step"], rows) if len(rows) > 1 else None
 
 
 def _stragglers(summary: RunReport) -> Grid | None:
-    """List them all, if the verdict has no room for that."""
+    """List all stragglers, if the verdict has no room for them."""
     if len(slow := summary.diagnosis.stragglers) <= MOST_OF_A_KIND:
         return None
     headers = ["rank", "host", "phase", "where in the code", "steps", "per step", "in this run"]
@@ -122,16 +114,6 @@ def _launches(summary: RunReport) -> Grid | None:
         words = [str(number), launch.id, f"{began:%Y-%m-%d %H:%M:%S}" if began else "-"]
         rows.append([*words, ending.state, f"{launch.world_size:,}", steps])
     return Grid(["launch", "id", "start (UTC)", "state", "ranks", "steps"], rows, labels=4)
-
-
-def _changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
-    phases = tables.changes(comparison)
-    if summary.world_size == comparison.base.world_size == 1:
-        kept = [at for at, header in enumerate(phases.headers) if "rank" not in header]
-        headers, *rows = ([row[at] for at in kept] for row in (phases.headers, *phases.rows))
-        phases = replace(phases, headers=headers, rows=rows, caption="")
-    grids = phases, tables.changed_code(comparison), tables.differences(comparison)
-    return [grid for grid in grids if grid]
 
 
 def _data(summary: RunReport, comparison: Comparison | None, links: Links) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class PageSpans:
 
 
 def read_spans(run: Run, wanted: dict[str, set[int]], named: dict[str, set[int]]) -> PageSpans:
-    """Both give steps by launch id. Only the `named` ones are kept if they are unfinished."""
+    """Read the `wanted` steps, by launch id. Unfinished ones are kept only if they are `named`."""
     found, sorter, has_table = PageSpans(), Sorter(), set()
     kept: dict[tuple[str, int], RankSpans] = defaultdict(RankSpans)
     loose: dict[RankStep, dict[bytes, tuple[str, int, int]]] = defaultdict(dict)
@@ -107,7 +107,7 @@ def _losses(spans: Sequence[Span], stride: int) -> list[tuple[int, float]]:
 
 
 def _may_hold(spans: Sequence[Span], steps: set[int]) -> bool:
-    """A rank writes its spans in order, so the first and the last tell which steps lie between."""
+    """Say whether these spans may be of any of the steps. A rank writes its spans in order."""
     first, last = _step(spans[0]), _step(spans[-1])
     return first is None or last is None or last < first or any(first <= s <= last for s in steps)
 

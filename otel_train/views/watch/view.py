@@ -8,17 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from otel_train.diagnose import findings
-from otel_train.diagnose.failures import progress
+from otel_train.diagnose.failures import progress, stacks
 from otel_train.views import verdict
-from otel_train.views.terminal import printable
+from otel_train.views.terminal import GREEN, RED, STYLES, YELLOW, printable
 from otel_train.views.watch.status import HUNG, Status
 
 FEWEST_RANKS, MOST_NOTES, LONGEST_HOST = 3, 3, 24
-_RED, _YELLOW, _GREEN = "bold red", "bold yellow", "bold green"
-_STATES = dict.fromkeys((HUNG, progress.FAILED, progress.SILENT), _RED)
-_STATES |= dict.fromkeys((progress.RUNNING, progress.FINISHED), _GREEN)
-_STATUSES = dict.fromkeys((findings.HANG, findings.FAILURE, findings.STRAGGLER), _RED)
-_STATUSES |= {findings.HEALTHY: _GREEN, findings.STALL: ""}
+_STATES = dict.fromkeys((HUNG, progress.FAILED, progress.SILENT), RED)
+_STATES |= dict.fromkeys((progress.RUNNING, progress.FINISHED), GREEN)
 _MORE = "(otel-train report has the rest.)"
 
 Lines = list[Text]
@@ -32,7 +29,7 @@ class _Said(NamedTuple):
 
 
 def plain(status: Status) -> str:
-    """A sentence stays on one line, where grep finds it."""
+    """Return the view as plain text, with each sentence on one line, where grep finds it."""
     return "\n".join(line.plain.rstrip() for line in _whole(status, None))
 
 
@@ -41,7 +38,7 @@ def page(status: Status, console: Console) -> Text:
 
 
 def screen(status: Status, console: Console) -> Text:
-    """What does not fit goes in this order: notes, most ranks, the verdict's details, figures."""
+    """Return the view cut to the screen. Notes go first, then ranks, details and figures."""
     header, figures, ranks = _header(status), _figures(status, console), _ranks(status)
     beside = sum(len(part) + 1 for part in (figures, ranks[: 1 + FEWEST_RANKS]) if part)
     lines = _fitted(_verdict(status, console), console.height - len(header) - 1 - beside)
@@ -69,12 +66,12 @@ def _joined(lines: Lines, console: Console) -> Text:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Every text passes here, so that none of the user's can drive the terminal."""
+    """Make a text safe for the terminal. Every text of the view passes through here."""
     return Text().append(printable(text), style)
 
 
 def _wrapped(text: str, style: str, console: Console | None, label: str = "") -> Lines:
-    """The lines after the first are indented as far as `label` is long."""
+    """Wrap a text, and indent the lines after the first by the length of `label`."""
     whole = _text(text, style)
     lines = whole.wrap(console, max(console.width - len(label), 10)) if console else [whole]
     starts = [label, *[" " * len(label)] * len(lines)]
@@ -84,10 +81,10 @@ def _wrapped(text: str, style: str, console: Console | None, label: str = "") ->
 
 
 def _header(status: Status) -> Lines:
-    line = _text(status.state.upper(), _STATES.get(status.state, _YELLOW))
+    line = _text(status.state.upper(), _STATES.get(status.state, YELLOW))
     if status.step:
-        line += _text("  ") + _text(status.step, _YELLOW if status.overdue else "bold")
-        line += _text(" (overdue)" if status.overdue else "", _YELLOW)
+        line += _text("  ") + _text(status.step, YELLOW if status.overdue else "bold")
+        line += _text(" (overdue)" if status.overdue else "", YELLOW)
     line += _text(f"  verdict {status.judged}" if status.judged else "", "dim")
     return [line, _text(status.title)]
 
@@ -95,11 +92,10 @@ def _header(status: Status) -> Lines:
 def _verdict(status: Status, console: Console | None) -> list[_Said]:
     said = []
     for each in status.statements:
-        texts = filter(None, (each.evidence, each.code, each.advice))
-        details = [_wrapped(text, "", console, "  ") for text in texts]
-        frames = verdict.innermost_frames(each).splitlines()
+        details = [_wrapped(text, "", console, "  ") for text in verdict.details(each)]
+        frames = stacks.innermost(each.stack).splitlines()
         stack = [line for text in frames for line in _wrapped(text, "dim", console, "  ")]
-        headline = _wrapped(each.headline, _STATUSES.get(each.status, _YELLOW), console)
+        headline = _wrapped(each.headline, STYLES.get(each.status, YELLOW), console)
         said.append(_Said(headline, details, stack, each.status == findings.STALL))
     return said
 
@@ -109,7 +105,7 @@ def _flat(said: list[_Said]) -> Lines:
 
 
 def _fitted(said: list[_Said], room: int) -> Lines:
-    """Single stalls go first, then stacks, then each statement's last details."""
+    """Cut the verdict to `room` lines. Single stalls go first, then stacks, then details."""
     if not said or len(_flat(said)) <= room:
         return _flat(said)
     while said[1:] and said[-1].minor and len(_flat(said)) >= room:
@@ -145,7 +141,7 @@ def _ranks(status: Status) -> Lines:
         host = printable(each.host)
         # Hosts' names differ at their ends.
         host = host if len(host) <= LONGEST_HOST else f"...{host[3 - LONGEST_HOST :]}"
-        rows.append((str(each.rank), host, each.work, each.doing, _RED if each.blamed else ""))
+        rows.append((str(each.rank), host, each.work, each.doing, RED if each.blamed else ""))
     ranks, hosts, works = (max(cell_len(row[at]) for row in rows) for at in range(3))
     return [
         _text(f"{rank:>{ranks}}  {set_cell_size(host, hosts)}  {work:>{works}}  {doing}", style)
