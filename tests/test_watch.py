@@ -16,11 +16,12 @@ from otel_train.cli.runs import runs
 from otel_train.cli.watch import watch
 from otel_train.diagnose.diagnosis import diagnose
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.progress import FINISHED, SILENT_S
+from otel_train.diagnose.failures.progress import FINISHED, RUNNING, SILENT_S
 from otel_train.diagnose.table.table import StepTable
 from otel_train.store.journal import frames, reader
 from otel_train.store.journal.finder import Finder
 from otel_train.store.journal.segments import Unreadable
+from otel_train.store.otlp.steps import Heartbeat
 from otel_train.store.reader import launch
 from otel_train.store.reader.run import read_run
 from otel_train.views import verdict
@@ -304,6 +305,18 @@ def test_steps_that_only_some_running_ranks_have_written_are_not_judged_yet(ahea
 
     assert status.statements == before == reported()
     assert (status.step[:8], status.judged) == ("step 74,", "as of step 39")
+
+
+def test_a_rank_that_lives_and_makes_no_more_steps_does_not_hold_the_verdict_back(clock):
+    journals, follower = begun(Job.healthy(2, 100), 40), Follower(RUNS)
+    clock.sleep(5)
+    journals.write(85, [0])
+    assert look(follower).judged == "as of step 39"
+
+    follower.reader.ranks[1].add_heartbeat(Heartbeat(RUNNING, journals.end_ns(85)), None)
+    journals.write(86, [0])
+
+    assert look(follower).judged == ""
 
 
 def test_a_new_reader_takes_over_when_the_stored_rows_have_doubled(monkeypatch):

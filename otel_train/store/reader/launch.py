@@ -142,9 +142,13 @@ def _horizon(inputs: list[RankInput]) -> Key:
 
     Ranks write at different moments. A step that only some have written would be misjudged.
     """
-    running = _stored([each for each in inputs if each.state == RUNNING and not each.silent])
-    stepping = (each for each in running if each.since_step_s < HEARTBEAT_S / 2)
-    return min((each.reached for each in stepping if each.reached[1] >= 0), default=(2**53, 2**53))
+    reached = (
+        each.rows.reached
+        for each in inputs
+        if each.rows and each.has_steps and each.state == RUNNING and not each.silent
+        if each.rows.since_step_s(each.written_ns) < HEARTBEAT_S / 2
+    )
+    return min(reached, default=(2**53, 2**53))
 
 
 def _completed(

@@ -71,11 +71,10 @@ class StoredRows:
         held = sum(piece.stop - piece.first for piece in self._pieces)
         return self._pieces[-1].stop - held if self._pieces else 0
 
-    @property
-    def since_step_s(self) -> float:
-        """The time from the end of the last step to the end of the latest part."""
-        columns, data = self.latest.columns, self.latest.data
-        return _length_s(columns, data[-rows.row_bytes(columns) :])
+    def since_step_s(self, now_ns: int) -> float:
+        """Return the time since the end of the last step. `now_ns` is by the rank's clock."""
+        last = self.last_part(0)
+        return _length_s(last.columns, last.data) + (now_ns - self.latest.end_ns) / 1e9
 
     def add(self, packed: PackedRows) -> None:
         self.columns.add(columns := sys.intern(packed.columns))

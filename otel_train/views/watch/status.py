@@ -89,7 +89,7 @@ def _last_step(ranks: list[RankInput]) -> tuple[int, float]:
     rank, rows = max(((e, e.rows) for e in ranks if e.rows), key=lambda pair: pair[1].reached)
     if rows.reached[1] < 0:
         return -1, 0.0
-    until_written_s = rows.since_step_s + (rank.written_ns - rows.latest.end_ns) / 1e9
+    until_written_s = rows.since_step_s(rank.written_ns)
     since_written_s = time.time() - rank.written_ns / 1e9
     # If we saw it write, we know about when. If its clock says otherwise, that clock is not ours.
     quiet_s = time.monotonic() - rank.heard_s
