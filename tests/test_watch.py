@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,9 +22,11 @@ from otel_train.diagnose.table.table import StepTable
 from otel_train.store.journal import frames, reader
 from otel_train.store.journal.finder import Finder
 from otel_train.store.journal.segments import Unreadable
+from otel_train.store.otlp import otlp_json
 from otel_train.store.otlp.steps import Heartbeat
 from otel_train.store.reader import launch
 from otel_train.store.reader.run import read_run
+from otel_train.store.reader.stored import Input
 from otel_train.views import verdict
 from otel_train.views.summary import RunReport
 from otel_train.views.watch import follower as following
@@ -86,7 +89,8 @@ def begun(job, steps=20, **options):
 
 
 def look(follower):
-    follower.refresh(thorough=True)
+    with mock.patch.object(following, "CPU_SHARE", np.inf):
+        follower.refresh()
     return status_of(follower, RUNS)
 
 
@@ -103,7 +107,7 @@ def test_it_agrees_with_the_report_on_ranks_that_write_at_different_moments(smal
     for turn, count in enumerate(range(20, 680, 20)):
         for rank in range(4):
             journals.write(count + 5 * rank, [rank], batch=turn % 4 == rank, readings=turn % 3 == 0)
-        follower.refresh(thorough=turn % 8 == 0)
+        look(follower) if turn % 8 == 0 else follower.refresh()
     journals.write(700, batch=True, state=FINISHED)
 
     status = look(follower)
@@ -379,6 +383,29 @@ def test_once_waits_to_tell_a_dead_job_from_a_wrong_clock(capsys, clock):
     assert printed.err == "Waiting for a sign of life from ranks 0-1.\n"
     assert printed.out.startswith("SILENT  step 19, 10.1 min ago\n")
     assert reported()[0].headline in printed.out
+
+
+@pytest.mark.parametrize(("writes", "state"), [(True, "running"), (False, "silent")])
+def test_a_report_waits_to_see_whether_a_collectors_file_grows(writes, state, monkeypatch, clock):
+    journals, file = begun(Job.healthy(1, 100)), Path("spans.jsonl")
+    source = Input("journals", journals.folders)
+
+    def collect():
+        with file.open("a") as lines:
+            lines.writelines(f"{otlp_json.dumps(each)}\n" for each in source.read())
+
+    def sleep(seconds):
+        clock.sleep(seconds)
+        if writes and seconds:
+            journals.write(30)
+            collect()
+
+    collect()
+    clock.sleep(60)
+    monkeypatch.setattr(time, "sleep", sleep)
+    summary = RunReport(read_run(file))
+
+    assert (summary.state, summary.iterations) == (state, 30 if writes else 20)
 
 
 def test_without_a_terminal_a_view_is_printed_when_the_verdict_changes(capsys, monkeypatch, clock):

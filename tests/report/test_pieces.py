@@ -1,6 +1,5 @@
 """Reading a run in pieces gives what reading it at once gives, wherever it is cut."""
 
-import io
 import tempfile
 import time
 from contextlib import closing
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from benchmarks.watch import Journals
 from otel_train.diagnose.table import rows
 from otel_train.store.reader import launch
-from otel_train.store.reader.rows import Rows, StoredRows
+from otel_train.store.reader.rows import RowFile, Rows, StoredRows
 from otel_train.store.reader.run import Reader, read_run
 from otel_train.store.reader.stored import Input
 from otel_train.views.document import document
@@ -90,7 +89,7 @@ def test_rows_come_out_once_and_in_order_whatever_the_order_of_their_parts(lengt
             parts += [packer.take({}, 1, 1)] if rng.random() < 0.2 else []
     parts += [packer.take({}, 1, 1) for packer in packers]
     rng.shuffle(parts)
-    stored = StoredRows(io.BytesIO(), parts[0])
+    stored = StoredRows(file := RowFile(), parts[0])
     for part in parts[1:]:
         stored.add(part)
 
@@ -99,3 +98,4 @@ def test_rows_come_out_once_and_in_order_whatever_the_order_of_their_parts(lengt
         assert read.values[2].tolist() == read.numbers.tolist()
         assert sorted(read.numbers) == list(range(first, min(first + at_once, length)))
     assert (stored.lost, stored.first_step) == (0, 0 if length else None)
+    file.close()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.base.phases import PAUSES, STEP_PHASES
+from otel_train.base.phases import PAUSES, SPARSE_PHASES, STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
@@ -113,9 +113,9 @@ class StepTable:
         return float(seconds[self.steps_by_rank == self.steps_by_rank.max()].min())
 
     def usual_s(self, place: int) -> float:
-        """Return one rank's typical step without its rollout, or infinity if all were warm-up."""
+        """Return one rank's typical step without sparse phases, or infinity if all were warm-up."""
         timings = self._pool.means(self.ranks, np.array([place]))
-        seconds = timings.total(STEP_PHASES) - timings[schema.ROLLOUT]
+        seconds = timings.total(STEP_PHASES) - timings.total(SPARSE_PHASES)
         return float(np.nan_to_num(robust.median(seconds), nan=np.inf))
 
     def pauses(self) -> dict[str, Pause]:

@@ -124,7 +124,7 @@ class Tail:
     def _read_segment(self, version: int, heads: bool) -> Iterator[Frame]:
         # The end that was torn may have been a frame that was being written.
         self._torn_bytes.pop(self._segment, None)
-        with open(os.path.join(self.folder, self._segment), "rb") as file:
+        with open(f"{self.folder}/{self._segment}", "rb") as file:
             self.changed_s = max(self.changed_s, os.fstat(file.fileno()).st_mtime)
             file.seek(self._offset)
             for each in frames.unpack(file, self._damaged, version, heads=heads, check=self._check):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_train.base import schema
@@ -43,9 +44,14 @@ def encode(rows: PackedRows, resource: Mapping[str, Any]) -> ExportTraceServiceR
     return request
 
 
-def decode(span: Span) -> PackedRows | None:
+def values_of(span: Span) -> dict[str, AnyValue]:
+    """Return the attributes. Reading them is costly, so the two functions below can share them."""
+    return {attribute.key: attribute.value for attribute in span.attributes}
+
+
+def decode(span: Span, values: dict[str, AnyValue] | None = None) -> PackedRows | None:
     """Return None if the span was changed on its way, and no longer holds whole rows."""
-    values = {attribute.key: attribute.value for attribute in span.attributes}
+    values = values or values_of(span)
     try:
         columns = values[schema.STEPS_COLUMNS].string_value
         data = values[schema.STEPS_DATA].bytes_value
@@ -61,9 +67,11 @@ def decode(span: Span) -> PackedRows | None:
     return PackedRows(columns, first_row, start_ns, end_ns, data, notes)
 
 
-def heartbeat_of(span: Span) -> tuple[Heartbeat, str | None]:
+def heartbeat_of(
+    span: Span, values: dict[str, AnyValue] | None = None
+) -> tuple[Heartbeat, str | None]:
     """Return the span's heartbeat, and the mark of the rank's process if the span has that."""
-    values = {attribute.key: attribute.value for attribute in span.attributes}
+    values = values or values_of(span)
     mark = values[schema.STEPS_PROCESS].string_value if schema.STEPS_PROCESS in values else None
     if schema.STEPS_STATE in values and schema.STEPS_WRITTEN in values:
         state, written = values[schema.STEPS_STATE], values[schema.STEPS_WRITTEN]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
@@ -17,7 +17,7 @@ from otel_train.diagnose.table.rows import PackedRows
 from otel_train.store.otlp import steps
 from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.otlp.steps import Heartbeat
-from otel_train.store.reader.rows import StoredRows
+from otel_train.store.reader.rows import RowFile, StoredRows
 from otel_train.store.reader.spans import RankSpans, whole_number
 
 MOST_RANKS = 1 << 20
@@ -92,7 +92,7 @@ class RankInput:
         value = whole_number(self.resource.get(key))
         return default if value is None else value
 
-    def add_rows(self, packed: PackedRows, file: IO[bytes]) -> None:
+    def add_rows(self, packed: PackedRows, file: RowFile) -> None:
         if self.notes is None:
             ranks = max(1, self.setting(schema.WORLD_SIZE, 1))
             self.notes = KeptNotes(min(NOTES_BYTES // ranks, NOTES_BYTES_A_RANK))
@@ -131,7 +131,7 @@ class Sorter:
 class Collected(Sorter):
     """Every run in the input. The rows of their tables are stored in `file`."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: RowFile) -> None:
         super().__init__()
         self.ranks: dict[Address, RankInput] = {}
         self.unreadable = 0
@@ -168,13 +168,14 @@ class Collected(Sorter):
 
     def _add_table(self, rank: RankInput, spans: Iterable[Span]) -> None:
         for span in spans:
-            if (packed := steps.decode(span)) is None:
+            values = steps.values_of(span)
+            if (packed := steps.decode(span, values)) is None:
                 self.unreadable += 1
                 continue
             if rank.spans is not None:
                 rank.spans = rank.rows = None
             rank.add_rows(packed, self._file)
-            rank.add_heartbeat(*steps.heartbeat_of(span))
+            rank.add_heartbeat(*steps.heartbeat_of(span, values))
 
     def _add_spans(self, rank: RankInput, spans: Sequence[Span]) -> None:
         for span in spans:

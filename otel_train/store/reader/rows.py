@@ -2,13 +2,13 @@
 
 import bisect
 import math
-import os
 import struct
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ NO_KEY: Key = (-1.0, -1.0)
 
 _TIMES = {*STEP_PHASES, *PAUSES, rows.STARTUP, rows.IDLE, rows.OUTSIDE, rows.COMPILE_OUTSIDE}
 """These columns add up to the time that a row covers."""
+_IN_MEMORY_BYTES = 8 << 20
 _FIRST, _STOP = attrgetter("first"), attrgetter("stop")
 
 
@@ -46,24 +47,50 @@ class _Piece(NamedTuple):
     origin: int
 
 
+class RowFile:
+    """A temporary file that holds the rows of all ranks. While it is small, it stays in memory."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._at_end = True
+
+    def append(self, data: bytes) -> None:
+        # A seek would empty the file's buffer, and so cost a system call for each small part.
+        if not self._at_end:
+            self._file.seek(self.size)
+        self.size, self._at_end = self.size + self._file.write(data), True
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._at_end = False
+        self._file.seek(offset)
+        return self._file.read(size)
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class StoredRows:
     """One rank's rows, which may come in any order, and more than once. All ranks share `file`."""
 
-    def __init__(self, file: IO[bytes], first: PackedRows) -> None:
+    def __init__(self, file: RowFile, first: PackedRows) -> None:
         self.start_ns = first.start_ns
         self.latest = first
         """The part that ends last. Its last row is the time since the rank's last step."""
         self.columns: set[str] = set()
         self.first_step: int | None = None
         self.first_step_end_s = 0.0
-        self.reached = NO_KEY
-        """The key of the last row."""
         self.filled_gaps = 0
         """How many parts have brought rows that were missing before the last row."""
-        self._file = file
+        self._file, self._last_row = file, b""
         self._pieces: list[_Piece] = []
         """In order, and without overlap."""
         self.add(first)
+
+    @property
+    def reached(self) -> Key:
+        """The key of the last row."""
+        return _key(self._last_row) if self._last_row else NO_KEY
 
     @property
     def lost(self) -> int:
@@ -89,10 +116,9 @@ class StoredRows:
             self.first_step = int(step)
             self.first_step_end_s = packed.start_ns / 1e9 + _length_s(columns, data[:size])
         if not self._pieces or stop > self._pieces[-1].stop:
-            self.reached = _key(data[-size:])
-        origin = self._file.seek(0, os.SEEK_END) - first * size
-        self._file.write(data)
-        self._insert(_Piece(first, stop, columns, origin))
+            self._last_row = data[-size:]
+        self._insert(_Piece(first, stop, columns, self._file.size - first * size))
+        self._file.append(data)
 
     def read(self, place: int, first_row: int, count: int) -> Iterator[Part]:
         """Yield up to `count` rows, from the number `first_row` on."""
@@ -101,8 +127,8 @@ class StoredRows:
             piece = self._pieces[at]
             first, size = max(first_row, piece.first), rows.row_bytes(piece.columns)
             taken = min(count, piece.stop - first)
-            self._file.seek(piece.origin + first * size)
-            yield Part(place, first, piece.columns, self._file.read(taken * size))
+            data = self._file.read(piece.origin + first * size, taken * size)
+            yield Part(place, first, piece.columns, data)
             at, count = at + 1, count - taken
 
     def last_part(self, place: int) -> Part:
@@ -113,24 +139,26 @@ class StoredRows:
     def _insert(self, new: _Piece) -> None:
         """Put a piece in the place of those that it overlaps, as a batch does with its parts."""
         pieces = self._pieces
+        if not pieces or new.first >= pieces[-1].stop:
+            if pieces and pieces[-1][1:] == (new.first, new.columns, new.origin):
+                # The two are also neighbours in the file.
+                new = new._replace(first=pieces.pop().first)
+            pieces.append(new)
+            return
         low = bisect.bisect_right(pieces, new.first, key=_STOP)
         high = bisect.bisect_left(pieces, new.stop, key=_FIRST)
         old = pieces[low:high]
         known = sum(min(each.stop, new.stop) - max(each.first, new.first) for each in old)
-        if pieces and known < min(new.stop, pieces[-1].stop) - new.first:
-            self.filled_gaps += 1
+        self.filled_gaps += known < min(new.stop, pieces[-1].stop) - new.first
         before = [each._replace(stop=new.first) for each in old[:1] if each.first < new.first]
         after = [each._replace(first=new.stop) for each in old[-1:] if each.stop > new.stop]
-        if low and pieces[low - 1][1:] == (new.first, new.columns, new.origin):
-            # The two are also neighbours in the file.
-            low, new = low - 1, new._replace(first=pieces[low - 1].first)
         pieces[low:high] = [*before, new, *after]
 
 
 def _key(row: bytes) -> Key:
+    rewinds, step = struct.unpack_from("<dd", row)
     # The bounds are those of `rows.unpack`. In this order, NaN becomes the lower one.
-    rewinds, step = (min(max(-1.0, each), 2.0**53) for each in struct.unpack_from("<dd", row))
-    return rewinds, step
+    return min(max(-1.0, rewinds), 2.0**53), min(max(-1.0, step), 2.0**53)
 
 
 def _length_s(columns: str, row: bytes) -> float:

@@ -1,10 +1,8 @@
 """The one reader: takes a run in piece by piece, and gives it as it stands at any moment."""
 
 import math
-import os
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,11 +20,11 @@ from otel_train.store.journal.limits import Unreadable
 from otel_train.store.reader import clocks, launch, liveness, resumes
 from otel_train.store.reader.collect import Collected, RankInput
 from otel_train.store.reader.launch import Launch, LaunchBuilder
+from otel_train.store.reader.rows import RowFile
 from otel_train.store.reader.stored import Input
 
 PROGRESS_EVERY = 100_000
 _POLL_S = 0.25
-_IN_MEMORY_BYTES = 8 << 20
 
 Requests = Iterable[ExportTraceServiceRequest]
 
@@ -61,7 +59,7 @@ class Reader:
         self.waiting: str | None = None
         """Why a verdict must wait, if one could be wrong now."""
         self._wanted_id = run_id
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._file = RowFile()
         self._collected = Collected(self._file)
         changed_s = source.changed_s if source.can_grow else None
         self._liveness = liveness.Liveness(changed_s, delayed=bool(source.files))
@@ -87,7 +85,7 @@ class Reader:
 
     @property
     def stored_bytes(self) -> int:
-        return self._file.seek(0, os.SEEK_END)
+        return self._file.size
 
     def read(self, *, progress: bool = False, final: bool = False) -> None:
         """Take in what is new, and find out which ranks are alive. With `final`, a rank in doubt

@@ -23,7 +23,7 @@ one stores only what the journals still have."""
 
 
 class Follower:
-    """Call `refresh` now and then. Its cost depends on the ranks, not on the run's length."""
+    """A run's report, kept current by `refresh` at a cost that does not grow with the run."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._finder = path, Finder(path)
@@ -42,9 +42,8 @@ class Follower:
         self._judging_cpu_s = self._judged_cpu_s = 0.0
         """What the last verdict has cost, and this thread's CPU time after it."""
 
-    def refresh(self, *, thorough: bool = False, settle: bool = False) -> None:
-        """Read what is new. A `thorough` refresh diagnoses it, whatever that costs. With `settle`,
-        wait until it is clear which ranks are alive."""
+    def refresh(self, *, settle: bool = False) -> None:
+        """Read what is new. With `settle`, wait until it is clear which ranks are alive."""
         self._find_journals()
         reader = self.reader
         reader.read()
@@ -56,7 +55,7 @@ class Follower:
         if self.summary and self.summary.run.launches[-1].id != next(reversed(reader.launches)):
             self.summary = None
         eventful = self.summary is None or self._judged_events != self._events()
-        due = reader.spans > self._judged_spans and (thorough or self._can_afford_a_verdict())
+        due = reader.spans > self._judged_spans and self._can_afford_a_verdict()
         if not reader.waiting and (eventful or due):
             self._judge(eventful)
 
