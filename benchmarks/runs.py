@@ -11,7 +11,6 @@ from otel_train.diagnose.failures.progress import FINISHED, RUNNING
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
-from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.resource import Resource
 from otel_train.record.records import Iteration, Loop, Record, TraceWindow
 from otel_train.store.otlp import steps
@@ -46,7 +45,7 @@ def _write_rank(loaded, identity, rows, with_spans):
     now = written = resource.attributes[schema.PROCESS_START]
     encoder = Encoder(identity, loaded, 0, deque())
     accounting = Accounting(now)
-    table = JournalRows(accounting, now)
+    table = steps.JournalRows(accounting, now)
     ids, loop = itertools.count(1 + (identity.rank << 40)), Loop(0, counted=True)
 
     def record(kind, name, parent, start_ns, end_ns):
