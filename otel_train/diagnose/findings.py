@@ -30,6 +30,10 @@ class Statement:
     advice: str = ""
     stack: str = ""
     code: str = ""
+    ranks: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+    """The ranks and the steps that it is about, to which the page links."""
+    found: "Finding | Straggler | None" = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,7 +47,7 @@ class Finding:
     seconds_per_step: float | None
     """What it costs, where that can be measured."""
     ranks: list[int] = field(default_factory=list)
-    """Empty when it concerns the whole job."""
+    """The ranks that have the problem; empty if the whole job has it."""
     phase: str | None = None
     """Where the time is lost, if that is one phase."""
     first_step: int | None = None
@@ -53,9 +57,15 @@ class Finding:
     """What a fix would have saved in all. `diagnose` works it out."""
 
     def statement(self) -> Statement:
+        steps = () if self.first_step is None else (self.first_step,)
+        words = self.summary, self.evidence, self.advice
         return Statement(
-            FINDING, self.summary, self.evidence, self.advice, code=sentence(self.code)
+            FINDING, *words, code=sentence(self.code), ranks=(*self.ranks,), steps=steps, found=self
         )
+
+
+class HostMemoryGrowth(Finding):
+    """A finding of the kind `memory_growth` that is about the host's memory, not the GPU's."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -67,11 +77,11 @@ class Straggler:
     first_step: int
     last_step: int
     excess_seconds_per_step: float
-    """Its own work beyond its typical peer's, from the first step to the last."""
+    """How much longer the rank works than its typical peer, from the first step to the last."""
     seconds_per_step: float
     """How much shorter those steps would be if it were like its peers."""
     cost_seconds: float
-    """The same for all of them together."""
+    """The time that a fix would have saved in all those steps together."""
     intermittent: bool
     cause: str
     evidence: str
@@ -88,7 +98,8 @@ class Straggler:
             f"from step {self.first_step} to {self.last_step}."
         )
         code = sentence(self.code, "a step more than on its peers")
-        return Statement(STRAGGLER, headline, self.evidence, self.advice, code=code)
+        words, steps = (headline, self.evidence, self.advice), (self.first_step, self.last_step)
+        return Statement(STRAGGLER, *words, code=code, ranks=(self.rank,), steps=steps, found=self)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,7 +119,8 @@ class Stall:
             f"A single stall of {wording.duration(self.seconds)} at step {self.step}: "
             f"{whose}in {self.phase}."
         )
-        return Statement(STALL, headline, code=sentence(self.code, "of it"))
+        code = sentence(self.code, "of it")
+        return Statement(STALL, headline, code=code, ranks=(*self.ranks,), steps=(self.step,))
 
 
 Found = Finding | Straggler | Stall

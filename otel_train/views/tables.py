@@ -1,14 +1,13 @@
 """The report's tables as rows of text, shared by the terminal and the page."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views.baseline import Comparison
-from otel_train.views.overview import Overview
+from otel_train.views.overview import Memory, Overview, Throughput
 from otel_train.views.summary import RunReport
 
 SMALLEST_SHARE = 0.005
@@ -32,6 +31,8 @@ class Grid:
     """How many columns are words; the rest are numbers."""
     marked: set[tuple[int, int]] = field(default_factory=set)
     caption: str = ""
+    folded: tuple[int, ...] = ()
+    """The columns whose cells may take several lines in a narrow terminal."""
 
 
 def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
@@ -73,25 +74,30 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     marked = {
         (at, n) for at, row in enumerate(shown) for n, p in columns if (row.rank, p) in blamed
     }
-    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption)
+    return Grid(labels + phases, rows, labels=2, marked=marked, caption=caption, folded=(1,))
+
+
+def rates(rate: Throughput) -> list[str]:
+    counts = {"samples": rate.samples_per_second, "tokens": rate.tokens_per_second}
+    words = [f"{wording.number(count)} {unit}/s" for unit, count in counts.items() if count]
+    return [*words, f"MFU {rate.mfu:.1%}"] if rate.mfu else words
+
+
+def sizes(memory: Memory) -> list[str]:
+    places = {
+        "on the host": memory.host_bytes,
+        "in the loader's workers": memory.workers_bytes,
+        "on the GPU": memory.gpu_bytes,
+    }
+    return [f"{wording.size(size)} {where}" for where, size in places.items() if size]
 
 
 def overview_lines(overview: Overview) -> list[str]:
-    rate, loss, memory = overview.throughput, overview.loss, overview.memory
-    rates = [
-        rate.samples_per_second and f"{wording.number(rate.samples_per_second)} samples/s",
-        rate.tokens_per_second and f"{wording.number(rate.tokens_per_second)} tokens/s",
-        rate.mfu and f"MFU {rate.mfu:.1%}",
-    ]
-    sizes = [
-        memory.host_bytes and f"{wording.size(memory.host_bytes)} on the host",
-        memory.workers_bytes and f"{wording.size(memory.workers_bytes)} in the loader's workers",
-        memory.gpu_bytes and f"{wording.size(memory.gpu_bytes)} on the GPU",
-    ]
-    losses = [loss and f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
-    parts: dict[str, list[Any]] = {"Throughput": rates, "Loss": losses, "Memory, at most": sizes}
-    known = {label: [each for each in words if each] for label, words in parts.items()}
-    return [f"{label}: {', '.join(words)}." for label, words in known.items() if words]
+    parts = {"Throughput": rates(overview.throughput)}
+    if loss := overview.loss:
+        parts["Loss"] = [f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
+    parts["Memory, at most"] = sizes(overview.memory)
+    return [f"{label}: {', '.join(words)}." for label, words in parts.items() if words]
 
 
 def own_spans(summary: RunReport) -> Grid | None:
@@ -100,7 +106,8 @@ def own_spans(summary: RunReport) -> Grid | None:
         [n, wording.duration(s), f"{s / step_s:.0%}"] for n, s in summary.overview.spans.items()
     ]
     caption = "Their time is also in the phase around them."
-    return Grid(["your span", "per step", "share"], rows, caption=caption) if rows else None
+    headers = ["your span", "per step", "share"]
+    return Grid(headers, rows, caption=caption, folded=(0,)) if rows else None
 
 
 def code(summary: RunReport) -> Grid | None:
@@ -114,9 +121,8 @@ def code(summary: RunReport) -> Grid | None:
     caption = "From samples of the stack."
     if overview.on_gpu:
         caption += " A place is where the host was, while the GPU had no work from earlier phases."
-    return (
-        Grid(["phase", "where in the code", "per step"], rows, 2, caption=caption) if rows else None
-    )
+    headers = ["phase", "where in the code", "per step"]
+    return Grid(headers, rows, labels=2, caption=caption, folded=(1,)) if rows else None
 
 
 def pause_lines(summary: RunReport) -> list[str]:
@@ -147,22 +153,23 @@ def goodput_parts(goodput: Goodput) -> Grid:
     return Grid(["spent on", "time", "share"], rows)
 
 
-def changes(comparison: Comparison) -> Grid:
+def changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
+    """Return the tables of what has changed: the phases, the code and the set-up."""
+    several = max(summary.world_size, comparison.base.world_size) > 1
     rows = []
     for phase, change in comparison.phases.items():
         times = map(wording.duration, (change.before, change.after))
         by = f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}"
-        rows.append([phase, *times, by, "-" if change.rank is None else str(change.rank)])
+        rank = ["-" if change.rank is None else str(change.rank)] if several else []
+        rows.append([phase, *times, by, *rank])
+    headers = ["phase", "baseline", "this run", "change", *(["on rank"] if several else [])]
     marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
-    caption = "Work is taken on the rank where it is longest, a wait where it is shortest."
-    return Grid(["phase", "baseline", "this run", "change", "on rank"], rows, 1, marked, caption)
-
-
-def changed_code(comparison: Comparison) -> Grid | None:
-    rows = [[str(each), f"+{wording.duration(each.seconds_per_step)}"] for each in comparison.code]
-    return Grid(["where in the code", "per step"], rows) if rows else None
-
-
-def differences(comparison: Comparison) -> Grid | None:
-    rows = [[label, *pair] for label, pair in comparison.differences.items()]
-    return Grid(["what differs", "before", "now"], rows, labels=3) if rows else None
+    caption = "Each phase shows its slowest rank. Waits show the rank that waits least."
+    grids = [Grid(headers, rows, marked=marked, caption=caption if several else "")]
+    if comparison.code:
+        rows = [[str(at), f"+{wording.duration(at.seconds_per_step)}"] for at in comparison.code]
+        grids.append(Grid(["where in the code", "per step"], rows, folded=(0,)))
+    if comparison.differences:
+        rows = [[label, *pair] for label, pair in comparison.differences.items()]
+        grids.append(Grid(["what differs", "before", "now"], rows, labels=3, folded=(1, 2)))
+    return grids
