@@ -438,7 +438,7 @@ def test_exporters_get_the_same_spans_and_may_fail(warned):
     "broken",
     [
         "otel_train.record.machine.LoopMachine.log",
-        "otel_train.record.machine.LoopMachine._close_iteration",
+        "otel_train.record.loops.OpenLoops.close_iteration",
         "otel_train.record.machine.LoopMachine.begin_forward",
         "otel_train.export.metrics.meter.Meter.add",
         "otel_train.export.otlp.encoder.Encoder.take",

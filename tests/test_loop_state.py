@@ -12,7 +12,7 @@ import otel_train
 from otel_train.base import schema
 from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
-from otel_train.record.recorder import Recorder, RecordQueue
+from otel_train.record.recorder import OPAQUE, Recorder, RecordQueue
 from otel_train.record.records import (
     Failure,
     Iteration,
@@ -23,8 +23,6 @@ from otel_train.record.records import (
     TraceWindow,
     Validation,
 )
-from otel_train.record.rules import LoopRules
-from otel_train.record.state import LoopState
 
 PHASES = {
     "loop": schema.TRAINING_LOOP,
@@ -42,7 +40,7 @@ SOURCES = {"train": 1, "val": 2}
 
 
 class Script:
-    """Plays events, given as words, to a machine, and reads its tape as the worker would.
+    """Plays events, given as words, to a machine, and reads its queue as the worker would.
 
     `fetch train` is a whole call of a hook. `(fetch train` only begins it, and `)` or `raise` ends
     the innermost call. `enter`, `start` and `exit` place phases by hand, and may be unbalanced.
@@ -72,6 +70,8 @@ class Script:
                 self._calls.append(end)
             elif end is not None:
                 end(None)
+            opaque = (r for r in self.machine.recorder.stack if r.name in OPAQUE)
+            assert self.machine.inside() == next((r.name for r in opaque if not r.suppressed), None)
         return self
 
     def finish(self, ending="return"):
@@ -131,8 +131,8 @@ class Script:
             learns=module == "model",
             evaluates=module in ("eval", "teacher"),
             trained=module in ("model", "eval", "actor"),
-            accessory=module == "loss",
-            acts=module in ("eval", "actor"),
+            weightless=module == "loss",
+            without_grad=module in ("eval", "actor"),
         )
         return self._ending(record)
 
@@ -155,9 +155,7 @@ class Script:
         return self._ending(self.machine.begin_checkpoint(schema.CHECKPOINT_SAVE, path))
 
     def do_compiled(self):
-        record = self.machine.begin_forward(
-            3, learns=False, evaluates=False, trained=False, accessory=False
-        )
+        record = self.machine.begin_forward(3)
         return lambda error: self.machine.end_compiled_step(3, record)
 
     def do_backward(self):
@@ -467,11 +465,11 @@ OWN = ("self", "super()", "sys")
 
 
 def test_only_the_machine_writes_the_state():
-    state = {*vars(LoopMachine), *vars(LoopRules), *vars(LoopState)}
+    state = {*vars(LoopMachine), *vars(Script().machine)}
     fields = {*vars(Record), *vars(Iteration), *vars(Validation), *LoaderPass.__slots__}
     state, fields = ({n for n in names if not n.endswith("__")} for names in (state, fields))
     private = {name for name in state if name.startswith("_")}
-    moves = {"open", "pause", "resume", "replace", "publish", "hold", "release", "describe"}
+    moves = {"open", "close", "resume", "replace", "publish", "hold", "release", "describe"}
     root, offences = Path(otel_train.__file__).parent, []
     for package in ("api", "cli", "hooks", "integrations", "runtime"):
         # The session's threads read the recorder, and fill in records that have ended.

@@ -1,1 +1,1 @@
-"""The hot path: what the training thread does for each phase."""
+"""The training thread records spans with a span stack, the loop's inference and a GPU's clock."""

@@ -1,4 +1,4 @@
-"""Makes the open phase the parent of the spans that the user's own tracer starts."""
+"""The bridge makes the open phase the parent of the spans that the user's own tracer starts."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ _WRITERS = (
 
 
 class Bridge(trace.NonRecordingSpan):
-    """The current span for as long as any phase is open, which spares a switch for each phase."""
+    """The bridge is the current span while any phase is open, which spares a switch for each."""
 
     def __init__(self, open_phase: Callable[[], trace.SpanContext | None]) -> None:
         self._open_phase: Callable[[], trace.SpanContext | None] | None = open_phase

@@ -1,4 +1,4 @@
-"""Joins calls into one span: a model and its loss into a forward, many more into a rollout."""
+"""Calls are joined into one span: a model and its loss into a forward, many into a rollout."""
 
 from otel_train.base import schema
 from otel_train.record.recorder import Recorder
@@ -12,14 +12,21 @@ _SHORTEST_GAP_NS = 1_000_000
 
 
 class PausedForward:
-    """A forward or a rollout whose last call has returned. It ends there, unless one follows."""
+    """A forward or a rollout is paused when a call returns. It ends there, unless a call follows.
+
+    open --take--> paused --end--> published
+      ^              |
+      +---resume-----+
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self.record: Record | None = None
+        self.keeps_any = False
+        """If this is false, `end` has nothing to do."""
         self._recorder = recorder
         self._waits: list[Record] = []
         self._rollout: Record | None = None
-        """The one that ended as this forward began. A step of an environment would continue it."""
+        """The rollout that ended as this forward began. An environment's step would continue it."""
         self._calls: dict[int, int] = {}
         self._has_graph = False
 
@@ -29,31 +36,31 @@ class PausedForward:
         if not stack or stack[-1] is not record or record.suppressed:
             return False
         if record.name is schema.FORWARD or record.name is schema.ROLLOUT:
-            self.record = record
+            self.record, self.keeps_any = record, True
         elif record.name is schema.COLLECTIVE and paused and paused.parent is record.parent:
             # A wait is part of the forward if that goes on, as when features are gathered.
             self._waits.append(record)
         else:
             return False
-        self._recorder.pause(record)
+        self._recorder.close(record, publish=False)
         if len(self._waits) >= _MAX_WAITS or len(record.gaps) >= _MAX_GAPS:
             self.end()
         return True
 
-    def count(self, module: int, *, builds_graph: bool, acts: bool) -> int:
-        """Note a call. Return how often its module has acted in a forward that has no graph."""
+    def count_call(self, module: int, builds_graph: bool, without_grad: bool) -> int:
+        """Return how often this forward has called the module, or 0 if the forward has a graph."""
         if builds_graph and self.record is not None:
             self.end_rollout()
         if self.record is None:
             self._calls, self._has_graph = {}, False
         self._has_graph |= builds_graph
-        if self._has_graph or not acts:
+        if self._has_graph or not without_grad:
             return 0
         calls = self._calls[module] = self._calls.get(module, 0) + 1
         return calls
 
     def resume(self) -> Record | None:
-        """Open it again, if nothing else has been opened since. Otherwise end it."""
+        """Open the paused record again, if nothing else has been opened since. Otherwise end it."""
         record = self.record
         if record is None:
             return None
@@ -71,7 +78,7 @@ class PausedForward:
         return record
 
     def resume_as_rollout(self, *, with_graph: bool) -> Record | None:
-        """The calls so far were a rollout's. Only `with_graph` may they have built one."""
+        """Turn the calls so far into a rollout. They may have built a graph only `with_graph`."""
         record, earlier = self.record, self._rollout
         if record is not None and record.name is schema.FORWARD:
             # The worker may have read its waits, and taken them off the time of `forward`.
@@ -86,12 +93,12 @@ class PausedForward:
         return self.resume()
 
     def end_rollout(self) -> None:
-        """Learning begins. A rollout has lasted until now: rewards follow its last call."""
+        """Let a paused rollout last until now, as its rewards follow its last call."""
         rollout = self.record
         if rollout is not None and rollout.name is schema.ROLLOUT and self.resume():
-            self._recorder.pause(rollout)
+            self._recorder.close(rollout, publish=False)
             self.end()
-            self._rollout = rollout
+            self._rollout, self.keeps_any = rollout, True
 
     def kept(self) -> list[Record]:
         return [each for each in (self._rollout, self.record, *self._waits) if each is not None]
@@ -107,6 +114,7 @@ class PausedForward:
             while self._waits:
                 self._recorder.publish(self._waits.pop(0))
             self.record = None
+        self.keeps_any = False
 
     def drop(self) -> None:
         """End a forward without giving it a span."""
@@ -120,7 +128,7 @@ class PausedForward:
         for wait in self._waits:
             _add_gap(forward, last, wait.start_ns, wait.start_mark)
             last = wait
-        _add_gap(forward, last, now_ns(), self._recorder.mark(computes=True))
+        _add_gap(forward, last, now_ns(), self._recorder.clock.mark(computes=True))
 
 
 def _add_gap(forward: Record, after: Record, end_ns: int, end_mark: Mark | None) -> None:

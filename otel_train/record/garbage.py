@@ -1,4 +1,4 @@
-"""Times garbage collections.
+"""Garbage collections are timed by callbacks that run no Python code.
 
 Python ignores an exception in a callback of `gc`, and runs a signal's handler in the first Python
 code that it meets. A callback in Python would so swallow a Ctrl-C or a preemption that comes during
@@ -45,7 +45,7 @@ def callbacks(recorder: Recorder, mark: Callable[[], Mark | None]) -> list[Calla
         return _calls(noted.get, key)
 
     full = map(eq, map(itemgetter("generation"), read("start")), repeat(_OLDEST_GENERATION))
-    on_gpu = map(bool, _calls(getattr, recorder, "timeline"))
+    on_gpu = map(bool, _calls(getattr, recorder.clock, "timeline"))
     marks = _only_if(full, _only_if(on_gpu, _calls(mark)))
     long = map(ge, map(sub, _calls(now_ns), read("start_ns")), repeat(_SHORTEST_NS))
     innermost = _calls(recorder.stack.__getitem__, slice(-1, None))

@@ -1,14 +1,33 @@
-"""What a CUDA graph does. Replaying it calls no module, backward pass or optimizer."""
+"""We note what a CUDA graph does, as replaying it calls no module, backward pass or optimizer."""
 
 from dataclasses import dataclass
+
+from otel_train.base import schema
+from otel_train.record.records import Iteration
 
 
 @dataclass(kw_only=True, slots=True)
 class GraphContent:
     trains: bool = False
-    """It has a backward pass."""
+    """The graph has a backward pass."""
     steps: bool = False
-    """It steps an optimizer."""
+    """The graph steps an optimizer."""
     has_collectives: bool = False
     guessed: bool = False
-    """It was captured before the hooks were in place."""
+    """The graph was captured before the hooks were in place."""
+
+
+@dataclass(slots=True)
+class Graphs:
+    """One thread is capturing this graph, and has last replayed that one."""
+
+    captured: GraphContent | None = None
+    replayed: GraphContent | None = None
+
+    def note_step(self, iteration: Iteration | None) -> None:
+        """Learn what a graph holds from the step of an optimizer."""
+        if self.captured is not None:
+            self.captured.steps = True
+        elif self.replayed is not None and self.replayed.guessed and iteration is not None:
+            # An optimizer that follows a replay shows that the graph has none.
+            self.replayed.steps &= getattr(iteration.stepped, "name", "") != schema.GRAPH_REPLAY

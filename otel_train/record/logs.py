@@ -1,4 +1,4 @@
-"""Gives the values of each `ot.log` to the iteration that they belong to."""
+"""The values of each `ot.log` go to the iteration that they belong to."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from otel_train.record.recorder import Recorder
 from otel_train.record.records import Iteration, Note, Validation, now_ns
 
 MAX_LOGS = 10_000
-"""Calls of `log` that one iteration keeps; further ones count for the window alone."""
+"""An iteration keeps this many calls of `log`. Further ones count for the window alone."""
 
 
 class Logs:
@@ -21,13 +21,13 @@ class Logs:
     def add(
         self, given: Mapping[str, Any], iteration: Iteration | None, validation: Validation | None
     ) -> None:
-        """`iteration` and `validation` are the open ones."""
+        """Keep the values of one call. `iteration` and `validation` are the open ones."""
         if iteration is None and validation is not None and self._follows_evaluation(validation):
             validation = None
         self._training_logs |= validation is None
         iteration = iteration or (validation.last if validation else self.last)
         holder = iteration or Note()
-        entry = self._recorder.copy(holder, given, values.MAX_LOGGED_ITEMS)
+        entry = self._recorder.clock.copy_values(holder, given, values.MAX_LOGGED_ITEMS)
         if iteration is None or len(iteration.logs or ()) >= MAX_LOGS:
             self._note([entry], holder, validation)
             return
@@ -38,17 +38,19 @@ class Logs:
             # The worker pops what it reads, so the entry counts once, whoever wins this race.
             self._note(iteration.logs, iteration, validation)
 
-    def move(self, void: Iteration, outer: Iteration | None, validation: Validation | None) -> None:
+    def move(
+        self, discarded: Iteration, outer: Iteration | None, validation: Validation | None
+    ) -> None:
         """Pass on the logs of an iteration that was discarded."""
-        logs, void.logs = void.logs, None
+        logs, discarded.logs = discarded.logs, None
         if logs and outer is not None:
             outer.logs = [*(outer.logs or ()), *logs]
-            outer.awaited += void.awaited
+            outer.awaited += discarded.awaited
         elif logs:
-            self._note(logs, void, validation)
+            self._note(logs, discarded, validation)
 
     def _follows_evaluation(self, validation: Validation) -> bool:
-        """Whether a log is the training step's, in a body that evaluates first and logs last."""
+        """Return whether a log is the training step's, in a body that evaluates and then logs."""
         if not validation.auto or not self.last or self.last.logs is not None:
             return False
         return self._training_logs or bool(validation.last and validation.last.logs is not None)

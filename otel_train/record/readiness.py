@@ -1,4 +1,4 @@
-"""When an ended record may be read: a log can follow its block, and the GPU lags the host."""
+"""The worker must wait to read an ended record, as a log can follow it and the GPU lags."""
 
 from collections import deque
 
@@ -15,12 +15,15 @@ def may_get_logs(record: Record, now_ns: int) -> bool:
     return type(record) is Iteration and now_ns - record.end_ns < _LATE_LOG_NS
 
 
-def awaits_device(record: Record, tape: deque[Record]) -> bool:
-    """Only a record's own thread can learn its times, and that may be in a save for an hour. So
-    time alone ends no wait. But a thread that never returns must not hold up the others."""
+def awaits_device(record: Record, queued: deque[Record]) -> bool:
+    """Return whether the record should wait for its times or values from the GPU.
+
+    Only a record's own thread can learn them, and that may be in a save for an hour. So time alone
+    ends no wait. But a thread that never returns must not hold up the others.
+    """
     if all(mark.time_ns is not None for mark in _marks(record)):
         return False
-    newest = tape[-1]
+    newest = queued[-1]
     return newest.name == schema.GC or newest.end_ns - record.end_ns < _OVERTAKEN_NS
 
 
@@ -47,7 +50,7 @@ def _marks(record: Record) -> list[Mark]:
 
 
 def _keep_host_times(record: Record) -> None:
-    """The host's times only say how long it took to launch the work, so no step may count them."""
+    """Mark the record's step as untimed, as the host's times only cover launching the work."""
     outer: Record | None = record
     while outer is not None and not isinstance(outer, Iteration):
         outer = outer.parent

@@ -1,4 +1,4 @@
-"""What the training thread notes down. The worker turns records into spans and metrics.
+"""The training thread fills records, and the worker turns them into spans and metrics.
 
 Records have class-level defaults and no `__init__`, which halves the cost of making one.
 """
@@ -7,9 +7,10 @@ import time
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from otel_train.base import schema
+from otel_train.record import values
 from otel_train.sensors.cuda import Mark
 from otel_train.sensors.places import Place
 
@@ -21,7 +22,7 @@ _MAX_FRAMES = 50
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Failure:
-    """Why a span ended early. Holds text only, as an exception would keep tensors alive."""
+    """A failure says why a span ended early, in text: an exception would keep tensors alive."""
 
     message: str
     interrupted: bool = False
@@ -50,7 +51,7 @@ class Failure:
 
 
 class Record:
-    """One span."""
+    """A record becomes one span."""
 
     name: str = ""
     id: int = 0
@@ -62,9 +63,9 @@ class Record:
     auto: bool = False
     """No `with` block will close it, so closing it from outside is no mistake of the user's."""
     suppressed: bool = False
-    """It gives no span, and its children go to its parent."""
+    """The record gives no span, and its children go to its parent."""
     detached: bool = False
-    """It gives a span, but what starts in it goes to the training loop: it outlasts a trace."""
+    """The span outlasts a trace, so what starts in it goes to the training loop."""
     shared: bool = False
     """A span of the user's has its ids, so it must stay in its trace."""
     start_mark: Mark | None = None
@@ -78,7 +79,7 @@ class Record:
     paths: tuple[str, ...] = ()
     """In a checkpoint that the hooks found, its local files or folders."""
     file_ns: int = 0
-    """When the last of several began."""
+    """When the last of those files began."""
 
     host_ns: int | None = None
     """The host's duration, once the start and the end are the device's."""
@@ -93,7 +94,7 @@ class Record:
 
 
 class Loop:
-    """One run of a training loop, which is cut into windows."""
+    """A loop is one run of a training loop, which is cut into windows."""
 
     def __init__(self, ordinal: int, *, counted: bool) -> None:
         self.ordinal = ordinal
@@ -105,7 +106,7 @@ class Loop:
 
 
 class TraceWindow(Record):
-    """The `training_loop` span of one trace."""
+    """A window is the `training_loop` span of one trace."""
 
     name = schema.TRAINING_LOOP
     loop: Loop
@@ -122,7 +123,7 @@ class Validation(Record):
 
 
 class ValidationPart(Record):
-    """The root of a trace that takes a long validation loop's later iterations."""
+    """A part is the root of a trace that takes a long validation loop's later iterations."""
 
     name = schema.VALIDATION_LOOP
     validation: Validation
@@ -147,35 +148,37 @@ class Iteration(Record):
     fetched_samples: int | None = None
     """The length of its batches."""
     fetched_tokens: int = 0
-    """The same, where each is one row of packed tokens."""
+    """The length of its batches, where each is one row of packed tokens."""
     roots: tuple[Any, ...] = ()
     """The values of the tensors that its backward passes began at, or marks of them."""
     scaled: bool = False
-    """A `GradScaler` has multiplied those."""
+    """A `GradScaler` has multiplied the roots."""
     recompiles: tuple[tuple[Place, str], ...] = ()
     """Each function that was compiled again, with the guard that failed."""
     allocated_bytes: int | None = None
-    """On the GPU, at its end."""
+    """The bytes of the GPU's tensors at its end, if they were read then."""
     step_source: str = schema.FROM_ZERO
-    """In the first one, where its number comes from."""
+    """In the first iteration, where its number comes from."""
 
-    # What has happened in it so far, from which the machine tells where it ends.
+    # What has happened in it so far, from which the rules tell where it ends.
     found: bool = False
     """The hooks began it, so it is theirs to end."""
-    source: int | None = None
+    loader: int | None = None
     """The id of the iterator that its first batch came from."""
     fetched: bool = False
     unused_batch: bool = False
+    """No forward has followed its last fetch."""
     new_pass: bool = False
+    """It has begun a pass over its loader, which is not yet counted as an epoch."""
     worked: bool = False
+    """It has done more than fetch."""
     forward_by_hand: bool = False
     evaluated: tuple[int | None, ...] = ()
+    """The ids of the modules that it has called in eval mode."""
     optimizers: tuple[int, ...] = ()
     stepped_twice: bool = False
-    rolled_out: bool = False
-    """It has a rollout that nothing has learned from yet."""
-    will_learn: bool = False
-    """And that is surely no validation."""
+    rollout: Literal["unsure", "for learning"] | None = None
+    """The state of a rollout that nothing has learned from yet. An unsure one may be validation."""
 
     @property
     def updated(self) -> bool:
@@ -187,11 +190,24 @@ class Iteration(Record):
 
     @property
     def timed(self) -> bool:
-        """False if the GPU was not seen to finish it, so that its times mean nothing."""
+        """An iteration's times mean nothing if the GPU was not seen to finish it."""
         return self.attributes is None or schema.UNTIMED not in self.attributes
 
+    def count_batch(self, batch: object) -> None:
+        if (count := values.count_packed_tokens(batch)) is not None:
+            self.fetched_tokens += count
+        elif (count := values.count_samples(batch)) is not None:
+            self.fetched_samples = (self.fetched_samples or 0) + count
+
+    def absorb(self, inner: "Iteration") -> None:
+        """Take over the work and the batches of an iteration that turned out to be part of this."""
+        self.worked |= inner.worked
+        self.fetched_tokens += inner.fetched_tokens
+        if inner.fetched_samples is not None:
+            self.fetched_samples = (self.fetched_samples or 0) + inner.fetched_samples
+
     def hide_waits(self, phases: Iterable[str]) -> None:
-        """These phases may hold waits for other ranks that have no span."""
+        """Note that these phases may hold waits for other ranks that have no span."""
         known = (self.attributes or {}).get(schema.HIDDEN_WAITS, "").split(",")
         self.set(schema.HIDDEN_WAITS, ",".join(sorted({*known, *phases} - {""})))
 
@@ -202,12 +218,12 @@ class Iteration(Record):
 
 @dataclass(slots=True)
 class LoaderPass:
-    """One pass of `ot.iterations` over its loader."""
+    """`ot.iterations` keeps this state for one pass over its loader."""
 
     accumulate: int
     iteration: Iteration | None = None
     batches: int = 0
-    """Those of `iteration`."""
+    """How many batches `iteration` has fetched."""
     fetch: Record | None = None
     body_works: bool = False
     """The loop's body records something, so a batch with no record after it was not used."""
@@ -218,7 +234,7 @@ class LoaderPass:
 
 
 class Note(Record):
-    """Values that were logged outside any iteration, or too late for theirs. It is no span."""
+    """A note holds values that were logged outside any iteration, or too late. It is no span."""
 
     suppressed = True
     logs: list[dict[str, Any]]
@@ -226,6 +242,6 @@ class Note(Record):
 
 
 class Break(Record):
-    """Ends the metrics window early, as the end of a loop would. It is no span."""
+    """A break ends the metrics window early, as the end of a loop would. It is no span."""
 
     suppressed = True

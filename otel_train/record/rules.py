@@ -1,24 +1,20 @@
-"""When an iteration starts and ends, what is validation, and what an epoch is.
+"""The rules infer where an iteration starts and ends, and what is validation or a rollout.
 
-docs/hooks.md states these rules for users.
+docs/hooks.md states them for users.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from otel_train.base import schema
 from otel_train.base.guard import UNBALANCED, warn_once
-from otel_train.base.phases import OPAQUE_PHASES
-from otel_train.record.graphs import GraphContent
-from otel_train.record.recorder import Attributes
-from otel_train.record.records import Failure, Iteration, LoaderPass, Record, TraceWindow, now_ns
-from otel_train.record.rollouts import Sampling
-from otel_train.record.state import CHECKPOINTS, LoopState
-
-_OPAQUE = frozenset({*OPAQUE_PHASES, schema.OPTIMIZER_INIT})
-"""What torch does inside these is part of them: a transform is no forward, nor is recomputation."""
-_REPLACEABLE = _OPAQUE | {schema.OPTIMIZER_STEP}
-"""If a hook has opened one of these, the same phase placed by hand takes its place."""
+from otel_train.record import checkpoints
+from otel_train.record.epochs import Epochs
+from otel_train.record.forwards import PausedForward
+from otel_train.record.loops import OpenLoops
+from otel_train.record.recorder import Recorder
+from otel_train.record.records import Failure, Iteration, Record, TraceWindow, now_ns
+from otel_train.record.startup import Startup
+from otel_train.record.updates import Updates
 
 MAX_HELD = 1000
 MAX_BACKWARDS = 2000
@@ -30,396 +26,251 @@ _ADVICE = (
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class LoopRules(LoopState):
-    _opens_loop: bool = False
-    """No call marks the training loop, so it starts with the first span."""
-    _counts_epochs: bool = True
-    """False while a trainer says which epoch it is in."""
-    _updated: bool = False
-    _saw_forward: bool = False
-    _has_optimizer: bool = False
-    _has_loader: bool = False
-    _sampling: Sampling = field(default_factory=Sampling)
-    _weights_moved: Callable[[], bool] | None = None
-    """Whether they have changed since the last backward pass, while no optimizer is known."""
-    _backward: Record | None = None
-    """The last backward pass that the hooks saw."""
-    _step: Record | None = None
-    """The last optimizer step that the hooks opened."""
-    _abandoned: Iteration | None = None
+class LoopRules:
+    """Each `before_` method gets the loops ready for a phase, whether a hook or the user opens it.
+
+    An iteration that the hooks have found goes this way:
+
+    fetched --forward--> worked --backward--> training --step--> stepped --fetch--> ended
+                           +--fetch--> ended as validation
+    """
+
+    _recorder: Recorder
+    _loops: OpenLoops
+    _paused: PausedForward
+    _startup: Startup
+    _epochs: Epochs
+    _updates: Updates
+    saw_forward: bool = False
+    has_loader: bool = False
+    """A fetched batch has been trained on."""
+    abandoned: Iteration | None = None
     """An iteration that ended as its `for` loop was left, by `break` or by an exception."""
-    _captured: GraphContent | None = None
-    _replayed: GraphContent | None = None
 
-    def inside(self) -> str | None:
-        """The outermost open phase that hides what torch does inside it."""
-        for record in self.recorder.stack:
-            if record.name in _OPAQUE and not record.suppressed:
-                return record.name
-        return None
+    # Where an iteration starts and ends
 
-    # Where an iteration that nobody has placed starts and ends
-
-    def _before_fetch(self, source: int | None = None, *, grad: bool = True) -> None:
-        if self._weights_moved is not None:
-            self._notice_update()
-        if self.iteration is not None and self.iteration.will_learn:
-            self._paused.end_rollout()
-        self._paused.end()
-        step, recorder = self._step, self.recorder
+    def before_fetch(self, loader: int | None = None, grad: bool = True) -> None:
+        loops, recorder, paused = self._loops, self._recorder, self._paused
+        if self._updates.weights_moved is not None:
+            self._updates.check_weights(loops.iteration)
+        if paused.keeps_any:
+            if loops.iteration is not None and loops.iteration.rollout == "for learning":
+                paused.end_rollout()
+            paused.end()
+        step = self._updates.step
         if step is not None and step in recorder.stack and not recorder.innermost(schema.FORWARD):
-            self._close(step, Failure(message="the optimizer's step raised"))
-        iteration = self.iteration or self._start()
-        iteration.forward_by_hand = False
-        if iteration.will_learn and not iteration.stepped:
-            self._fetch_experience(iteration, source)
+            loops.close(step, Failure(message="the optimizer's step raised"))
+        iteration = loops.iteration or loops.open_iteration(found=True)
+        if iteration.forward_by_hand:
+            iteration.forward_by_hand = False
+        if iteration.rollout == "for learning" and not iteration.stepped:
+            self._fetch_experience(iteration, loader)
         elif iteration.found and (
             iteration.stepped or (iteration.worked and iteration.may_validate)
         ):
-            self._next(iteration)
+            self.start_next(iteration)
         elif len(recorder.held) > MAX_HELD:
-            self._trains()
+            self.decide_training()
         elif (
-            source is not None
-            and iteration.source not in (None, source)
+            loader is not None
+            and iteration.loader not in (None, loader)
             and iteration.validation is None
             and (iteration.worked or not grad)
         ):
             # In mid-iteration, another loader brings more of the same update, or a validation loop.
             self._set_aside(iteration)
-            self._start()
+            loops.open_iteration(found=True)
 
-    def _after_fetch(self, *, exhausted: bool) -> None:
-        if (iteration := self.iteration) is not None:
+    def after_fetch(self, *, exhausted: bool) -> None:
+        if (iteration := self._loops.iteration) is not None:
             if not exhausted:
                 iteration.fetched = iteration.unused_batch = True
             elif iteration.found and not iteration.fetched and not iteration.worked:
-                self._discard(iteration)
+                self._loops.discard(iteration)
 
-    def _before_forward(
-        self, module: int | None = None, *, evaluates: bool = False, trained: bool = False
+    def before_forward(
+        self, module: int | None = None, evaluates: bool = False, trained: bool = False
     ) -> None:
-        self._saw_forward = True
-        if self._weights_moved is not None:
-            self._notice_update()
+        self.saw_forward = True
+        if self._updates.weights_moved is not None:
+            self._updates.check_weights(self._loops.iteration)
             # A forward may change weights too, as an embedding with `max_norm` does.
-            self._weights_moved = None
-        iteration = self.iteration or self._start()
+            self._updates.weights_moved = None
+        iteration = self._loops.iteration or self._loops.open_iteration(found=True)
         if iteration.stepped and not iteration.stepped.end_ns:
             pass  # The optimizer calls its closure.
         elif iteration.found and iteration.stepped:
             led_by_fetch = iteration.fetched and not iteration.unused_batch
             if not led_by_fetch or iteration.stepped_twice or (evaluates and trained):
-                iteration = self._next(iteration)
+                iteration = self.start_next(iteration)
         elif not iteration.fetched and not iteration.decided and module in iteration.evaluated:
             # Without a loader, the only sign of a new batch is that the model is called again.
-            iteration = iteration if iteration.rolled_out else self._next(iteration)
+            iteration = iteration if iteration.rollout else self.start_next(iteration)
         iteration.worked = True
         if evaluates and module not in iteration.evaluated:
             iteration.evaluated += (module,)
 
-    def _before_backward(self) -> None:
-        if self.dormant:
-            self._wake()
-        if self._weights_moved is not None:
-            self._notice_update()
+    def before_backward(self) -> Iteration:
+        """Get ready for a backward pass, and return the iteration that it belongs to."""
+        loops = self._loops
+        if self._startup.dormant:
+            self._startup.wake(loops.iteration)
+        if self._updates.weights_moved is not None:
+            self._updates.check_weights(loops.iteration)
         self._paused.end(learning=True)
-        iteration = self.iteration or self._start()
+        iteration = loops.iteration or loops.open_iteration(found=True)
         if iteration.found and not iteration.fetched and iteration.updated:
-            iteration = self._next(iteration)
+            iteration = self.start_next(iteration)
         if not iteration.decided:
-            self._trains()
-            iteration = self.iteration or iteration
-        iteration.worked, iteration.forward_by_hand = True, False
-        self._has_loader |= iteration.fetched
-        iteration.rolled_out = iteration.will_learn = False
+            self.decide_training()
+            iteration = loops.iteration or iteration
+        iteration.worked, iteration.forward_by_hand, iteration.rollout = True, False, None
+        self.has_loader |= iteration.fetched
         if iteration.found and iteration.backwards >= MAX_BACKWARDS:
             warn_once("no iterations", f"found no end of an iteration: {_ADVICE}")
+        return iteration
 
-    def _before_step(self, optimizer: int | None) -> None:
-        self._updated = self._has_optimizer = True
-        self._weights_moved = None
-        if self.dormant:
-            self._wake()
-        self._paused.end()
-        if self.iteration is not None and not self.iteration.decided:
-            self._trains()
-        if (iteration := self.iteration) is not None:
+    def before_step(self, optimizer: int | None) -> None:
+        loops, updates = self._loops, self._updates
+        updates.seen = updates.has_optimizer = True
+        updates.weights_moved = None
+        if self._startup.dormant:
+            self._startup.wake(loops.iteration)
+        if self._paused.keeps_any:
+            self._paused.end()
+        if loops.iteration is not None and not loops.iteration.decided:
+            self.decide_training()
+        if (iteration := loops.iteration) is not None:
             iteration.worked = True
             if optimizer in iteration.optimizers:
                 iteration.stepped_twice = True
             elif optimizer is not None:
                 iteration.optimizers += (optimizer,)
 
-    def _before_iteration(self) -> None:
-        """The user's iteration takes over one that has only fetched, and follows any other."""
-        self._updated = True
+    def before_iteration(self) -> None:
+        """Let the user's iteration take over one that has only fetched, and follow any other."""
+        self._updates.seen = True
         self._paused.end(learning=True)
-        if (iteration := self.iteration) is not None and iteration.found:
-            iteration.will_learn = iteration.rolled_out and not iteration.decided
-            if iteration.worked and not iteration.will_learn:
-                self._finish(iteration)
+        if (iteration := self._loops.iteration) is not None and iteration.found:
+            if iteration.rollout:
+                iteration.rollout = "unsure" if iteration.decided else "for learning"
+            if iteration.worked and iteration.rollout != "for learning":
+                self.finish(iteration)
             else:
                 self._count_pass(iteration)
-        self._leave_finished_validation()
+        self._loops.leave_finished_validation()
 
-    def _before_interlude(self, name: str) -> None:
-        """A checkpoint starts, or a validation loop that is placed by hand."""
-        self._notice_update()
+    def before_pause(self, name: str) -> None:
+        """Get ready for a checkpoint, or for a validation loop that is placed by hand."""
+        self._updates.check_weights(self._loops.iteration)
         self._paused.end()
-        if (iteration := self.iteration) is not None and iteration.found:
+        if (iteration := self._loops.iteration) is not None and iteration.found:
             if not iteration.decided and iteration.worked:
-                self._finish(iteration)
+                self.finish(iteration)
             elif name is schema.VALIDATION_LOOP:
                 self._set_aside(iteration)
-        self._leave_finished_validation()
+        self._loops.leave_finished_validation()
 
-    def _before_by_hand(self, name: str) -> None:
-        """A phase that is placed by hand is the same sign as its hook, and wins over that."""
-        ours = self.recorder.innermost(name) if name in _REPLACEABLE else None
-        if ours is not None and ours.auto:
-            ours.suppressed = True
-            if name is schema.BACKWARD and self.iteration is not None:
-                self.iteration.backwards -= 1
-        elif self.inside() is not None:
-            return
-        elif name is schema.DATALOADING:
-            self._before_fetch()
-            self._after_fetch(exhausted=False)
-        elif name is schema.FORWARD:
-            self._before_forward()
-            self._paused.drop()
-        elif name is schema.BACKWARD:
-            self._before_backward()
-        elif name is schema.OPTIMIZER_STEP:
-            self._before_step(None)
-        elif name is schema.ROLLOUT:
-            self._paused.end()
-            self._sampling.by_hand = True
-            self._before_rollout()
-        elif name is schema.ITERATION:
-            self._before_iteration()
-        elif name is schema.VALIDATION_LOOP or name in CHECKPOINTS:
-            self._before_interlude(name)
-        else:
-            self._leave_finished_validation()
-        if name is schema.FORWARD and self.iteration is not None:
-            self.iteration.forward_by_hand, self.iteration.unused_batch = True, False
-
-    def _notice_update(self) -> None:
-        """Without an optimizer, weights that have changed are the only sign of an update."""
-        if self._weights_moved is not None and self._weights_moved():
-            self._weights_moved, self._updated = None, True
-            if (iteration := self.iteration) is not None and iteration.backwards:
-                iteration.stepped = iteration.stepped or self._backward
-
-    def _between_batches(self) -> bool:
-        """Whether a backward pass has used up the last batch, and nothing has begun on another."""
-        iteration = self.iteration
-        if iteration is None or self._paused.record is not None:
-            return False
-        return iteration.backwards > 0 and not iteration.unused_batch
-
-    def _open_forward(self, iteration: Iteration) -> Record:
-        if self._paused.record is not None and (resumed := self._paused.resume()) is not None:
-            return resumed
-        iteration.unused_batch = False
-        return self._open_phase(schema.FORWARD, auto=True)
-
-    def _open_step(self, optimizer: int, attributes: Attributes = None) -> Record | None:
-        iteration, inside = self.iteration, self.inside()
-        self._updated = True
-        if self._captured is not None:
-            self._captured.steps = True
-        elif self._replayed is not None and self._replayed.guessed and iteration is not None:
-            # An optimizer that follows a replay shows that the graph has none.
-            self._replayed.steps &= getattr(iteration.stepped, "name", "") != schema.GRAPH_REPLAY
-        if inside is schema.BACKWARD and iteration is not None:
-            # The optimizer runs in gradient hooks, a parameter at a time.
-            iteration.stepped = self.recorder.innermost(schema.BACKWARD)
-        if inside is not None or self.recorder.innermost(schema.OPTIMIZER_STEP):
-            return None
-        if not self._saw_forward and iteration is not None and iteration.backwards:
-            warn_once(
-                "no forward",
-                "found a backward pass but no forward pass, which the hooks know by the call of "
-                "a module: put yours in `with ot.forward():`",
-            )
-        self._before_step(optimizer)
-        return self._open_phase(schema.OPTIMIZER_STEP, attributes, auto=True)
-
-    def _open_replay(self, graph: int, content: GraphContent) -> Record:
-        self._paused.end()
-        if (last := self.iteration) is not None and last.found and graph in last.optimizers:
-            self._next(last)
-        self._wake()
-        self._before_forward()
-        self._trains()
-        if content.steps:
-            self._before_step(graph)
-        self._replayed, record = content, self._open_phase(schema.GRAPH_REPLAY, auto=True)
-        if (iteration := self.iteration) is not None:
-            iteration.backwards, iteration.unused_batch = iteration.backwards + 1, False
-            iteration.stepped = record if content.steps else iteration.stepped
-        return record
-
-    def _start(self) -> Iteration:
-        iteration = self._open_iteration(auto=True)
-        iteration.found = True
-        return iteration
-
-    def _next(self, iteration: Iteration) -> Iteration:
-        self._finish(iteration)
-        return self._start()
+    def start_next(self, iteration: Iteration) -> Iteration:
+        self.finish(iteration)
+        return self._loops.open_iteration(found=True)
 
     # What is a rollout
 
-    def _samples_to_learn(self, *, maybe_shown: bool = False) -> bool:
-        is_rollout = self._sampling.is_rollout(self._updates, maybe_shown=maybe_shown)
-        return is_rollout and not self._validates_by_hand()
-
-    def _before_rollout(self) -> None:
-        """One begins that is surely no validation, unless the user says so."""
-        self._notice_update()
-        if (last := self.iteration) is not None and last.found:
+    def before_rollout(self) -> None:
+        """Get ready for a rollout that is surely no validation, unless the user says so."""
+        loops = self._loops
+        self._updates.check_weights(loops.iteration)
+        if (last := loops.iteration) is not None and last.found:
             validated = last.validation is not None and last.fetched and last.worked
-            if last.updated or (validated and not last.rolled_out):
-                self._finish(last)
-        self._leave_finished_validation()
-        iteration = self.iteration or self._start()
+            if last.updated or (validated and not last.rollout):
+                self.finish(last)
+        loops.leave_finished_validation()
+        iteration = loops.iteration or loops.open_iteration(found=True)
         iteration.worked, iteration.unused_batch = True, False
-        iteration.rolled_out = iteration.will_learn = not self._validates_by_hand()
+        iteration.rollout = None if loops.validates_by_hand else "for learning"
 
-    def _open_rollout(self, iteration: Iteration, *, with_graph: bool = False) -> Record:
-        iteration.rolled_out, iteration.unused_batch = True, False
-        record = self._paused.resume_as_rollout(with_graph=with_graph)
-        record = record or self._open_phase(schema.ROLLOUT, auto=True)
-        self._sampling.note(record, self._updates)
-        return record
+    def _fetch_experience(self, iteration: Iteration, loader: int | None) -> None:
+        """Let what is done with this batch decide for the rollout before it too.
 
-    def _fetch_experience(self, iteration: Iteration, source: int | None) -> None:
-        """After a rollout, a loader brings what was collected, more prompts, or validation. What
-        is done with this batch decides for both."""
-        iteration.rolled_out = iteration.will_learn = iteration.worked = False
-        if source not in (None, iteration.source):
-            iteration.source = iteration.fetched_samples = None
-        if len(self.recorder.held) > MAX_HELD:
-            self._trains()
+        After a rollout, a loader brings what was collected, more prompts, or validation.
+        """
+        iteration.rollout, iteration.worked = None, False
+        if loader not in (None, iteration.loader):
+            iteration.loader = iteration.fetched_samples = None
+        if len(self._recorder.held) > MAX_HELD:
+            self.decide_training()
 
     # What is training, what is validation, and what is an epoch
 
-    def _trains(self) -> None:
-        """The open iteration has shown that it trains."""
-        if (iteration := self.iteration) is not None and iteration.found and not iteration.decided:
+    def decide_training(self) -> None:
+        """Note that the open iteration has shown that it trains."""
+        iteration = self._loops.iteration
+        if iteration is not None and iteration.found and not iteration.decided:
             if iteration.new_pass:
                 self._count_pass(iteration)
-            self._make_training(iteration)
+            self._loops.make_training(iteration)
 
-    def _finish(self, iteration: Iteration) -> None:
-        """An iteration that ends without having shown that it trains is validation."""
-        if iteration.will_learn and not iteration.decided:
+    def finish(self, iteration: Iteration) -> None:
+        """End an iteration. It is validation if it has not shown that it trains."""
+        if iteration.decided:
+            if iteration.new_pass and iteration.validation is None:
+                # With accumulation, a pass can begin in mid-iteration.
+                epoch = iteration.epoch
+                self._count_pass(iteration)
+                iteration.epoch = epoch
+        elif iteration.rollout == "for learning":
             self._paused.end()
-            self._discard(iteration)
+            self._loops.discard(iteration)
             return
-        if not iteration.decided:
-            self._make_validation(iteration)
-        elif iteration.new_pass and iteration.validation is None:
-            # With accumulation, a pass can begin in mid-iteration.
-            epoch = iteration.epoch
-            self._count_pass(iteration)
-            iteration.epoch = epoch
-        self._close_iteration(iteration)
-
-    def _set_aside(self, iteration: Iteration) -> None:
-        """Validation may follow. A batch that was only fetched may never be trained on."""
-        if iteration.decided or iteration.worked:
-            self._trains()
         else:
-            self._count_pass(iteration)
-            self._discard(iteration)
+            self._loops.make_validation(iteration)
+        self._loops.close_iteration(iteration)
 
-    def _settle(self, failure: Failure | None = None) -> None:
-        """A block ends that may hold iterations of ours: decide what is still in doubt."""
-        self._notice_update()
+    def settle(self, failure: Failure | None = None) -> None:
+        """Decide what is still in doubt, as a block ends that may hold iterations of ours."""
+        loops = self._loops
+        self._updates.check_weights(loops.iteration)
         self._paused.end()
-        if (iteration := self.iteration) is None or not iteration.found or iteration.decided:
+        if (iteration := loops.iteration) is None or not iteration.found or iteration.decided:
             return
         if failure is not None and iteration.validation is None:
-            self._trains()
-        elif failure is not None or (iteration.worked and not iteration.will_learn):
-            self._make_validation(iteration)
+            self.decide_training()
+        elif failure is not None or (iteration.worked and iteration.rollout != "for learning"):
+            loops.make_validation(iteration)
         else:
-            self._discard(iteration)
+            loops.discard(iteration)
 
-    def _leave_finished_validation(self) -> None:
-        if self.validation is not None and self.validation.auto and self.iteration is None:
-            self._close_validation(self.validation)
-
-    def _validates_by_hand(self) -> bool:
-        return self.validation is not None and not self.validation.auto
+    def _set_aside(self, iteration: Iteration) -> None:
+        """Make room for validation. A batch that was only fetched may never be trained on."""
+        if iteration.decided or iteration.worked:
+            self.decide_training()
+        else:
+            self._count_pass(iteration)
+            self._loops.discard(iteration)
 
     def _count_pass(self, iteration: Iteration) -> None:
-        """Each new pass over the training loader is an epoch."""
-        if iteration.new_pass and self._counts_epochs and not self._validates_by_hand():
-            iteration.epoch = self._epoch = next(self._passes)
+        """Begin an epoch, if the iteration has begun a pass over the training loader."""
+        if iteration.new_pass and not self._epochs.is_told and not self._loops.validates_by_hand:
+            iteration.epoch = self._epochs.begin_pass()
         iteration.new_pass = False
 
-    # Loops and iterations that are placed by hand, and the end of any record
+    # The end of any record
 
-    def _ensure_loop(self) -> None:
-        if self._opens_loop and not self._looped and not self.recorder.stack:
-            self._open_loop(auto=True)
-
-    def _enter_loop(self, attributes: Attributes) -> None:
-        if self.window is not None and self.window.auto:
-            self._end(self.window)
-        if self.window is None and self.validation is None:
-            self._open_loop(attributes)
-        else:
-            self._open_suppressed(schema.TRAINING_LOOP)
-
-    def _enter_iteration(self, attributes: Attributes, step: int | None) -> None:
-        iteration = self.iteration
-        if iteration is None:
-            iteration = self._open_iteration(attributes)
-        elif iteration.decided:
-            self._open_suppressed(schema.ITERATION)
-        else:
-            # The hooks began this iteration at its fetch, just before the user's block.
-            iteration.auto = iteration.found = iteration.unused_batch = False
-            iteration.source = None
-            self._make_training(iteration)
-            self.recorder.describe(iteration, attributes or {})
-        if step is not None and iteration.validation is None:
-            iteration.step, self._step_given = step, True
-        elif step is not None:
-            iteration.set(schema.BATCH, step)
-
-    def _placed_by_hand(self, name: str) -> Record | None:
-        for record in reversed(self.recorder.stack):
-            if record.name == name and not record.auto:
-                return record
-        return None
-
-    def _body_worked(self, loader: LoaderPass, iteration: Iteration) -> bool:
-        """Whether anything was recorded since the last fetch."""
-        moved = loader.fetch is None or self.recorder.moved_ns != loader.fetch.end_ns
-        return moved or iteration.logs is not None
-
-    def _end(self, record: Record, error: BaseException | Failure | None = None) -> None:
+    def end(self, record: Record, error: BaseException | Failure | None = None) -> None:
         """End `record` with all that is inside it, unless something else has ended it."""
-        stack = self.recorder.stack
-        if error is None and type(record) is Record and stack and stack[-1] is record:
-            self._close_phase(record)
+        stack, holds_iterations = self._recorder.stack, type(record) is not Record
+        is_innermost_phase = not holds_iterations and stack and stack[-1] is record
+        if is_innermost_phase and error is None and record.name not in checkpoints.NAMES:
+            self._recorder.close(record)
             return
-        holds_iterations = type(record) is not Record
         failure = Failure.of(error) if isinstance(error, BaseException) else error
         if holds_iterations:
-            self._settle(failure)
+            self.settle(failure)
             if isinstance(record, TraceWindow):
-                record = self.window or record
+                record = self._loops.window or record
         if failure is not None:
-            self._blame_abandoned(failure)
+            self.blame_abandoned(failure)
         if record in stack:
             for inner in reversed(stack[stack.index(record) + 1 :]):
                 if not inner.auto and failure is None:
@@ -427,15 +278,16 @@ class LoopRules(LoopState):
                     warn_once(UNBALANCED, message)
                 # The user's own spans need not line up with the iterations that we find.
                 if holds_iterations or not inner.auto or type(inner) is Record:
-                    self._end(inner, failure)
+                    self.end(inner, failure)
         if record in stack:
-            self._close(record, failure)
+            self._loops.close(record, failure)
 
-    def _blame_abandoned(self, failure: Failure) -> None:
-        iteration, self._abandoned = self._abandoned, None
+    def blame_abandoned(self, failure: Failure) -> None:
+        """Give the failure to an iteration that it has just thrown out of its `for` loop."""
+        iteration, self.abandoned = self.abandoned, None
         if iteration is not None and now_ns() - iteration.end_ns < _UNWINDING_NS:
-            starts = (record.start_ns for record in self.recorder.stack[:])
-            if max([self.recorder.moved_ns, *starts]) == iteration.end_ns:
+            starts = (record.start_ns for record in self._recorder.stack[:])
+            if max([self._recorder.moved_ns, *starts]) == iteration.end_ns:
                 iteration.failure = failure
 
 

@@ -1,4 +1,4 @@
-"""A look at the training thread's stack, and the phase that it turns out to belong to."""
+"""A sample of the training thread's stack learns its phase once its step has ended."""
 
 import functools
 import linecache
@@ -20,12 +20,12 @@ class Sample(NamedTuple):
     seconds: float
     inside: Record | None
     paused: Record | None
-    """What may have gone on after its last call. If that is a rollout, the sample is in it."""
+    """The paused forward or rollout. A rollout may turn out to have lasted beyond the sample."""
     mark: Mark | None
-    """The last that was set on the GPU."""
+    """The last mark that was set on the GPU."""
 
     def phase(self) -> str:
-        """Call this once its step has ended. A pause outranks the phases inside it."""
+        """Return the phase, once the step has ended. A pause outranks the phases inside it."""
         record, found, paused = self.inside, None, self.paused
         if paused is not None and paused.name is schema.ROLLOUT:
             record = paused if (paused.host_end_ns or paused.end_ns) >= self.time_ns else record
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
         return found or schema.BETWEEN
 
     def waits_for_gpu(self) -> bool:
-        """Whether the GPU was still at earlier work, or the line only reads a result from it."""
+        """Return whether the GPU was still at earlier work, or the line only reads a result."""
         if self.mark is None:
             return False
         return (self.mark.time_ns or 0) > self.time_ns or _reads_a_result(self.place)

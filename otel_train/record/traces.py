@@ -1,4 +1,4 @@
-"""Cuts long loops into traces of a size that a viewer can open."""
+"""Long loops are cut into traces of a size that a viewer can open."""
 
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import Iteration, TraceWindow, Validation, ValidationPart

@@ -1,4 +1,4 @@
-"""Copies the user's values into plain ones, without keeping a graph or waiting for a device."""
+"""The user's values are copied into plain ones, with no graph kept and no wait for a device."""
 
 import numbers
 import os
@@ -16,7 +16,7 @@ MAX_ATTRIBUTE_ITEMS = 128
 MAX_LOGGED_ITEMS = 1 << 20
 
 Fetch = Callable[[Any], Mark | None]
-"""Starts the copy of a device's tensor to the host; None if that cannot be done."""
+"""A fetch starts the copy of a device's tensor to the host, or returns None if it cannot."""
 
 
 def plain(values: Mapping[str, Any], max_items: int, fetch: Fetch) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def arrived(value: Any) -> Any:
 
 
 def count_samples(batch: Any, depth: int = 3) -> int | None:
-    """The length of `input_ids`, or else of the first tensor in the batch."""
+    """Return the length of `input_ids`, or else of the first tensor in the batch."""
     if not isinstance(batch, (list, tuple)):
         if shape := getattr(batch, "shape", None):
             return int(shape[0]) if isinstance(shape, tuple) else None
@@ -65,7 +65,7 @@ def count_samples(batch: Any, depth: int = 3) -> int | None:
 
 
 def count_packed_tokens(batch: Any, depth: int = 3) -> int | None:
-    """The length of a batch that is one row of tokens with their positions, and has no samples."""
+    """Return the length of a batch that is one row of tokens with their positions, or None."""
     while depth and isinstance(batch, (list, tuple)) and batch:
         batch, depth = batch[0], depth - 1
     if type(batch) is not dict:
@@ -75,7 +75,7 @@ def count_packed_tokens(batch: Any, depth: int = 3) -> int | None:
 
 
 def _bounded(text: str) -> str:
-    """Short text stays whole until it is stored: it may be a path to measure, or a sample's key."""
+    """Shorten long text. Short text stays whole, as it may be a path, or a sample's key."""
     return text if len(text) <= MAX_TEXT else storable(text)
 
 

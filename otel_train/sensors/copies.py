@@ -1,4 +1,4 @@
-"""Brings the values of a GPU's tensors to the host, and never makes training wait for that.
+"""The values of a GPU's tensors are copied to the host, and training never waits for that.
 
 All copies to the host share one queue, so ours can wait behind a large one of the user's. The
 training's stream therefore only clones the tensor on the device, and a stream of ours copies the
@@ -6,6 +6,7 @@ clone. The user may change or free the original at once.
 """
 
 import ctypes
+import inspect
 from collections import defaultdict, deque
 from time import perf_counter_ns as now_ns
 from typing import Any, NamedTuple, Protocol
@@ -31,7 +32,7 @@ class Receiver(Protocol):
 
 
 class _Slot(NamedTuple):
-    """The place on the host for one copy at a time, and the event that says when it is there."""
+    """A slot takes one copy at a time on the host. Its event says when the copy is there."""
 
     pinned: Any
     event: Any
@@ -40,7 +41,7 @@ class _Slot(NamedTuple):
 class _Copy(NamedTuple):
     receiver: Receiver
     clone: Any
-    """It is held until it is copied, or the allocator would give its memory to another tensor."""
+    """We hold it until it is copied, or the allocator would give its memory to another tensor."""
     slot: _Slot
     target: Any
 
@@ -51,7 +52,7 @@ def keep_forever(thing: object) -> None:
 
 
 class Copier:
-    """Copies one device's tensors for one thread. That device must be current in each call.
+    """A copier serves one device and one thread. That device must be current in each call.
 
     Its pinned memory is never freed: a kernel can fail at any moment, and after that, freeing it
     aborts the process in some versions of torch. So a copier is passed on to the next thread or
@@ -61,6 +62,9 @@ class Copier:
     def __init__(self, cuda: Any, index: int) -> None:
         self._cuda, self._index = cuda, index
         self._stream = cuda.Stream(index, priority=_PRIORITY)
+        # Our own events need not pass through our hooks on these methods.
+        self._record = inspect.unwrap(cuda.Event.record)
+        self._wait = inspect.unwrap(cuda.Event.wait)
         self._pending: deque[_Copy] = deque()
         self._bytes = 0
         self._spare: defaultdict[_Kind, list[_Slot]] = defaultdict(list)
@@ -77,7 +81,7 @@ class Copier:
 
     @property
     def receivers(self) -> list[Receiver]:
-        """Those of the copies that have not arrived. Any thread may ask."""
+        """These receivers still wait for their copies. Any thread may ask."""
         return [copy.receiver for copy in self._pending.copy()]
 
     @property
@@ -85,8 +89,8 @@ class Copier:
         """How many copies had not arrived at the last `poll`."""
         return len(self._pending)
 
-    def start(self, tensor: Any, receiver: Receiver) -> None:
-        """Start copying a number or a vector, as it is after the current stream's work so far."""
+    def start(self, tensor: Any, current: Any, receiver: Receiver) -> None:
+        """Start copying a number or a vector, as it is after the `current` stream's work so far."""
         if self._bytes + _size(tensor) > MAX_BYTES:
             self.poll()
         if self._bytes + _size(tensor) > MAX_BYTES:
@@ -96,11 +100,11 @@ class Copier:
         clone = tensor.clone()
         slot = self._spare_slot(clone)
         target = slot.pinned[: clone.numel()] if clone.ndim else slot.pinned
-        slot.event.record(self._cuda.current_stream(self._index))
-        slot.event.wait(self._stream)
+        self._record(slot.event, current)
+        self._wait(slot.event, self._stream)
         with self._cuda.stream(self._stream):
             target.copy_(clone, non_blocking=True)
-        slot.event.record(self._stream)
+        self._record(slot.event, self._stream)
         self._bytes += _size(clone)
         self._pending.append(_Copy(receiver, clone, slot, target))
 

@@ -1,6 +1,8 @@
-"""The GPU's side of a span, from CUDA events, without ever waiting for the device."""
+"""CUDA events time the GPU's side of a span, without ever waiting for the device."""
 
+import bisect
 import contextlib
+import inspect
 import os
 import sys
 import threading
@@ -25,7 +27,7 @@ _ALREADY_SELECTED = contextlib.nullcontext()
 
 
 class Mark:
-    """A point in the GPU's work, which the device reaches some time after the host has set it."""
+    """A mark is a point in the GPU's work, which the device reaches after the host has set it."""
 
     time_ns: int | None = None
     """When the device got there, on the host's clock; None until we know that it has."""
@@ -41,11 +43,11 @@ class _Pending(NamedTuple):
     event: Any
     set_ns: int
     reached_by_ns: int | None
-    """Known if the device was idle."""
+    """This bound is known only if the device was idle."""
 
 
 class _Captures:
-    """The CUDA graphs that the hooks have seen any thread begin to capture.
+    """The hooks note here each CUDA graph that any thread is capturing.
 
     By default, a question to CUDA about progress ruins a capture, whichever thread asks it.
     """
@@ -72,7 +74,7 @@ def driver() -> Any:
 
 
 def device_in_use() -> int | None:
-    """The CUDA device that holds this process's tensors. Asking makes no CUDA context."""
+    """Return the CUDA device that holds this process's tensors. Asking makes no CUDA context."""
     cuda = driver()
     if cuda is None or not cuda.is_initialized():
         return None
@@ -102,7 +104,7 @@ def background_queries() -> Iterator[bool]:
 
 
 def _default_capture_runs(cuda: Any) -> bool:
-    """Whether `torch.cuda.graph` captures on its own stream. That shows without the hooks."""
+    """Return whether `torch.cuda.graph` captures on its own stream, which needs no hook."""
     if (stream := getattr(cuda.graph, "default_capture_stream", None)) is None:
         return False
     with cuda.device(stream.device), cuda.stream(stream):
@@ -132,7 +134,7 @@ def describe(index: int) -> dict[str, Any]:
 
 
 class DeviceTimeline:
-    """Sets marks in one device's work and learns when they were reached. One thread's own.
+    """A thread's timeline sets marks in one device's work, and learns when they were reached.
 
     It lives until `close`. If the garbage collector had its events, it could destroy them in a
     forked child, such as a loader's worker, which that aborts.
@@ -145,7 +147,11 @@ class DeviceTimeline:
         self.last: Mark | None = None
         """The mark that was set last."""
         self._thread = threading.get_ident()
+        # Our own events need not pass through our hook on this method.
+        self._record = inspect.unwrap(self._cuda.Event.record)
         self._pending: deque[_Pending] = deque()
+        self._on_one_stream = 0
+        """This many of the latest marks were set on the same stream."""
         self._spare: list[Any] = []
         self._previous: _Pending | None = None
         self._copier: Copier | None = None
@@ -159,7 +165,7 @@ class DeviceTimeline:
         return len(self._pending) + (self._copier.behind if self._copier else 0)
 
     def memory(self) -> tuple[int, int] | None:
-        """The bytes of torch's tensors, and their running peak, which is the user's to reset.
+        """Return the bytes of torch's tensors, and their running peak, which we never reset.
 
         Return None if the allocator has no statistics.
         """
@@ -174,28 +180,40 @@ class DeviceTimeline:
             return None
         return int(allocated["current"]), int(allocated["peak"])
 
-    def mark(self, *, computes: bool = False) -> Mark | None:
+    def mark(self, *, computes: bool = False, ends_call: bool = False) -> Mark | None:
         """Set a mark after the training's work so far; None while a CUDA graph is captured.
 
         If what follows `computes` the model, the current stream is the training's from now on.
+        A mark `ends_call` if a hook has seen that call begin, outside any capture.
         """
-        with self._selected():
-            if self._capturing():
+        if captures.graphs:
+            return None
+        streams = self.streams
+        is_due = now_ns() - self._asked_ns > _ASK_EVERY_NS
+        queries = is_due and threading.get_ident() == self._thread
+        # After such a call the default stream is still the training's, and the hooks know of any
+        # capture that the call has begun. Before a query we make sure all the same.
+        if queries or not (ends_call and streams.training is streams.default):
+            if self._is_capturing(current := streams.current()):
                 return None
+            if streams.follow(current, computes):
+                self._on_one_stream = 0
         self.last = mark = Mark()
         if len(self._pending) >= _MAX_PENDING:
             mark.time_ns = LOST
             return mark
-        stream, idle = self.streams.follow(computes), False
-        if now_ns() - self._asked_ns > _ASK_EVERY_NS and threading.get_ident() == self._thread:
+        stream, idle = streams.training, False
+        if queries:
             self._asked_ns, idle = now_ns(), stream.query()
-        event, set_ns = self._event(), now_ns()
+        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        set_ns = now_ns()
         try:
-            event.record(stream)
+            self._record(event, stream)
         except RuntimeError:
             # For `abandon` to keep.
             self._spare.append(event)
             raise
+        self._on_one_stream += 1
         self._pending.append(
             _Pending(mark, event, set_ns, now_ns() + _LATENCY_NS if idle else None)
         )
@@ -205,13 +223,13 @@ class DeviceTimeline:
         """Start copying `tensor` to the host. The mark gets its value, unless the copy fails."""
         if not tensor.is_cuda or tensor.get_device() != self.index:
             return None
+        if self.behind >= _MAX_PENDING or self._is_capturing(current := self.streams.current()):
+            return None
+        mark = Mark()
         with self._selected():
-            if self.behind >= _MAX_PENDING or self._capturing():
-                return None
-            mark = Mark()
             try:
                 self._copier = self._copier or Copier.borrow(self._cuda, self.index)
-                self._copier.start(tensor, mark)
+                self._copier.start(tensor, current, mark)
             except RuntimeError as error:
                 pass_on_if_users(error)
                 # This raises if the device has failed, and not only the copy.
@@ -221,29 +239,31 @@ class DeviceTimeline:
                 mark.time_ns = now_ns()
         return mark
 
-    def poll(self) -> None:
-        """Give each mark that the device has reached its time, or its value."""
-        if not self.behind:
+    def poll(self, *, stream_is_checked: bool = False) -> None:
+        """Give each mark that the device has reached its time, or its value.
+
+        The `stream_is_checked` if `mark` has just found that this thread is not capturing.
+        """
+        if not self.behind or captures.graphs:
+            return
+        if not stream_is_checked and self._is_capturing(self.streams.current()):
             return
         with self._selected():
-            if self._capturing():
-                return
-            while self._pending:
-                asked_ns, reached = now_ns(), self._pending[0]
-                if not reached.event.query():
-                    self._unreached_ns = asked_ns
-                    break
-                self._time(reached)
+            asked_ns = now_ns()
+            for _ in range(self._count_reached()):
+                self._time(self._pending[0])
                 self._pending.popleft()
+            if self._pending:
+                self._unreached_ns = asked_ns
             if self._copier is not None:
                 self._copier.poll()
 
     def works(self) -> bool:
-        """Whether the device answers without an error."""
+        """Return whether the device answers without an error."""
         try:
+            if self._is_capturing(self.streams.current()):
+                return False
             with self._selected():
-                if self._capturing():
-                    return False
                 self.streams.training.query()
         except RuntimeError as error:
             pass_on_if_users(error)
@@ -272,8 +292,19 @@ class DeviceTimeline:
         keep_forever([*self._spare, *(pending.event for pending in marked)])
         self.close()
 
-    def _event(self) -> Any:
-        return self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+    def _count_reached(self) -> int:
+        """Return how many of the oldest pending marks the device has reached."""
+
+        def is_ahead(index: int) -> bool:
+            return not self._pending[index].event.query()
+
+        count = len(self._pending)
+        if not 0 < count <= self._on_one_stream:
+            return next(filter(is_ahead, range(count)), count)
+        # A stream reaches its events in order, so a few queries tell for all of them.
+        if not is_ahead(count - 1):
+            return count
+        return bisect.bisect_left(range(count - 1), True, key=is_ahead)
 
     def _time(self, reached: _Pending) -> None:
         mark, time_ns, previous = reached.mark, reached.set_ns, self._previous
@@ -296,16 +327,22 @@ class DeviceTimeline:
             return _ALREADY_SELECTED
         return self._cuda.device(self.index)
 
-    def _capturing(self) -> bool:
-        """Whether a CUDA graph is being captured. Our device must be the current one."""
-        return bool(captures.graphs or self._cuda.is_current_stream_capturing())
+    def _is_capturing(self, current: Any) -> bool:
+        """Return whether a CUDA graph is being captured. `current` is this thread's stream."""
+        if captures.graphs:
+            return True
+        if current is self.streams.default:
+            # CUDA cannot capture the default stream.
+            return False
+        with self._selected():
+            return bool(self._cuda.is_current_stream_capturing())
 
 
 _open: set[DeviceTimeline] = set()
 
 
 def _leak_in_child() -> None:
-    """Not even the interpreter's exit may destroy the parent's events."""
+    """Keep the parent's events, which not even the interpreter's exit may destroy."""
     for timeline in _open:
         keep_forever(timeline)
 

@@ -1,4 +1,4 @@
-"""Which of a GPU's streams trains, and which of them wait for other ranks.
+"""We follow which of a GPU's streams trains, and which of them wait for other ranks.
 
 FSDP and its like start a collective on a side stream, and later make the training's stream wait
 for an event of that stream. That later call is where the time is lost.
@@ -24,7 +24,7 @@ class _Note(NamedTuple):
 
 class Streams:
     def __init__(self, cuda: Any, index: int) -> None:
-        self.training = self._default = cuda.default_stream(index)
+        self.training = self.default = cuda.default_stream(index)
         self._cuda, self._index = cuda, index
         self._communicating: dict[Any, frozenset[Any]] = {}
         """The side streams that follow a collective, each with the streams that ran those."""
@@ -38,29 +38,37 @@ class Streams:
 
     @property
     def waits_unseen(self) -> bool:
-        """Whether a side stream runs collectives, and we never saw the training wait for them."""
+        """A side stream runs collectives, and we never saw the training wait for them."""
         if not self._joined:
             return bool(self._communicating)
         # A stream that only starts collectives may leave the waiting to `Work.wait`, which we see.
         return not self._blocked <= self._joined
 
-    def follow(self, computes: bool) -> Any:
-        """Return the training's stream: the default one, or that on which the model last ran."""
-        current = self._current()
-        if computes or current == self._default:
-            self.training = current
-        return self.training
+    def current(self) -> Any:
+        """Return this thread's stream. If that is the default one, it is the object `default`."""
+        stream = self._cuda.current_stream(self._index)
+        return self.default if stream == self.default else stream
 
-    def note_collective(self, *, at_once: bool) -> bool:
-        """One is started or waited for on the current stream. Say if that is a side stream.
+    def follow(self, current: Any, computes: bool) -> bool:
+        """Keep `training` at the default stream, or at that on which the model last ran.
 
-        A call that returns `at_once` does not make that stream wait.
+        Return whether it has changed.
         """
-        if aside := self._is_aside(current := self._current()):
+        if current is self.training or not (computes or current is self.default):
+            return False
+        before, self.training = self.training, current
+        return bool(before != current)
+
+    def note_collective(self, *, is_async: bool) -> bool:
+        """Note a collective on the current stream, and return whether that is a side stream.
+
+        A call that `is_async` does not make that stream wait.
+        """
+        if aside := self._is_aside(current := self.current()):
             self._add_sources(current, frozenset({current}))
-            if not at_once:
+            if not is_async:
                 self._blocked.add(current)
-        self._in_flight = aside or at_once
+        self._in_flight = aside or is_async
         return aside
 
     def note_sync(self, target: Any) -> bool:
@@ -80,7 +88,7 @@ class Streams:
     def note_record(self, event: Any, stream: Any) -> None:
         if not self._communicating:
             return
-        if self._is_aside(stream := stream or self._current()) and stream in self._communicating:
+        if self._is_aside(stream := stream or self.current()) and stream in self._communicating:
             setattr(event, _NOTE, _Note(self._run, self._communicating[stream]))
         elif self._sources(event):
             delattr(event, _NOTE)
@@ -89,7 +97,7 @@ class Streams:
         """`stream` will wait for `event`. Say if that is the training waiting for other ranks."""
         if not (sources := self._sources(event)):
             return False
-        if self._is_aside(stream := stream or self._current()):
+        if self._is_aside(stream := stream or self.current()):
             self._add_sources(stream, sources)
             return False
         delattr(event, _NOTE)
@@ -108,7 +116,4 @@ class Streams:
         self._joined |= sources
 
     def _is_aside(self, stream: Any) -> bool:
-        return not (stream == self.training or stream == self._default)
-
-    def _current(self) -> Any:
-        return self._cuda.current_stream(self._index)
+        return not (stream == self.training or stream == self.default)

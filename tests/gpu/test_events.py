@@ -16,7 +16,7 @@ def streams(gpu):
 def after_a_collective(gpu, streams):
     event, side = gpu.cuda.Event(), gpu.cuda.Stream()
     with gpu.cuda.stream(side):
-        streams.note_collective(at_once=False)
+        streams.note_collective(is_async=False)
         streams.note_record(event, None)
     return event
 

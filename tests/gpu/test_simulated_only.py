@@ -58,7 +58,7 @@ def test_events_are_used_again():
 
 @pytest.mark.parametrize("batches", [iter, ot.iterations])
 def test_spans_that_touch_share_an_event(batches, monkeypatch):
-    monkeypatch.setattr("otel_train.record.state._MOMENT_NS", 10**12)
+    monkeypatch.setattr("otel_train.record.loops._MOMENT_NS", 10**12)
     (model, optimizer), recorded = setup(), []
 
     def train():

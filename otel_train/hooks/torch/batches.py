@@ -28,23 +28,33 @@ _MOST_QUEUES = 100
 
 Line = tuple[CodeType, int]
 
-_queues: dict[Line, bool] = {}
-"""The lines that get batches from a queue, and whether the next one begins a pass."""
-_queue_patches, _functions = Patches(), Patches()
+
+class _Queues:
+    """The hooks on queues are on trial until a loader feeds the training."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Line, bool] = {}
+        """The lines that get batches from a queue, and whether the next batch begins a pass."""
+        self.patches = Patches()
+        self.on_trial = False
+
+    def end_trial(self) -> None:
+        """Leave queues alone from now on, unless one has brought batches too."""
+        self.on_trial = False
+        if not self.lines:
+            self.patches.close()
+
+
+queues, _functions = _Queues(), Patches()
 
 
 def install(patches: Patches) -> None:
-    patches.callback(_queue_patches.close)
-    patches.callback(_queues.clear)
+    patches.callback(queues.patches.close)
+    patches.callback(queues.lines.clear)
     patches.callback(_functions.close)
+    queues.on_trial = True
     for owner in (queue.Queue, multiprocessing.queues.Queue):
-        _queue_patches.wrap(owner, "get", _queue_get)
-
-
-def stop_looking_for_queues() -> None:
-    """A loader feeds the training. Unless a queue has brought batches too, leave queues alone."""
-    if not _queues:
-        _queue_patches.close()
+        queues.patches.wrap(owner, "get", _queue_get)
 
 
 def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +65,7 @@ def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
         line = machine and machine.inside() is None and safely(_users_line, sys._getframe(1))
         if machine is None or not line:
             return original(source, *args, **kwargs)
-        record = safely(machine.begin_guessed_fetch) if line in _queues else None
+        record = safely(machine.begin_guessed_fetch) if line in queues.lines else None
         try:
             batch = original(source, *args, **kwargs)
         except BaseException as error:
@@ -79,13 +89,13 @@ def _end_get(machine: LoopMachine, line: Line, record: Record | None, batch: Any
     is_batch = count_samples(batch) is not None
     if record is not None:
         if is_batch:
-            machine.fetched(batch, first=_queues[line])
+            machine.fetched(batch, first=queues.lines[line])
         # With anything else, a prefetching thread says that it has no more.
-        _queues[line] = not is_batch
+        queues.lines[line] = not is_batch
         machine.end_guessed_fetch(record, None if is_batch else StopIteration())
-    elif is_batch and machine.awaits_batch() and len(_queues) < _MOST_QUEUES:
+    elif is_batch and machine.awaits_batch() and len(queues.lines) < _MOST_QUEUES:
         # Queues carry many things, so a line counts only once it has brought a batch.
-        _queues[line] = True
+        queues.lines[line] = True
 
 
 def find_functions(frame: FrameType) -> None:

@@ -14,7 +14,7 @@ import torch
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.hooks.patching import Begin, Patches, followed, safely, threads, timed
-from otel_train.record import files
+from otel_train.record import checkpoints
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
 
@@ -135,7 +135,7 @@ def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) 
     """A model's folder often also holds the folders of earlier checkpoints."""
     try:
         if len(save.paths) == 1:
-            files.note_size(save, nested=False)
+            checkpoints.note_size(save, nested=False)
     finally:
         machine.end(save, error)
 

@@ -72,8 +72,8 @@ def install(patches: Patches) -> None:
 
 
 def waits_are_unhooked() -> bool:
-    """Whether a hook on a wait for other ranks is off, so that the wait would pass for work."""
-    if not missing.names or process_group() is None or dist.get_world_size() == 1:
+    """Return whether a hook on a wait for other ranks is off, so the wait passes for work."""
+    if process_group() is None or dist.get_world_size() == 1:
         return False
     return any(name.startswith(_WAITING_MODULES) for name in missing.names)
 
@@ -84,7 +84,7 @@ def time_collective(patches: Patches, owner: Any, name: str) -> None:
 
 def _waiting(operation: str) -> Begin:
     def begin(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-        record = _begin_wait(machine, operation, at_once=bool(kwargs.get("async_op")))
+        record = _begin_wait(machine, operation, is_async=bool(kwargs.get("async_op")))
         if record is None and operation != "wait":
             watch.saw_start()
         return record
@@ -92,10 +92,12 @@ def _waiting(operation: str) -> Begin:
     return begin
 
 
-def _begin_wait(machine: LoopMachine, operation: str, *, at_once: bool = False) -> Record | None:
-    aside = (streams := machine.streams()) is not None and streams.note_collective(at_once=at_once)
+def _begin_wait(machine: LoopMachine, operation: str, *, is_async: bool = False) -> Record | None:
+    aside = (streams := machine.streams()) is not None and streams.note_collective(
+        is_async=is_async
+    )
     # On a side stream, the training waits only later, for an event: see hooks/torch/gpu.py.
-    if at_once or (aside and not _blocks_host(operation)):
+    if is_async or (aside and not _blocks_host(operation)):
         return None
     if (record := machine.begin_wait(operation)) is not None:
         watch.begin_wait()

@@ -22,7 +22,7 @@ _WORKER_MODULES = (
 
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _latest: list[Callable[[], Any]] = [lambda: None]
-"""The one of those that was asked last, which spares the search."""
+"""The started iterator that was asked last, which spares the search."""
 
 
 def install(patches: Patches) -> None:
@@ -56,7 +56,7 @@ def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
             first |= iterator not in _started
             _started.add(iterator)
             _latest[0] = weakref.ref(iterator)
-        return machine.begin_fetch(id(iterator), first=first, grad=is_grad_enabled())
+        return machine.begin_fetch(id(iterator), first, is_grad_enabled())
 
     patches.wrap(iterator_class, "__next__", lambda original: _fetching(original, begin))
 
@@ -91,7 +91,7 @@ def _install_accelerate(patches: Patches, module: Any) -> None:
 
 
 def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], first: bool) -> Record | None:
-    return machine.begin_fetch(id(batches), first=first, grad=is_grad_enabled())
+    return machine.begin_fetch(id(batches), first, is_grad_enabled())
 
 
 _next = _fetching(lambda batches, first: next(batches), _begin_fetch)

@@ -15,7 +15,7 @@ _MAX_MODULES = 1000
 
 
 class _Modules(threading.local):
-    """Keeps no model alive."""
+    """One thread knows this of its modules. It keeps no model alive."""
 
     def __init__(self) -> None:
         self.forget()
@@ -43,18 +43,18 @@ class _Modules(threading.local):
             trainable = self._is_trainable(module)
             learns = grad and trainable and self._learns(module)
             evaluates = not learns and not module.training
-            accessory = not learns and bool(self._trained) and not _has_weights(module)
+            weightless = not learns and bool(self._trained) and not _has_weights(module)
         else:
             # A compiled function has no mode, so the lack of gradients stands for it.
-            trainable, learns, evaluates, accessory = True, False, not grad, False
+            trainable, learns, evaluates, weightless = True, False, not grad, False
         return machine.begin_forward(
             key,
             learns=learns,
             evaluates=evaluates,
             trained=key in self._trained,
-            accessory=accessory,
+            weightless=weightless,
             builds_graph=trainable and grad,
-            acts=trainable and not grad,
+            without_grad=trainable and not grad,
         )
 
     def _is_trainable(self, module: nn.Module) -> bool:

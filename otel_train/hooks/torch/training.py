@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.base.phases import WORK_PHASES
+from otel_train.hooks import missing
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
 from otel_train.hooks.torch import batches, compiled, distributed, updates
 from otel_train.hooks.torch.modules import modules
@@ -105,32 +106,31 @@ def _end_backward(
         machine.hide_waits()
     wait = sync.stop() if sync is not None else None
     if wait is not None and record is not None:
-        machine.end_together(wait, record, error)
+        machine.end_backward(record, wait, error)
     elif (only := wait or record) is not None:
         machine.end(only, error)
     if record is None:
         return
-    if error is None and machine.lacks_loader() and not compiled.is_running():
-        batches.find_functions(sys._getframe())
-    if machine.iteration is not None and machine.iteration.fetched:
-        batches.stop_looking_for_queues()
-    if distributed.waits_are_unhooked():
+    if error is None and not machine.has_seen_optimizer_update():
+        if machine.lacks_loader() and not compiled.is_running():
+            batches.find_functions(sys._getframe())
+        if machine.lacks_optimizer() and (module := modules.learner()) is not None:
+            updates.watch(machine, module)
+    if batches.queues.on_trial and machine.iteration is not None and machine.iteration.fetched:
+        batches.queues.end_trial()
+    if missing.names and distributed.waits_are_unhooked():
         machine.hide_waits(*set(WORK_PHASES) - {schema.DATALOADING})
-    if error is None and machine.seeks_updates() and (module := modules.learner()) is not None:
-        updates.watch(machine, module)
 
 
 def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
-    if (record := machine.begin_backward()) is not None:
-        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-        # Reading a subclass could run code of the user's, or wait for a collective.
-        if type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda):
-            machine.backward_from(loss)
-    return record
+    loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+    # Reading a subclass could run code of the user's, or wait for a collective.
+    readable = type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda)
+    return machine.begin_backward(loss if readable else None)
 
 
 class _GradientSync:
-    """Splits DDP's wait for the other ranks off this rank's own backward pass.
+    """This hook splits DDP's wait for the other ranks off this rank's own backward pass.
 
     The engine runs its callbacks in order once the graph is done. Ours is queued from the loss, so
     before the one in which DDP waits.

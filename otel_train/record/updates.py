@@ -1,0 +1,35 @@
+"""An update of the weights shows as an optimizer's step, or else as weights that have changed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from otel_train.record.records import Iteration, Record
+
+
+@dataclass(slots=True)
+class Updates:
+    """The loop watches the weights only for as long as it knows of no optimizer.
+
+    not watching --a backward pass ends--> watching the weights --they change--> updated
+         ^                                       |
+         +--- a forward, or an optimizer's step -+
+    """
+
+    seen: bool = False
+    """There has been an update since the hooks were put in place."""
+    has_optimizer: bool = False
+    weights_moved: Callable[[], bool] | None = None
+    """It says whether the weights have changed since the last backward pass."""
+    backward: Record | None = None
+    """The last backward pass that the hooks saw."""
+    step: Record | None = None
+    """The last optimizer step that torch's hooks opened."""
+    inner_steps: int = 0
+    """The steps that are open inside it. One optimizer can wrap another, or call its base class."""
+
+    def check_weights(self, iteration: Iteration | None) -> None:
+        """If the watched weights have changed, count the last backward pass as the step."""
+        if self.weights_moved is not None and self.weights_moved():
+            self.weights_moved, self.seen = None, True
+            if iteration is not None and iteration.backwards:
+                iteration.stepped = iteration.stepped or self.backward
