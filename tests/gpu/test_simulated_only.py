@@ -16,6 +16,7 @@ from otel_train.record.machine import MAX_WAITS
 from otel_train.runtime import current
 from otel_train.sensors import nvml
 from otel_train.sensors.nvml import peak_tflops
+from otel_train.sensors.streams import Streams
 from otel_train.testing import capture
 from tests.gpu.devices import traced
 from tests.models import loader, setup, update
@@ -47,6 +48,42 @@ def test_spans_have_the_devices_times_while_the_host_runs_ahead():
     assert captured.named("training_loop")[0]["end_ns"] >= iterations[-1]["end_ns"]
     assert captured.rows[0]["profiler/avg_iteration_time"] == pytest.approx(0.25, abs=1e-3)
     assert captured.rows[0]["gpu/memory_peak_max"] == 3
+
+
+def test_quick_steps_repeat_the_last_peak(monkeypatch):
+    monkeypatch.setattr("otel_train.record.clock._READ_MEMORY_EVERY_NS", 10**18)
+    with SimulatedGpu().installed() as gpu, capture() as captured, ot.training_loop():
+        for peak in range(1, 23):
+            gpu.peak_bytes = peak
+            step(gpu)
+        monkeypatch.setattr("otel_train.record.clock._READ_MEMORY_EVERY_NS", 0)
+        step(gpu)
+    peaks = [span["attributes"]["gpu.memory.peak"] for span in captured.named("iteration")]
+    assert peaks == [*range(1, 21), 20, 20, 22]
+
+
+def test_an_event_that_is_done_does_not_vouch_for_those_of_another_stream(warned):
+    with SimulatedGpu().installed() as gpu, capture() as captured, ot.training_loop():
+        with ot.iteration(), cuda.stream(cuda.Stream()), ot.forward():
+            gpu.work(0.2)
+        step(gpu)
+    assert captured.named("forward")[0]["duration_s"] >= 0.19
+    assert warned() == []
+
+
+def test_our_own_events_pass_no_hook(monkeypatch):
+    noted = []
+    monkeypatch.setattr(Streams, "note_record", lambda _, event, stream: noted.append(event))
+
+    @ot.instrument
+    def train():
+        with ot.iteration():
+            ot.log(loss=torch.ones(()).as_subclass(cuda.DeviceTensor))
+            return cuda.current_stream().record_event()
+
+    with SimulatedGpu().installed(), capture():
+        assert [train()] == noted
+        noted.clear()
 
 
 def test_events_are_used_again():
