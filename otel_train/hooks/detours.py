@@ -1,4 +1,4 @@
-"""Hooks a function in place, by giving it other code for a while.
+"""A detour hooks a function in place, by giving it other code for a while.
 
 It stays the same object. A replacement would be missed by `from torch.distributed import barrier`,
 and would be a stranger to pickle, to `torch.export` and to every table that has functions as keys.
@@ -34,7 +34,7 @@ def is_diverted(function: FunctionType) -> bool:
 
 
 class Detour:
-    """Leads the calls of `function` to `make(a copy of it)`, from `on` until `off`."""
+    """A detour leads the calls of `function` to `make(a copy of it)`, from `on` until `off`."""
 
     def __init__(self, function: FunctionType, make: Callable[[Any], Any]) -> None:
         self._function: Any = function
@@ -45,7 +45,7 @@ class Detour:
         self._target = make(self._copy)
 
     def fits(self, function: Any) -> bool:
-        """Whether that is still what it was made for."""
+        """Return whether the function is still the one that this detour was made for."""
         same = function is self._function and function.__defaults__ is self._copy.__defaults__
         return (
             same and function.__code__ is self._code and function.__kwdefaults__ is self._keywords

@@ -1,4 +1,7 @@
-"""Replaces functions of torch for a while, in a way that `torch.compile` does not see."""
+"""Patches replace functions of torch for a while, in a way that `torch.compile` does not see.
+
+The wrappers are plain functions, because wrapt's cost about twice as much in each module's call.
+"""
 
 import functools
 import sys
@@ -28,9 +31,9 @@ _NOT_THE_USERS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy",
 
 class _Threads(threading.local):
     machine: LoopMachine | None = None
-    """Set in the threads that run an instrumented call. In all others the patches do nothing."""
+    """Only a thread that runs an instrumented call has a machine. In others patches do nothing."""
     outside_modules: LoopMachine | None = None
-    """The same, but None during a module's call, so that the calls inside it cost one look-up."""
+    """This is the machine too, but None during a module's call, so inner calls cost one look-up."""
 
 
 threads = _Threads()
@@ -61,7 +64,7 @@ def safely(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @uncompiled
 def current_machine() -> LoopMachine | None:
-    """This thread's machine, or that of the thread whose backward pass it runs, as on a GPU."""
+    """Return this thread's machine, or that of the thread whose backward pass it runs."""
     if threads.machine is not None:
         return threads.machine
     machines = in_backward[:]
@@ -121,7 +124,7 @@ def unhooked(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Replacement:
-    """Gives the name to `make(original)`, from `on` until `off`."""
+    """A replacement gives the name to `make(original)`, from `on` until `off`."""
 
     def __init__(self, owner: Any, name: str, original: Any, make: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._original = owner, name, original
@@ -151,7 +154,7 @@ _Patch = _Replacement | detours.Detour
 
 
 class Patches:
-    """The hooks that are in place. `close` puts the originals back."""
+    """These hooks are in place until `close` puts the originals back."""
 
     def __init__(self, *, reused: bool = False) -> None:
         """If `reused`, the same hooks are asked for after each `close`, and are made only once."""

@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use: its container's, its job's or the machine's."""
+"""A process may use the memory and cores of its container, of its job, or of the machine."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The size of a checkpoint on disk. Folders are read in the background, as a disk may be slow."""
+"""A checkpoint's size is read from the disk, and for folders in the background."""
 
 import os
 import stat
@@ -19,7 +19,7 @@ Sizes = dict[str, int]
 
 
 class Size:
-    """Stands in a span's attributes for the number of bytes, until `measure` puts that there."""
+    """A size stands in a span's attributes until `measure` puts the number of bytes there."""
 
     def __init__(self) -> None:
         self._paths: set[str] = set()
@@ -41,7 +41,7 @@ class Size:
             self.add_later(path, nested=nested).result(GLANCE_S)
 
     def add_later(self, path: str, *, nested: bool = True) -> Lookup[Sizes]:
-        """The same, without touching the disk in this thread."""
+        """Count a file or folder without touching the disk in this thread."""
         self._folders.append(lookup := Lookup(lambda: _sizes(path, nested)))
         return lookup
 
@@ -64,7 +64,7 @@ class Size:
 
 
 def is_ready(name: str, attributes: dict[str, Any]) -> bool:
-    """Whether the span's path is local, and what it names is complete at the span's end."""
+    """Return whether the span's path is local, and is completely written at the span's end."""
     path = attributes.get(schema.CHECKPOINT_PATH)
     goes_on = name == schema.CHECKPOINT_SAVE and attributes.get(schema.CHECKPOINT_MODE) == "async"
     return isinstance(path, str) and "://" not in path and not goes_on
@@ -89,7 +89,7 @@ def measure(name: str, attributes: dict[str, Any], tell: Callable[[int], None]) 
 
 
 def _sizes(path: str, nested: bool) -> Sizes | None:
-    """Raises OSError if anything goes away meanwhile, as a part of the sum would be wrong."""
+    """Return each file's size. Raise OSError if one goes away, as a part of the sum is wrong."""
     if "\0" in path:
         return None
     if not os.path.isdir(path):

@@ -1,4 +1,4 @@
-"""Reads from torch's flight recorder which collective this rank waits in, of any process group."""
+"""torch's flight recorder tells which collective this rank waits in, of any process group."""
 
 import re
 import sys
@@ -22,16 +22,16 @@ class Operation(NamedTuple):
     """Its place among the group's collectives; 0 for a send or a receive."""
     name: str
     sizes: str
-    """Only where all ranks must give the same."""
+    """The tensors' sizes, if all ranks must give the same."""
     ranks: tuple[int, ...]
-    """Those that take part. For a send or a receive: the sender, then the receiver."""
+    """The ranks that take part. In a send or a receive, the sender comes first."""
 
 
 class Position(NamedTuple):
-    """How far a rank has come in all its groups."""
+    """A position says how far a rank has come in all its groups."""
 
     waits_in: Operation | None
-    """The oldest that has not ended."""
+    """The oldest operation that has not ended."""
     done: dict[str, int]
     """By group, the number up to which all have ended."""
     transfers: list[Operation]
@@ -121,8 +121,11 @@ def _dumps(*, only_active: bool) -> list[bytes]:
 
 
 def _pending(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An entry that is only a part of a coalesced call is never marked as ended, and nor is a send
-    that nobody waits for. A later one with its numbers or its name speaks for it."""
+    """Return the entries that have not ended.
+
+    A part of a coalesced call is never marked as ended, and nor is a send that nobody waits for.
+    A later entry with its numbers or its name speaks for it.
+    """
     pending, ended = [], set()
     for entry in reversed(entries):
         group, name = _group(entry), entry["profiling_name"]

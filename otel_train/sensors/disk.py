@@ -1,4 +1,4 @@
-"""Asks a disk that may be slow from a thread of its own, so that nobody has to wait for long."""
+"""A disk may be slow, so it is asked from a thread for which nobody has to wait long."""
 
 import contextlib
 import threading
@@ -17,7 +17,7 @@ _MAX_THREADS = 4
 
 
 class Lookup(Generic[T]):
-    """One call of `read`. Its result is None if that fails, or if too many others are stuck."""
+    """A lookup calls `read` once. Its result is None if that fails, or too many are stuck."""
 
     def __init__(self, read: Callable[[], T | None]) -> None:
         self.future: Future[T | None] = Future()
@@ -30,7 +30,7 @@ class Lookup(Generic[T]):
         self.future.set_result(None)
 
     def result(self, within_s: float) -> T | None:
-        """None if there is none `within_s` after the start. So several waits do not add up."""
+        """Wait until `within_s` after the start at most, so that several waits do not add up."""
         wait([self.future], max(0.0, self._asked_s + within_s - time.monotonic()))
         return self.future.result() if self.future.done() else None
 

@@ -1,4 +1,4 @@
-"""Reduces a stack to the one place that a user would look at. It reads no variable."""
+"""A stack is reduced to the one place that a user would look at. No variable is read."""
 
 import enum
 import functools

@@ -1,4 +1,4 @@
-"""Looks at this process's threads, and at other processes of this machine."""
+"""These functions look at this process's threads, and at other processes of this machine."""
 
 import contextlib
 import hashlib
@@ -36,14 +36,14 @@ def mark(pid: int) -> str:
 
 
 def exists(pid: int, its_mark: str) -> bool | None:
-    """Whether that process is still there; None if it cannot be seen from here."""
+    """Return whether that process is still there, or None if it cannot be seen from here."""
     if not its_mark or its_mark.partition(" ")[0] != mark(os.getpid()).partition(" ")[0]:
         return None
     return mark(pid) == its_mark
 
 
 def age_s() -> float:
-    """Since this process began. The system's own date for that is rounded to a second."""
+    """Return this process's age. The system's own date of its start is rounded to a second."""
     if not hasattr(time, "CLOCK_BOOTTIME"):
         return max(0.0, time.time() - psutil.Process().create_time())
     after_boot_s = psutil.Process().create_time() - psutil.boot_time()

@@ -1,4 +1,4 @@
-"""What a process runs with: versions, the processor and the git commit. No command or variable."""
+"""A run records its versions, processor and git commit, but no command line or variable."""
 
 import contextlib
 import platform
@@ -10,11 +10,11 @@ from otel_train.base import schema
 from otel_train.sensors.disk import Lookup
 
 _PATIENCE_S = 0.5
-"""For the repository's disk. The spans wait meanwhile."""
+"""We wait this long for the repository's disk, and the spans wait meanwhile."""
 
 
 def describe() -> dict[str, str]:
-    """It reads files, so it is for a background thread."""
+    """Return resource attributes. This reads files, so call it in a background thread."""
     versions = {
         name: vars(sys.modules[name]).get("__version__")
         for name in schema.VERSIONED
@@ -35,10 +35,11 @@ def _processor() -> str | None:
 
 
 def _commit() -> str | None:
-    """That of the script's repository, or of the working folder's if the script is installed."""
+    """Return the commit of the script's folder, or of the working one if it is installed."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "x").absolute()
     folder = Path.cwd() if "site-packages" in script.parts else script.parent
-    # Not by starting git: the user's program would hear of our child process.
+    # The user's program would hear of git as our child process, and to import dulwich would cost
+    # each rank 0.2 s of CPU.
     with contextlib.suppress(OSError, StopIteration, ValueError):
         git = next(found for each in (folder, *folder.parents) if (found := each / ".git").exists())
         if git.is_file():

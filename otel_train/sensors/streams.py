@@ -72,8 +72,10 @@ class Streams:
         return aside
 
     def note_sync(self, target: Any) -> bool:
-        """The host waits for a stream, an event or, with None, the whole device. Say if that is a
-        wait for other ranks."""
+        """Return whether the host's wait is one for other ranks.
+
+        Its `target` is a stream, an event, or None for the whole device.
+        """
         if not self._in_flight:
             return False
         if target is None:
@@ -94,7 +96,7 @@ class Streams:
             delattr(event, _NOTE)
 
     def note_wait(self, event: Any, stream: Any) -> bool:
-        """`stream` will wait for `event`. Say if that is the training waiting for other ranks."""
+        """Note that `stream` waits for `event`. Return whether the training waits for ranks."""
         if not (sources := self._sources(event)):
             return False
         if self._is_aside(stream := stream or self.current()):

@@ -35,7 +35,7 @@ _standing: dict[int, tuple[int, Any]] = {}
 
 
 def open_channel() -> None:
-    """Call this before workers start. Neither end ever blocks."""
+    """Open the channel before any worker starts. Neither of its ends ever blocks."""
     if not _channel:
         _channel.extend(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
         _channel[0].setblocking(False)

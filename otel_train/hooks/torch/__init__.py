@@ -1,1 +1,1 @@
-"""Hooks in torch itself."""
+"""These hooks are in torch itself."""

@@ -1,4 +1,4 @@
-"""Hooks for batches that come from no loader: through a queue, or from the script's function.
+"""These hooks report batches that come from a queue or from the script's function, not a loader.
 
 A loop that turns out to have a loader keeps none of these hooks after its first backward pass.
 """
@@ -99,7 +99,7 @@ def _end_get(machine: LoopMachine, line: Line, record: Record | None, batch: Any
 
 
 def find_functions(frame: FrameType) -> None:
-    """In the first update of a loop without a loader: time its functions like `get_batch`."""
+    """Time the loop's functions like `get_batch`, if its first update has used no loader."""
     for caller, _ in traceback.walk_stack(frame):
         names = list(filter(_NAMES.fullmatch, caller.f_code.co_names)) if _is_users(caller) else []
         if not names:

@@ -1,4 +1,4 @@
-"""Hooks for checkpoints: torch's, and those of the libraries that write them in several files."""
+"""These hooks report the checkpoints of torch, and of libraries that write several files."""
 
 import functools
 import io
@@ -132,7 +132,7 @@ def _install_trainer(patches: Patches, module: Any) -> None:
 
 
 def _end_model(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
-    """A model's folder often also holds the folders of earlier checkpoints."""
+    """Measure a model's folder without its subfolders, which are often earlier checkpoints."""
     try:
         if len(save.paths) == 1:
             checkpoints.note_size(save, nested=False)

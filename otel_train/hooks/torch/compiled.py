@@ -1,4 +1,4 @@
-"""Hooks for torch.compile: the time that it takes, and the calls of compiled functions.
+"""These hooks report the time that torch.compile takes, and the calls of compiled functions.
 
 torch has no public hook for either. So each hook here checks the private names that it needs, and
 stays off if they differ.
@@ -32,7 +32,7 @@ _SET_AT_START = "prior_skip_guard_eval_unsafe"
 
 
 class _Call:
-    """The call of a compiled function: a forward pass, unless it steps an optimizer."""
+    """The call of a compiled function is a forward pass, unless it steps an optimizer."""
 
     def __init__(
         self, frame: FrameType, function: Callable[..., Any], machine: LoopMachine
@@ -55,7 +55,7 @@ class _Call:
 class _Open(threading.local):
     compilation: tuple[LoopMachine, Record] | None = None
     call: _Call | None = None
-    """That of the outermost compiled function."""
+    """The open call of the outermost compiled function."""
 
 
 _open = _Open()
@@ -110,7 +110,7 @@ def _time_calls(patches: Patches, module: Any) -> None:
 
 
 def is_running() -> bool:
-    """Whether this thread is in a compiled function."""
+    """Return whether this thread is in a compiled function."""
     return _open.call is not None
 
 
@@ -179,7 +179,7 @@ def _hide_waits(machine: LoopMachine, function: Callable[..., Any] | None) -> No
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def note_optimizer_step() -> None:
-    """For code that Dynamo traces. It runs this there and then, and leaves it out of the graph."""
+    """Note that the traced function steps. Dynamo runs this, and leaves it out of the graph."""
     with contained("a torch hook"):
         if _open.call is not None:
             _stepping.add(_open.call.function)

@@ -1,4 +1,4 @@
-"""Hooks for the waits for other ranks, the device mesh, and the end of the process group."""
+"""These hooks report waits for other ranks, the device mesh, and the end of the process group."""
 
 import os
 import weakref

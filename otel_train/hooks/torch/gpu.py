@@ -1,4 +1,4 @@
-"""Hooks for what only a GPU has: waits between streams, and CUDA graphs."""
+"""These hooks report what only a GPU has: waits between streams, and CUDA graphs."""
 
 import functools
 import threading

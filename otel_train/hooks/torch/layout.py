@@ -1,4 +1,4 @@
-"""Guesses this rank's replica and pipeline stage. The first guess stays, and `set_layout` wins."""
+"""The first guess of this rank's replica and pipeline stage stays, but `set_layout` wins."""
 
 import sys
 from typing import Any

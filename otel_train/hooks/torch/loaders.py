@@ -1,4 +1,4 @@
-"""Hooks for the fetch of a batch: torch's DataLoader, and the loaders that are built on it."""
+"""These hooks report the fetches of torch's DataLoader, and of the loaders that are built on it."""
 
 import functools
 import weakref

@@ -1,4 +1,4 @@
-"""What the hooks know about the modules that a loop calls."""
+"""The hooks remember which of a loop's modules have weights, and which have been trained."""
 
 import threading
 import weakref
@@ -15,7 +15,7 @@ _MAX_MODULES = 1000
 
 
 class _Modules(threading.local):
-    """One thread knows this of its modules. It keeps no model alive."""
+    """Each thread knows its modules by their ids, which keeps no model alive."""
 
     def __init__(self) -> None:
         self.forget()

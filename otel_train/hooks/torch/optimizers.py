@@ -1,4 +1,4 @@
-"""Hooks for optimizers: their making, their steps and their closures."""
+"""These hooks report the making of optimizers, their steps and their closures."""
 
 from collections.abc import Callable
 from functools import partial
@@ -41,7 +41,7 @@ def _scaler_step(
 
 
 class _Closure:
-    """Starts the step's span once the closure's first forward and backward passes are done.
+    """This wrapper starts the step's span once the closure's first call has returned.
 
     Lightning does all its work in a closure, and should have the spans of any other loop.
     """

@@ -1,4 +1,4 @@
-"""Hooks for what stops the interpreter: garbage collection."""
+"""These hooks report garbage collections, which stop the interpreter."""
 
 import gc
 from functools import partial
@@ -9,7 +9,7 @@ from otel_train.sensors.cuda import Mark
 
 
 class Collections:
-    """Whichever thread starts a collection, it stops them all."""
+    """A collection counts whichever thread starts it, as it stops them all."""
 
     def __init__(self, machine: LoopMachine) -> None:
         self._callbacks = machine.watch_garbage(partial(_mark, machine))

@@ -1,4 +1,4 @@
-"""Hooks for torch.distributed.pipelining, where each chunk of a batch is a micro-batch."""
+"""These hooks report each chunk in torch.distributed.pipelining as a micro-batch."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reads the step of a resumed run off its optimizers."""
+"""These hooks read the step of a resumed run from its optimizers."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +16,7 @@ _RESTARTS = ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT")
 
 
 Counters = Callable[..., list[Any]]
-"""Returns an optimizer's counts of its updates, as numbers or tensors, and reads no tensor."""
+"""Such a function returns an optimizer's counts of its updates, and reads no tensor's value."""
 
 
 def install(patches: Patches) -> None:
@@ -34,14 +34,14 @@ def after_load(counters: Counters) -> Callable[..., None]:
 
 
 def before_step(machine: LoopMachine, optimizer: Any, counters: Counters | None = None) -> None:
-    """Its state may have been loaded before the hooks were in place, or in place of its tensors."""
+    """Read an optimizer's count at its first step, as the hooks may have missed its load."""
     if machine.may_be_resumed(id(optimizer)):
         found = (counters or _own_counters)(optimizer) if _run_may_go_on() else []
         machine.resumed(id(optimizer), found)
 
 
 def _run_may_go_on() -> bool:
-    """In any other run, an optimizer that has stepped before has only been warmed up."""
+    """Return whether this may be a resumed run. If not, earlier steps were only a warm-up."""
     named = current.session is not None and current.session.settings.run_id is not None
     return named or any(os.environ.get(name, "0").strip() not in ("", "0") for name in _RESTARTS)
 
@@ -51,8 +51,10 @@ def _own_counters(optimizer: Any) -> list[Any]:
 
 
 def _loaded_counters(optimizer: Any, state_dict: Any) -> list[Any]:
-    """A fused or capturable optimizer moves its counters to the GPU. What it was given may still
-    have them on the host."""
+    """Return the counters after a load, from the host if they are there.
+
+    A fused or capturable optimizer moves them to the GPU, but the given state may still have them.
+    """
     if _on_host(own := _own_counters(optimizer)):
         return own
     given = _counters(state_dict.get("param_groups", ()), state_dict.get("state", {}))

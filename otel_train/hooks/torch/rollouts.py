@@ -1,4 +1,4 @@
-"""Hooks for the making of experience: a language model's `generate`, and Gymnasium's steps."""
+"""These hooks report rollouts: a language model's `generate`, and Gymnasium's steps."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Hooks for the forward and backward passes."""
+"""These hooks report the forward and backward passes."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""Finds the compiled functions that have collectives. No hook sees those start or wait.
+"""We find the compiled functions that have collectives, as no hook sees those start or wait.
 
 Each process group counts its collectives. So one call of a function is watched, and one backward
 pass: if the counts rise by more than the hooks have seen, the rest was inside the graphs.
@@ -30,14 +30,14 @@ def collectives_started() -> int:
 
 
 def _backward() -> None:
-    """Stands for the backward pass, among the functions."""
+    """Stand for the backward pass among the watched functions."""
 
 
 class _Watch:
-    """One for the process, as a GPU's backward pass runs in another thread."""
+    """The process has one watch, as a GPU's backward pass runs in another thread."""
 
     frame: FrameType | None = None
-    """That of the call being watched."""
+    """The frame of the call that is being watched."""
     has_met_any = False
 
     def __init__(self) -> None:
@@ -47,14 +47,14 @@ class _Watch:
         self._expected, self._found = 0, False
 
     def begin_call(self, frame: FrameType, function: Callable[..., Any]) -> bool:
-        """Say if the function is known to have collectives."""
+        """Return whether the function is known to have collectives."""
         if function not in self._known and self.frame is None:
             self.frame, self._function, self._found = frame, function, False
             self._expected = collectives_started()
         return self._known.get(function, False)
 
     def end_call(self) -> bool:
-        """Say if the watched call had any."""
+        """Return whether the watched call had unseen collectives."""
         self.begin_wait()
         function, self.frame, self._function = self._function, None, None
         if function is not None:
@@ -62,11 +62,11 @@ class _Watch:
         return function is not None and self._found
 
     def begin_backward(self, frame: FrameType) -> bool:
-        """Say if the backward pass is known to have unseen collectives. `end_call` may follow."""
+        """Return whether the backward pass is known to have unseen collectives."""
         return bool(self._known) and self.begin_call(frame, _backward)
 
     def compiled(self) -> None:
-        """Any function may have a new graph now, and compiling can have collectives of its own."""
+        """Forget all, as any function may have a new graph, and compiling has collectives too."""
         self._known.clear()
         self._function = None
 

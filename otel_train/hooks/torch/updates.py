@@ -1,4 +1,4 @@
-"""Notices an update that no optimizer reports, by the weights that it changes."""
+"""An update that no optimizer reports is noticed by the weights that it changes."""
 
 import weakref
 from typing import Any
@@ -14,7 +14,7 @@ _SHARDED = ("_get_fsdp_state", "_fsdp_wrapped_module")
 
 
 def watch(machine: LoopMachine, module: nn.Module) -> None:
-    """Call this as a backward pass through `module` ends."""
+    """Start to watch the weights of `module`, as a backward pass through it ends."""
     if any(hasattr(each, name) for each in module.modules() for name in _SHARDED):
         return
     weights = [each for each in module.parameters() if each.grad is not None][-_MOST_WEIGHTS:]
