@@ -14,7 +14,7 @@ import torch
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.hooks.patching import Begin, Patches, followed, safely, threads, timed
-from otel_train.record import files
+from otel_train.record import checkpoints
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
 
@@ -92,9 +92,10 @@ def _install_distributed(patches: Patches, module: Any) -> None:
 
 
 def end_without_subfolders(machine: LoopMachine, save: Record, error: BaseException | None) -> None:
+    """Measure a model's folder without its subfolders, which are often earlier checkpoints."""
     try:
         if len(save.paths) == 1:
-            files.note_size(save, nested=False)
+            checkpoints.note_size(save, nested=False)
     finally:
         machine.end(save, error)
 
