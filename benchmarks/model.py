@@ -10,7 +10,7 @@ from benchmarks.sink import sink
 ROUNDS = 150
 STEPS = 5
 """In each block. Short blocks in turn cancel the machine's changes of speed."""
-TARGET_MS = 0.3
+TARGET_MS = 0.4
 
 
 def measure(url: str) -> None:

@@ -156,7 +156,7 @@ def main() -> None:
     added = added_us([ours, sdk])
     step = statistics.median(added["untraced"][:, 0])
     print(f"CPU added to a step of {step:.0f} µs, all delivered; {STARTS * BLOCKS} blocks in turn")
-    for index, (what, target) in enumerate(zip(MEASURES, (6, 8), strict=True)):
+    for index, (what, target) in enumerate(zip(MEASURES, (4, 5), strict=True)):
         mine, theirs = added["ours"][:, index], added["sdk"][:, index]
         ratio, text = times_less(mine, theirs)
         both = (

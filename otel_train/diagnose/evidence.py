@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from otel_train.base.phases import MARKED_PHASES, STEP_PHASES
-from otel_train.diagnose import robust, rollouts, wording
+from otel_train.diagnose import robust, sparse, wording
 from otel_train.diagnose.patterns import find_patterns
 from otel_train.diagnose.stragglers import ahead, cores
 from otel_train.diagnose.stragglers.groups import peer_groups
@@ -26,7 +26,7 @@ class Evidence:
         self.alone = self.world_size == 1
         self.timings = timings
         """Every step of the stretch; in a long run, as means of several."""
-        self.single_steps = single_steps = rollouts.levelled(single_steps)
+        self.single_steps = single_steps = sparse.levelled(single_steps)
         """Steps as they were: all of them, or in a long run the latest and the longest."""
         self.step_s = step_s = typical_step_s(timings)
         self.mean_step_s = robust.mean(timings.total(STEP_PHASES))
@@ -89,4 +89,4 @@ class Evidence:
 
 
 def typical_step_s(timings: Timings) -> float:
-    return robust.median(rollouts.levelled(timings).total(STEP_PHASES))
+    return robust.median(sparse.levelled(timings).total(STEP_PHASES))

@@ -17,7 +17,7 @@ from otel_train.record.bridge import Bridge
 from otel_train.record.clock import GpuClock
 from otel_train.record.nvtx import NvtxRanges
 from otel_train.record.records import Record, now_ns
-from otel_train.sensors.cuda import DeviceTimeline, Mark
+from otel_train.sensors.cuda import Mark
 
 R = TypeVar("R", bound=Record)
 Attributes = Mapping[str, Any] | None
@@ -202,15 +202,6 @@ class Recorder:
         return queue
 
     # The session starts and stops the GPU's clock through these.
-
-    def use_device(self, *, timed: bool) -> DeviceTimeline | None:
-        return self.clock.start(timed=timed)
-
-    def poll_device(self) -> int:
-        return self.clock.poll()
-
-    def release_device(self) -> None:
-        self.clock.stop()
 
     def _publish_earlier(self) -> None:
         """Publish the garbage collections and the checkpoint that ended before this move."""

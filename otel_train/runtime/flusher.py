@@ -111,7 +111,7 @@ class Flusher:
         self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if fatal else None))
         self._await_devices(timeout_s)
         for machine in self._loops.machines:
-            machine.recorder.release_device()
+            machine.recorder.clock.stop()
         if self._catch_up():
             self._worker.catch_up(metrics.meter.close)
         if (address := self._membership.address) is not None and address.outlives_group:
@@ -149,7 +149,7 @@ class Flusher:
         """Return by how much the GPU is behind. A recorder may be asked only by its own thread,
         or after that thread has ended."""
         me, recorders = threading.current_thread(), (m.recorder for m in self._loops.machines)
-        return sum(r.poll_device() for r in recorders if r.thread is me or not r.thread.is_alive())
+        return sum(r.clock.poll() for r in recorders if r.thread is me or not r.thread.is_alive())
 
     def _await_devices(self, patience_s: float | None = None) -> None:
         if patience_s is None:

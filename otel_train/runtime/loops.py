@@ -69,6 +69,6 @@ class Loops:
         """Keep `machine`, and let go of the machines whose threads have ended."""
         alive = [m for m in self.machines if m.recorder.stack or m.recorder.thread.is_alive()]
         for ended in set(self.machines) - set(alive):
-            ended.recorder.poll_device()
-            ended.recorder.release_device()
+            ended.recorder.clock.poll()
+            ended.recorder.clock.stop()
         self.machines = [*alive, machine]

@@ -117,7 +117,7 @@ class Session:
             self.metrics.host_sensors.watch(recorder.thread.native_id)
             if self.sampler is not None:
                 self.sampler.born_s = time.monotonic()
-        timeline = recorder.use_device(timed=self.settings.clock == "auto")
+        timeline = recorder.clock.start(timed=self.settings.clock == "auto")
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
             self.resource.attributes.update(cuda.describe(timeline.index))
             self.metrics.gpu_sensors.watch(self.resource.attributes[schema.GPU_UUID])

@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import robust, rollouts, wording
+from otel_train.diagnose import robust, sparse, wording
 from otel_train.diagnose.findings import REGRESSION, Finding
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace
@@ -130,7 +130,7 @@ def _work(run: RunReport, base: RunReport, speed: Speed) -> float:
 def _error(run: RunReport) -> float:
     """Return the standard error of the mean step, as a share of it."""
     table = next(x.table for x in run.run.launches[::-1] if x.table.steps > x.table.warm_up.columns)
-    steps = robust.row_means(rollouts.levelled(table.whole()).total(STEP_PHASES).T)
+    steps = robust.row_means(sparse.levelled(table.whole()).total(STEP_PHASES).T)
     return float(np.nanstd(steps) / math.sqrt(len(steps)) / run.table.step_s)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import INTERRUPTIONS, WAIT_PHASES
-from otel_train.diagnose import robust, rollouts, wording
+from otel_train.diagnose import robust, sparse, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table.code import CodePlace
@@ -88,7 +88,7 @@ def rollout_bound(evidence: Evidence) -> Iterator[Finding]:
     timings = evidence.timings
     cost_s = robust.median(robust.row_means(timings[schema.ROLLOUT][evidence.healthy_rows]))
     total_s = cost_s * timings.columns * timings.steps_per_column
-    several = np.count_nonzero(rollouts.columns_with(timings, (schema.ROLLOUT,))) > 1
+    several = np.count_nonzero(sparse.columns_with(timings, (schema.ROLLOUT,))) > 1
     if several and cost_s >= ROLLOUT_SHARE * evidence.mean_step_s and total_s >= MIN_ROLLOUTS_S:
         yield Finding(
             kind="rollout_bound",

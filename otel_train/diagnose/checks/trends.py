@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
-from otel_train.diagnose import robust, rollouts, wording
+from otel_train.diagnose import robust, sparse, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, HostMemoryGrowth
 from otel_train.diagnose.stragglers import cores
@@ -47,7 +47,7 @@ def has_memory_readings(evidence: Evidence) -> bool:
 
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """Find a job whose last steps are slower than its first, on the typical rank."""
-    timings = rollouts.levelled(evidence.timings)
+    timings = sparse.levelled(evidence.timings)
     if not long_enough(evidence):
         return
     size = max(END_COLUMNS, round(END_SHARE * timings.columns))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_train.diagnose import robust, rollouts
+from otel_train.diagnose import robust, sparse
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.stragglers.episodes import Episode
 from otel_train.diagnose.table.timings import Floats, Ints, Timings
@@ -48,8 +48,8 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
                     continue
                 if not _may_be_waiting(trusted_work, work, episode, group, len(groups) > 1):
                     found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
-    for phase, group in itertools.product(rollouts.sparse_phases(timings), groups):
-        for episode in rollouts.slow_rows(timings, phase, group, step_s):
+    for phase, group in itertools.product(sparse.sparse_phases(timings), groups):
+        for episode in sparse.slow_rows(timings, phase, group, step_s):
             row, phases = int(group[episode.row]), (phase,)
             if row not in found or 2 * episode.cost_s > found[row].episode.cost_s:
                 found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)

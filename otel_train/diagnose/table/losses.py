@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
-from otel_train.diagnose import robust, rollouts
+from otel_train.diagnose import robust, sparse
 from otel_train.diagnose.table.timings import Floats, Timings
 
 # The parts, beside those that the phases name as `lost_to`. The prefix keeps them apart from the
@@ -56,7 +56,7 @@ def split(timings: Timings, repeated_from: float, less: Floats | float = 0.0) ->
 def length(timings: Timings) -> Floats:
     """Return the longest work in each step, and the wait that every rank sat through."""
     shared = np.fmin.reduce(timings.total(WAIT_PHASES), axis=0)
-    work = timings.total(WORK_PHASES) + rollouts.shift(timings)
+    work = timings.total(WORK_PHASES) + sparse.shift(timings)
     seconds: Floats = robust.column_maxima(work) + shared
     return seconds
 
@@ -65,12 +65,12 @@ def stalled(timings: Timings) -> Floats:
     """Return what stalls add to the USEFUL table, such as a hang that ended or a network outage."""
     if not timings.columns:
         return timings[USEFUL]
-    useful = timings[USEFUL] + rollouts.shift(timings)
+    useful = timings[USEFUL] + sparse.shift(timings)
     extra = useful - robust.local_medians(np.fmin.reduce(useful, axis=0))
     usual = robust.local_medians(seconds := length(timings))
-    if rollouts.sparse_phases(timings):
+    if sparse.sparse_phases(timings):
         # A rank with a short rollout waits for its peers' usual ones.
-        extra = np.minimum(extra, np.where(rollouts.columns_with(timings), seconds - usual, np.inf))
+        extra = np.minimum(extra, np.where(sparse.columns_with(timings), seconds - usual, np.inf))
     return np.where(extra >= least_stall_s(usual), extra, 0)
 
 
