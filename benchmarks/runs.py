@@ -11,9 +11,9 @@ from otel_train.diagnose.failures.progress import FINISHED, RUNNING
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.rows import RowBlock
+from otel_train.export.metrics.journal_rows import JournalRows
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
-from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.resource import Resource
 from otel_train.record.records import Iteration, Loop, Record, TraceWindow
 from otel_train.store.otlp import steps

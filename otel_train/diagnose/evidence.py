@@ -6,15 +6,16 @@ from collections.abc import Collection
 import numpy as np
 
 from otel_train.base.phases import MARKED_PHASES, STEP_PHASES
-from otel_train.diagnose import robust, sparse, wording
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.patterns import find_patterns
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers import ahead, cores
 from otel_train.diagnose.stragglers.groups import peer_groups
 from otel_train.diagnose.stragglers.suspects import Suspect, find_suspects
-from otel_train.diagnose.table import code
+from otel_train.diagnose.table import code, sparse
 from otel_train.diagnose.table.code import CodePlace, Steps
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.diagnose.table.timings import Timings
 
 
 class Evidence:

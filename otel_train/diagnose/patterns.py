@@ -7,8 +7,9 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import INTERRUPTIONS, STEP_PHASES, WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Flags, Floats, Ints
 from otel_train.diagnose.table import rows
-from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
+from otel_train.diagnose.table.timings import Timings
 
 LARGE = (2.0, 0.1)
 SMALL = (0.5, 0.02)

@@ -5,10 +5,16 @@ rows without values, which are ordinary here. Every check calls these, so they a
 diagnosis gives way to the training thread.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from otel_train.base.background import yield_gil
-from otel_train.diagnose.table.timings import Floats
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
 
 MAD_TO_SIGMA = 1.4826
 """Turns a median absolute deviation into the standard deviation of a normal distribution."""

@@ -8,9 +8,10 @@ from pathlib import PurePath
 import numpy as np
 
 from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import robust, sparse, wording
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.findings import REGRESSION, Finding
 from otel_train.diagnose.stragglers import episodes
+from otel_train.diagnose.table import sparse
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace
 from otel_train.views import setups
 from otel_train.views.summary import RunReport

@@ -10,9 +10,10 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.code import CodePlace
-from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
+from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timings
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.spans import number

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.base.phases import PAUSES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.table import Pause, StepTable
-from otel_train.diagnose.table.timings import Floats
 
 
 @dataclass(frozen=True, slots=True)

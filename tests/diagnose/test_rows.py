@@ -129,9 +129,9 @@ def test_the_table_has_every_step_whatever_the_traces_leave_out(settings):
 
 @pytest.mark.parametrize("lost", [None, *range(7)])
 def test_a_lost_frame_costs_at_most_the_steps_that_no_other_has(monkeypatch, lost):
-    monkeypatch.setattr("otel_train.export.otlp.journal_rows.BATCH_ROWS", 30)
-    monkeypatch.setattr("otel_train.export.otlp.journal_rows.LONGEST_BATCH_NS", 3600 * 10**9)
-    monkeypatch.setattr("otel_train.export.otlp.journal_rows.SHORTEST_BATCH_NS", 3600 * 10**9)
+    monkeypatch.setattr("otel_train.export.metrics.journal_rows.BATCH_ROWS", 30)
+    monkeypatch.setattr("otel_train.export.metrics.journal_rows.LONGEST_BATCH_NS", 3600 * 10**9)
+    monkeypatch.setattr("otel_train.export.metrics.journal_rows.SHORTEST_BATCH_NS", 3600 * 10**9)
     monkeypatch.setattr("otel_train.runtime.worker.PERIOD_S", 3600)
     ot.init(endpoint="none")
     for _ in range(7):
@@ -149,7 +149,7 @@ def test_a_lost_frame_costs_at_most_the_steps_that_no_other_has(monkeypatch, los
 
 
 def test_heartbeats_that_repeat_the_same_rows_have_ids_of_their_own(monkeypatch):
-    monkeypatch.setattr("otel_train.export.otlp.journal_rows.HEARTBEAT_S", 0)
+    monkeypatch.setattr("otel_train.export.metrics.journal_rows.HEARTBEAT_S", 0)
     ot.init(endpoint="none")
     with ot.training_loop():
         list(ot.iterations(range(3)))

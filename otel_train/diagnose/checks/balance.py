@@ -8,10 +8,11 @@ from otel_train.base import schema
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers import cores
 from otel_train.diagnose.stragglers.groups import SlowGroup
 from otel_train.diagnose.table.rows import CAUGHT_UP
-from otel_train.diagnose.table.timings import COMPUTE_PHASES, Floats, Timings
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 IMBALANCE_SHARE = 0.12
 CPU_IMBALANCE_SHARE = 0.3

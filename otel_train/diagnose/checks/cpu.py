@@ -9,9 +9,10 @@ from otel_train.diagnose import robust, wording
 from otel_train.diagnose.checks.resources import INPUT_BOUND_SHARE
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.robust import Flags
 from otel_train.diagnose.stragglers import cores
 from otel_train.diagnose.table.rows import CAUGHT_UP
-from otel_train.diagnose.table.timings import Flags, Timings
+from otel_train.diagnose.table.timings import Timings
 
 MIN_COST_SHARE = 0.1
 

@@ -14,9 +14,10 @@ from otel_train.base.phases import HOST_PHASES, STEP_PHASES, WAIT_PHASES, WORK_P
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.stragglers.causes import ADVICE
 from otel_train.diagnose.table.rows import CAUGHT_UP
-from otel_train.diagnose.table.timings import Floats, Ints, Timings
+from otel_train.diagnose.table.timings import Timings
 
 IDLE_SHARE = 0.2
 MIN_IDLE_S = 0.001

@@ -7,9 +7,10 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import INTERRUPTIONS, WAIT_PHASES
-from otel_train.diagnose import robust, sparse, wording
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.table import sparse
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.notes import Recompile
 

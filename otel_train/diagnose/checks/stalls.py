@@ -11,8 +11,8 @@ from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Stall
 from otel_train.diagnose.patterns import Pattern
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.losses import least_stall_s, length
-from otel_train.diagnose.table.timings import Floats
 
 MOST_STALLS = 5
 UNLIKE = 3

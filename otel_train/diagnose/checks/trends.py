@@ -6,11 +6,13 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
-from otel_train.diagnose import robust, sparse, wording
+from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, HostMemoryGrowth
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers import cores
-from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Floats, Timings
+from otel_train.diagnose.table import sparse
+from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timings
 
 MIN_COLUMNS = 30
 END_SHARE, END_COLUMNS = 0.15, 10

@@ -10,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.stragglers.causes import PeerComparison
 from otel_train.diagnose.stragglers.suspects import Suspect
 from otel_train.diagnose.table.rows import CAUGHT_UP, ON_HOST
-from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.diagnose.table.timings import Timings
 
 AHEAD_SHARE = 0.2
 """The peers' hosts must be ahead in this share of their steps.

@@ -8,8 +8,9 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PHASES
 from otel_train.diagnose import robust, wording
+from otel_train.diagnose.robust import Flags, Floats, Ints
 from otel_train.diagnose.table.rows import THROTTLED
-from otel_train.diagnose.table.timings import COMPUTE_PHASES, Flags, Floats, Ints, Timings
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 HOTTER_C = 10.0
 MOST_PEERS = 64

@@ -4,11 +4,12 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers.causes import PeerComparison
 from otel_train.diagnose.stragglers.episodes import MIN_STEPS
 from otel_train.diagnose.stragglers.suspects import Suspect
 from otel_train.diagnose.table.rows import CAUGHT_UP
-from otel_train.diagnose.table.timings import COMPUTE_PHASES, Floats, Timings
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 WAIT_SHARE = 0.25
 """A thread that waits for a core for this share of the time is short of cores."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.diagnose import robust
-from otel_train.diagnose.table.timings import Flags, Floats, Ints
+from otel_train.diagnose.robust import Flags, Floats, Ints
 
 MIN_STEPS = 5
 MIN_SHARE = 0.02

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.stragglers import episodes
-from otel_train.diagnose.table.timings import Floats, Ints, Timings
+from otel_train.diagnose.table.timings import Timings
 
 MIN_GAP_SHARE = 0.05
 """Two groups of ranks must differ by at least this share of a step."""

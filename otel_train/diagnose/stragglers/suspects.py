@@ -1,14 +1,16 @@
 """Find the ranks that the others wait for, by comparing each rank's own work with its peers'."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from otel_train.diagnose import robust, sparse
+from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.stragglers.episodes import Episode
-from otel_train.diagnose.table.timings import Floats, Ints, Timings
+from otel_train.diagnose.table import sparse
+from otel_train.diagnose.table.timings import Timings
 
 ENOUGH_COLUMNS = 200
 DWARFED_SHARE = 0.1
@@ -49,12 +51,28 @@ def find_suspects(timings: Timings, groups: list[Ints], step_s: float) -> list[S
                 if not _may_be_waiting(trusted_work, work, episode, group, len(groups) > 1):
                     found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
     for phase, group in itertools.product(sparse.sparse_phases(timings), groups):
-        for episode in sparse.slow_rows(timings, phase, group, step_s):
+        for episode in _slow_when_sparse(timings, phase, group, step_s):
             row, phases = int(group[episode.row]), (phase,)
             if row not in found or 2 * episode.cost_s > found[row].episode.cost_s:
                 found[row] = Suspect(row=row, episode=episode, group=group, phases=phases)
     worst = sorted(found.values(), key=lambda suspect: -suspect.episode.cost_s)
     return [suspect for suspect in worst if not _dwarfed(suspect.episode, worst[0].episode)]
+
+
+def _slow_when_sparse(timings: Timings, phase: str, group: Ints, step_s: float) -> list[Episode]:
+    """Find the rows that are slower than their peers in a sparse phase, in the steps with it."""
+    at = np.flatnonzero(sparse.columns_with(timings, (phase,)))
+    if len(at) < episodes.MIN_STEPS or phase not in timings.trusted_phases():
+        return []
+    period = timings.columns / len(at)
+    excess = robust.excess_over_peers(timings[phase][group][:, at])
+    found = []
+    for each in episodes.lasting(excess, step_s * period, 1):
+        slow, typical = np.zeros((2, timings.columns), dtype=bool)
+        slow[at], typical[at] = each.slow, each.typical
+        episode = Episode(each.row, slow, typical, 0.0, intermittent=True, tail=round(period) - 1)
+        found.append(replace(episode, excess_s=each.excess_s * slow.sum() / episode.length))
+    return found
 
 
 def _episodes(work: Floats, step_s: float, steps_per_column: int) -> list[Episode]:

@@ -7,8 +7,10 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, STEP_PHASES, WAIT_PHASES, WORK_PHASES
-from otel_train.diagnose import robust, sparse
-from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats
+from otel_train.diagnose.table import sparse
+from otel_train.diagnose.table.timings import Timings
 
 # The parts, beside those that the phases name as `lost_to`. The prefix keeps them apart from the
 # table's columns.

@@ -5,7 +5,8 @@ from collections import defaultdict
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.diagnose.table.timings import READINGS, Floats, Ints, Ranks, Timings
+from otel_train.diagnose.robust import Floats, Ints
+from otel_train.diagnose.table.timings import READINGS, Ranks, Timings
 
 
 class Pool:

@@ -7,8 +7,9 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import PAUSES, PHASES, WORK_PHASES
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.notes import Notes
-from otel_train.diagnose.table.timings import HIDDEN_WAITS, READINGS, Floats
+from otel_train.diagnose.table.timings import HIDDEN_WAITS, READINGS
 
 STARTUP = "startup"
 """From the start of the process to the first step."""

@@ -9,10 +9,11 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PAUSES, SPARSE_PHASES, STEP_PHASES
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
 from otel_train.diagnose.table.pool import Pool
-from otel_train.diagnose.table.timings import NONFINITE, READINGS, Floats, Ints, Ranks, Timings
+from otel_train.diagnose.table.timings import NONFINITE, READINGS, Ranks, Timings
 
 RECENT_STEPS = 500
 LONGEST_STEPS = 32

@@ -1,10 +1,8 @@
 """The input of the diagnosis: how long each rank spent in each phase, step by step."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from otel_train.base import schema
 from otel_train.base.phases import (
@@ -14,10 +12,7 @@ from otel_train.base.phases import (
     WAIT_PHASES,
     WORK_PHASES,
 )
-
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
-Flags = NDArray[np.bool_]
+from otel_train.diagnose.robust import Flags, Floats, Ints
 
 SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
 """An iteration's span has these readings too."""

@@ -16,6 +16,7 @@ from otel_train.base.settings import Settings
 from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.rows import RowPacker
 from otel_train.export.metrics import logged
+from otel_train.export.metrics.journal_rows import JournalRows
 from otel_train.export.metrics.observations import Observations
 from otel_train.export.metrics.readings import StepReadings
 from otel_train.export.metrics.summary import Position, RankSummary, Stats
@@ -29,7 +30,6 @@ from otel_train.export.metrics.window import (
     StepKind,
     Steps,
 )
-from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.resource import Resource
 from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
 from otel_train.sensors import checkpoints

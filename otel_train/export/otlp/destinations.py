@@ -10,9 +10,9 @@ from otel_train.base.background import Deadline, JobThread, yield_gil
 from otel_train.base.guard import warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
+from otel_train.export.metrics.journal_rows import JournalRows
 from otel_train.export.otlp import endpoint
 from otel_train.export.otlp.encoder import Encoder
-from otel_train.export.otlp.journal_rows import JournalRows
 from otel_train.export.otlp.sdk import Exporters
 from otel_train.export.otlp.shipper import Shipper
 from otel_train.store.journal.frames import Frame

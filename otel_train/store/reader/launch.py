@@ -10,9 +10,10 @@ from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.deaths import RankFailure
 from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Ints, Ranks
+from otel_train.diagnose.table.timings import Ranks
 from otel_train.store.reader.collect import MOST_RANKS, RankInput
 from otel_train.store.reader.rows import NO_KEY, Key, Rows, StoredRows
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base.phases import PAUSES, STEP_PHASES
+from otel_train.diagnose.robust import Flags, Floats, Ints
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Flags, Floats, Ints
 
 Key = tuple[float, float]
 """A row's place among the steps: how often the steps have gone back, and the step."""

@@ -9,8 +9,9 @@ import numpy as np
 from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.evidence import typical_step_s
+from otel_train.diagnose.robust import Flags, Floats, Ints
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
+from otel_train.diagnose.table.timings import Timings
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views.page import curves, waterfalls

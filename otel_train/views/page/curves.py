@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_train.diagnose.table.timings import NONFINITE, Floats, Timings
+from otel_train.diagnose.robust import Floats
+from otel_train.diagnose.table.timings import NONFINITE, Timings
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views import overview

@@ -7,9 +7,10 @@ import numpy as np
 from pybase64 import b64encode_as_string
 
 from otel_train.base.phases import STEP_PHASES
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import losses
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.diagnose.table.timings import Timings
 from otel_train.store.reader.launch import Launch
 from otel_train.views.page.page_spans import PageSpans
 

@@ -11,9 +11,10 @@ from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.blame import MISMATCH, SILENT
 from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Floats, Timings
+from otel_train.diagnose.table.timings import Timings
 from otel_train.views import overview
 from otel_train.views.summary import RunReport
 

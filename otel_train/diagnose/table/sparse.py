@@ -9,9 +9,8 @@ import numpy as np
 
 from otel_train.base.phases import SPARSE_PHASES
 from otel_train.diagnose import robust
-from otel_train.diagnose.stragglers import episodes
-from otel_train.diagnose.stragglers.episodes import Episode
-from otel_train.diagnose.table.timings import Flags, Floats, Ints, Timings
+from otel_train.diagnose.robust import Flags, Floats
+from otel_train.diagnose.table.timings import Timings
 
 DENSE = 0.75
 """If this share of the steps has such a phase, it is a phase like any other."""
@@ -49,19 +48,3 @@ def _spread(table: Floats) -> Floats:
     extra = np.where(table > UNUSUAL * usual, table - usual, 0)
     even: Floats = robust.row_means(table - extra)[:, None] + extra + 0 * table
     return even.astype(table.dtype)
-
-
-def slow_rows(timings: Timings, phase: str, group: Ints, step_s: float) -> list[Episode]:
-    """Find the rows that are slower than their peers in a sparse phase, in the steps with it."""
-    at = np.flatnonzero(columns_with(timings, (phase,)))
-    if len(at) < episodes.MIN_STEPS or phase not in timings.trusted_phases():
-        return []
-    period = timings.columns / len(at)
-    excess = robust.excess_over_peers(timings[phase][group][:, at])
-    found = []
-    for each in episodes.lasting(excess, step_s * period, 1):
-        slow, typical = np.zeros((2, timings.columns), dtype=bool)
-        slow[at], typical[at] = each.slow, each.typical
-        episode = Episode(each.row, slow, typical, 0.0, intermittent=True, tail=round(period) - 1)
-        found.append(replace(episode, excess_s=each.excess_s * slow.sum() / episode.length))
-    return found
