@@ -21,7 +21,8 @@ class PhaseRow:
     metric: str | None = None
     """The key of its mean time in wandb, under `profiler/`."""
     lost_to: str | None = None
-    """The part of the goodput that it counts for, if it is not useful."""
+    """The part of the goodput that it counts for, if it is not useful. A pause is never useful,
+    and by default counts under its own name."""
     has_span: bool = True
     opaque: bool = False
     """What torch does inside it belongs to it. So a dataset's transform is not a forward."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from otel_train.base import schema
 from otel_train.base.guard import UNBALANCED, warn_once
 from otel_train.base.phases import MARKED_PHASES, PAUSES
-from otel_train.record import checkpoints
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.loops import OpenLoops
@@ -57,10 +56,10 @@ class ManualPhases:
             recorder.open(Record(), name, attributes)
         elif recorder.innermost(name):
             self._open_suppressed(name)
-        elif name in checkpoints.NAMES:
-            loops.open_checkpoint(name, attributes)
-        else:
+        elif name is schema.VALIDATION_LOOP:
             loops.open_validation(attributes)
+        else:
+            loops.open_checkpoint(name, attributes)
 
     def exit(self, name: str, error: BaseException | None) -> None:
         if (record := self._innermost(name)) is not None:

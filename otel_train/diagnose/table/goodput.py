@@ -15,7 +15,7 @@ STARTUP = "startup"
 DOWNTIME = "downtime"
 OTHER = "other"
 
-_PARTS = {name: str(PHASES[name].lost_to) for name in PAUSES} | {rows.OUTSIDE: OTHER}
+_PARTS = {name: PHASES[name].lost_to or name for name in PAUSES} | {rows.OUTSIDE: OTHER}
 _PARTS_ONCE = {
     rows.STARTUP: STARTUP,
     schema.COMPILE: "compile",
