@@ -22,7 +22,7 @@ class PhaseRow:
     """The key of its mean time in wandb, under `profiler/`."""
     lost_to: str | None = None
     """The part of the goodput that it counts for, if it is not useful. A pause is never useful,
-    and by default counts under its own name."""
+    and by default counts under its own name. With "checkpoints", it is a checkpoint."""
     has_span: bool = True
     opaque: bool = False
     """What torch does inside it belongs to it. So a dataset's transform is not a forward."""

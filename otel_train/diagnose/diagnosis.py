@@ -163,7 +163,7 @@ def diagnose(table: StepTable) -> Diagnosis:
     if whole.columns < episodes.MIN_STEPS or not whole.recorded(STEP_PHASES):
         recorded = wording.count(whole.columns, "timed step")
         doubt = f"Too few steps to judge: {recorded} after warm-up."
-        return Diagnosis(list(loss.nonfinite_loss(table)), [*hook_doubts(table), doubt])
+        return Diagnosis(list(loss.nonfinite_loss(table)), [*version_doubts(table), doubt])
     pooled = whole.steps_per_column > 1
     evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
     possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]
@@ -173,17 +173,23 @@ def diagnose(table: StepTable) -> Diagnosis:
         recent = table.recent()
         found = _with_recent(found, _check(Evidence(table, recent, recent), checked), recent)
     unchecked = [kind for kind in possible if kind not in checked]
-    doubts = [*hook_doubts(table), *_doubts(table, whole)]
+    doubts = [*version_doubts(table), *_doubts(table, whole)]
     return Diagnosis(ranking.without_symptoms(found), doubts, checked, unchecked)
 
 
-def hook_doubts(table: StepTable) -> list[str]:
-    if not (names := table.ranks.missing_hooks):
-        return []
-    return [
-        f"Some hooks were off, as the installed versions lack {names}. Time may be counted in the "
-        "wrong phase. Upgrade otel-train, or place the phases by hand."
-    ]
+def version_doubts(table: StepTable) -> list[str]:
+    doubts = []
+    if names := table.ranks.missing_hooks:
+        doubts.append(
+            f"Some hooks were off, as the installed versions lack {names}. Time may be counted in "
+            "the wrong phase. Upgrade otel-train, or place the phases by hand."
+        )
+    if table.ranks.from_later_version:
+        doubts.append(
+            "A later version recorded this run, with measurements that this version leaves out. "
+            "Times may be too short. Upgrade otel-train."
+        )
+    return doubts
 
 
 def _check(evidence: Evidence, kinds: list[str]) -> list[Found]:

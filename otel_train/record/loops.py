@@ -93,7 +93,7 @@ class OpenLoops:
                 self.window = traces.turn_window(recorder, iteration, self.window)
         return iteration
 
-    def open_checkpoint(self, name: str, attributes: Attributes, auto: bool = False) -> Record:
+    def open_pause(self, name: str, attributes: Attributes, auto: bool = False) -> Record:
         self.cut(self.iteration)
         with_step = {schema.STEP: self._steps.next, **(attributes or {})}
         record = self._recorder.open(Record(), name, with_step, auto)

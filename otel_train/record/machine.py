@@ -436,7 +436,7 @@ class LoopMachine:
         if (continued := checkpoints.add_file(self.recorder, name, attributes)) is not None:
             return continued
         self._ensure_loop()
-        return self._loops.open_checkpoint(name, attributes, auto=True)
+        return self._loops.open_pause(name, attributes, auto=True)
 
     def begin_write(self) -> Write | None:
         """The open save goes on in the background."""

@@ -59,7 +59,7 @@ class ManualPhases:
         elif name is schema.VALIDATION_LOOP:
             loops.open_validation(attributes)
         else:
-            loops.open_checkpoint(name, attributes)
+            loops.open_pause(name, attributes)
 
     def exit(self, name: str, error: BaseException | None) -> None:
         if (record := self._innermost(name)) is not None:

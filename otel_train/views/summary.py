@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from otel_train.diagnose import wording
-from otel_train.diagnose.diagnosis import Diagnosis, diagnose, hook_doubts
+from otel_train.diagnose.diagnosis import Diagnosis, diagnose, version_doubts
 from otel_train.diagnose.failures.blame import Hang
 from otel_train.diagnose.failures.deaths import Ending
 from otel_train.diagnose.failures.hangs import find_hangs
@@ -60,7 +60,7 @@ class RunReport:
         stalls = [stall for d in diagnoses for stall in d.stalls if stall.step not in hung_steps]
         advice = " Check that the loop runs inside the instrumented function."
         advice = "" if self.hangs or self.failures else advice
-        no_steps = [*hook_doubts(launches[-1].table), f"No steps were recorded.{advice}"]
+        no_steps = [*version_doubts(launches[-1].table), f"No steps were recorded.{advice}"]
         doubts = diagnoses[-1].doubts if diagnoses else no_steps
         if self.missing_ranks:
             doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]

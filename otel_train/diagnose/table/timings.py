@@ -36,6 +36,8 @@ class Ranks:
     layout_known: bool
     missing_hooks: str = ""
     """What some rank could not hook, as its version of torch or of another package lacks it."""
+    from_later_version: bool = False
+    """The rows have columns that this version does not know, and leaves out."""
 
     def of_rows(self, rows: Ints) -> "Ranks":
         hosts = [self.hosts[row] for row in rows.tolist()]

@@ -192,7 +192,9 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
     missing = max((str(each.resource.get(schema.MISSING_HOOKS, "")) for each in inputs), key=len)
     numbers = np.array([each.rank for each in inputs])
-    return Ranks(numbers, hosts, stages, told or any(stages), missing)
+    columns = set().union(*(each.columns for each in _stored(inputs)))
+    later = not set(",".join(columns).split(",")) <= set(rows.COLUMNS)
+    return Ranks(numbers, hosts, stages, told or any(stages), missing, later)
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
