@@ -11,8 +11,6 @@ import pytest
 import otel_train as ot
 from otel_train.base import background
 from otel_train.base.background import Background, Deadline, JobThread, is_ours
-from otel_train.store.journal.frames import Frame
-from otel_train.store.journal.writer import Writer
 from tests import jobs
 from tests.receiver import Receiver, eventually
 
@@ -82,8 +80,8 @@ def thread_names(rank, endpoint):
     return [name.removeprefix("otel_train-") for name in names]
 
 
-def test_a_rank_has_six_threads_which_end_with_the_run(receiver):
-    names = ["collector", "disk", "exchange", "sensors", "watchdog", "worker"]
+def test_a_rank_has_seven_threads_which_end_with_the_run(receiver):
+    names = ["collector", "disk", "exchange", "files", "sensors", "watchdog", "worker"]
     assert jobs.run(thread_names, 2, receiver.url).results == [names, names]
 
 
@@ -123,16 +121,14 @@ def test_a_mute_server_for_metrics_does_not_hold_up_the_spans(receiver, monkeypa
         ot.shutdown()
 
 
-def test_the_journal_counts_as_stalled_when_another_job_is_stuck_on_its_disk(monkeypatch):
-    monkeypatch.setattr("otel_train.store.journal.writer._STALLED_S", 0)
-    stuck, answers, writer = threading.Event(), threading.Event(), Writer(1 << 20)
-    writer.open(Path("journal"), None)
-    other = Background(writer.thread, lambda: (stuck.set(), answers.wait(60)))
-    other.wake()
-    assert stuck.wait(60)
-    writer.put(Frame(b"", 0, 0))
-    eventually(lambda: writer.stalled)
-    answers.set()
-    eventually(lambda: not writer.stalled)
-    other.stop()
-    writer.close(Deadline(60))
+def test_a_summary_that_is_slow_to_create_does_not_hold_up_the_journal(monkeypatch):
+    asked, answers, disk = threading.Event(), threading.Event(), fsspec.filesystem("file")
+    monkeypatch.setattr(type(disk), "pipe_file", lambda *_: (asked.set(), answers.wait(120)))
+    try:
+        with ot.validation():
+            ot.log(loss=1)
+        assert asked.wait(60)
+        list(ot.iterations(range(2)))
+        eventually(lambda: len(jobs.recorded().named("iteration")) == 2)
+    finally:
+        answers.set()

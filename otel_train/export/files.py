@@ -14,8 +14,8 @@ _MOST_ROWS, _MOST_FILES = 10_000, 1000
 
 
 class FileSink:
-    """Writes to the run's folder in the disk's thread. A `summary_dir` gets a thread of its own,
-    so that a slow bucket holds up neither metrics.jsonl nor the journal."""
+    """Writes to the run's folder in the thread `disk`, which must not be the journal's: creating
+    a file can take seconds. A `summary_dir` gets its own, so a slow bucket holds up no rows."""
 
     def __init__(self, disk: JobThread, summary_dir: str | None) -> None:
         self.all_ranks = True

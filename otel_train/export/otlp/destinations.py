@@ -48,10 +48,6 @@ class Destinations:
     def backlog(self) -> int:
         return self._shipper.backlog if self._shipper else 0
 
-    @property
-    def disk_thread(self) -> JobThread:
-        return self._writer.thread
-
     def thread_for(self, target: endpoint.Endpoint) -> JobThread:
         """Return the thread that sends to that server. Two servers never wait for each other."""
         shipper = self._shipper

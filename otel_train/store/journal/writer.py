@@ -14,8 +14,6 @@ _STALLED_S = 5.0
 
 
 class Writer(Background):
-    """Other jobs that write to the run's folder may share its `thread`."""
-
     def __init__(self, max_bytes: int) -> None:
         self.folder: Path | None = None
         self.written = 0
@@ -27,7 +25,6 @@ class Writer(Background):
         self._receipts: Receipts | None = None
         self._frames: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._busy_since: float | None = None
-        """Since when a frame has waited without any progress."""
         self._closing = False
         super().__init__("disk", self._write)
 
@@ -47,8 +44,6 @@ class Writer(Background):
 
     def put(self, frame: Frame) -> None:
         self._frames.put(frame)
-        # The thread may be stuck in another job.
-        self._busy_since = self._busy_since or time.monotonic()
         self.wake()
         if self.stalled:
             warn_of_disk(self.folder, "it does not answer")
