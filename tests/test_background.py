@@ -80,8 +80,8 @@ def thread_names(rank, endpoint):
     return [name.removeprefix("otel_train-") for name in names]
 
 
-def test_a_rank_has_seven_threads_which_end_with_the_run(receiver):
-    names = ["collector", "disk", "exchange", "files", "sensors", "watchdog", "worker"]
+def test_a_rank_has_eight_threads_which_end_with_the_run(receiver):
+    names = ["collector", "disk", "exchange", "files", "metrics", "sensors", "watchdog", "worker"]
     assert jobs.run(thread_names, 2, receiver.url).results == [names, names]
 
 
@@ -132,3 +132,19 @@ def test_a_summary_that_is_slow_to_create_does_not_hold_up_the_journal(monkeypat
         eventually(lambda: len(jobs.recorded().named("iteration")) == 2)
     finally:
         answers.set()
+
+
+def test_a_collector_that_is_mute_for_metrics_still_gets_the_spans(receiver, monkeypatch):
+    asked, answers = threading.Event(), threading.Event()
+    receiver.answer_metrics = lambda body: (asked.set(), answers.wait(120), None)[-1]
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")
+    ot.init(endpoint=receiver.url)
+    try:
+        list(ot.iterations(range(2)))
+        ot.flush(1)
+        assert asked.wait(30)
+        list(ot.iterations(range(2)))
+        eventually(lambda: len(receiver.received().named("iteration")) == 4)
+    finally:
+        answers.set()
+        ot.shutdown()

@@ -143,11 +143,6 @@ class Background:
         """When the job should run next, on the clock of `time.monotonic`."""
         return min(self._woken_s, self._next_s)
 
-    @property
-    def others_are_due(self) -> bool:
-        """Whether another job waits for the thread. Long work should then return."""
-        return any(job is not self and job.due_s <= time.monotonic() for job in self.thread.jobs)
-
     def wake(self) -> None:
         self._woken_s = min(self._woken_s, time.monotonic())
         self.thread.wake()

@@ -12,7 +12,6 @@ from otel_train.export.metrics.meter import Meter
 from otel_train.export.metrics.rows import Row
 from otel_train.export.metrics.totals import Totals
 from otel_train.export.otlp import endpoint
-from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.metrics import OtlpSink
 from otel_train.export.resource import Resource
 from otel_train.export.wandb.sink import WandbSink
@@ -31,7 +30,6 @@ class MetricsPipeline:
         self,
         settings: Settings,
         resource: Resource,
-        destinations: Destinations,
         health: Callable[[], Mapping[str, float]],
     ) -> None:
         self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
@@ -48,7 +46,7 @@ class MetricsPipeline:
         self.wandb: WandbSink | None = None
         self._otlp: OtlpSink | None = None
         if target := endpoint.resolve(settings.endpoint, "metrics"):
-            self._otlp = OtlpSink(destinations.thread_for(target), target, resource, totals, health)
+            self._otlp = OtlpSink(target, resource, totals, health)
         self._sent_early = False
 
     def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:

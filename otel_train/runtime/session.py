@@ -58,7 +58,7 @@ class Session:
         self._stepping = False
         self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
         self.destinations = destinations = Destinations(settings)
-        self.metrics = metrics = MetricsPipeline(settings, resource, destinations, self.health)
+        self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
         membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
         self.membership, self.loops = membership, Loops(membership)
         self.worker = worker = Worker(

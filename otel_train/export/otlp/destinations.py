@@ -4,9 +4,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from otel_train.base.background import Deadline, JobThread, yield_gil
+from otel_train.base.background import Deadline, yield_gil
 from otel_train.base.guard import warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
@@ -47,13 +46,6 @@ class Destinations:
     @property
     def backlog(self) -> int:
         return self._shipper.backlog if self._shipper else 0
-
-    def thread_for(self, target: endpoint.Endpoint) -> JobThread:
-        """Return the thread that sends to that server. Two servers never wait for each other."""
-        shipper = self._shipper
-        if shipper and urlsplit(shipper.endpoint.url).netloc == urlsplit(target.url).netloc:
-            return shipper.job.thread
-        return JobThread("metrics")
 
     def open(self, identity: Identity) -> None:
         self._run_folder = run_folder(self._settings.dir, identity.run_id)

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
 
 from otel_train.base import schema
-from otel_train.base.background import Background, Deadline, JobThread
+from otel_train.base.background import Background, Deadline
 from otel_train.base.guard import warn_once
 from otel_train.export.metrics.totals import BUCKETS_S, Totals
 from otel_train.export.otlp import endpoint, transport
@@ -58,7 +58,6 @@ _SUMS = {
 class OtlpSink(Background):
     def __init__(
         self,
-        thread: JobThread,
         target: endpoint.Endpoint,
         resource: Resource,
         totals: Totals,
@@ -69,7 +68,7 @@ class OtlpSink(Background):
         self._start_ns = time.time_ns()
         self._interval_s = endpoint.milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 10.0)
         self._backoff = Backoff()
-        super().__init__(thread, self._send, self._interval_s)
+        super().__init__("metrics", self._send, self._interval_s)
 
     def close(self, deadline: Deadline) -> None:
         for attempt in range(1 + _RETRIES_AT_CLOSE):

@@ -15,7 +15,7 @@ from otel_train.store.journal.writer import BUFFER_BYTES, Writer
 
 
 class Shipper:
-    """Retries with back-off. The sender of the metrics may share the thread of its `job`."""
+    """Retries with back-off."""
 
     def __init__(self, endpoint: Endpoint, writer: Writer) -> None:
         self.endpoint = endpoint
@@ -33,7 +33,7 @@ class Shipper:
         self.backoff = Backoff()
         self._pause = Deadline(0)
         self._closed = False
-        self.job = Background("collector", self._ship)
+        self._job = Background("collector", self._ship)
 
     @property
     def backlog(self) -> int:
@@ -43,14 +43,14 @@ class Shipper:
         if frame.count:
             self._recent.put(frame)
             self._end = frame.end
-            self.job.wake()
+            self._job.wake()
 
     def flush(self, deadline: Deadline) -> bool:
         """Wait for the backlog to drain, but not for a collector that cannot be reached."""
         end = self._end
         while self._done < end and deadline.left_s:
             self._pause = Deadline(self.backoff.forbidden_for_s)
-            if not self.job.run(deadline) or self._done >= end:
+            if not self._job.run(deadline) or self._done >= end:
                 break
             unreachable = (failure := self.backoff.failure) is not None and failure.unreachable
             if unreachable or self.backoff.forbidden_for_s > deadline.left_s:
@@ -61,13 +61,13 @@ class Shipper:
     def close(self) -> None:
         self._closed = True
         self._transport.close()
-        self.job.stop()
+        self._job.stop()
 
     def _ship(self) -> None:
         try:
             self._send_all()
         finally:
-            self.job.period_s = max(0.05, self._pause.left_s) if self._delivery else None
+            self._job.period_s = max(0.05, self._pause.left_s) if self._delivery else None
 
     def _send_all(self) -> None:
         while not (self._closed or self._pause.left_s):
@@ -79,10 +79,6 @@ class Shipper:
             failure = self._delivery.attempt(self._transport)
             if failure is None:
                 self._finish(self._delivery)
-                if self.job.others_are_due:
-                    # A long backlog must not keep the metrics from their turn.
-                    self.job.wake()
-                    return
             else:
                 self._pause = Deadline(self.backoff.next_s(failure))
 
