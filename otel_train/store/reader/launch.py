@@ -142,14 +142,17 @@ def _horizon(inputs: list[RankInput]) -> Key:
     """Return the last step that has been written by all the ranks that are still making steps.
 
     Ranks write at different moments. A step that only some have written would be misjudged.
+    A rank whose count is below another's first step counts differently, and must not hide that one.
     """
+    firsts = (each.first_step for each in _stored(inputs) if each.first_step is not None)
+    all_begun: Key = (0, max(firsts, default=0))
     reached = (
         each.rows.reached
         for each in inputs
         if each.rows and each.has_steps and each.state == RUNNING and not each.silent
         if each.rows.since_step_s(each.written_ns) < HEARTBEAT_S / 2
     )
-    return min(reached, default=(2**53, 2**53))
+    return min((key for key in reached if key >= all_begun), default=(2**53, 2**53))
 
 
 def _completed(
