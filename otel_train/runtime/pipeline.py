@@ -12,7 +12,6 @@ from otel_train.export.metrics.meter import Meter
 from otel_train.export.metrics.rows import Row
 from otel_train.export.metrics.totals import Totals
 from otel_train.export.otlp import endpoint
-from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.metrics import OtlpSink
 from otel_train.export.resource import Resource
 from otel_train.export.wandb.sink import WandbSink
@@ -31,14 +30,13 @@ class MetricsPipeline:
         self,
         settings: Settings,
         resource: Resource,
-        destinations: Destinations,
         health: Callable[[], Mapping[str, float]],
     ) -> None:
         self.events: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_EVENTS)
         """The rows for the next `training_loop` span, each with its time."""
         self._settings, self._resource = settings, resource
         self.totals = totals = Totals(resource.attributes)
-        self.files = FileSink(destinations.disk_thread, settings.summary_dir)
+        self.files = FileSink(JobThread("files"), settings.summary_dir)
         self.aggregator = Aggregator(settings, resource, totals, self.files, self._publish)
         self.exchange = Exchange(self.aggregator)
         self.meter = Meter(settings, resource, totals, self.exchange.put)
@@ -48,7 +46,7 @@ class MetricsPipeline:
         self.wandb: WandbSink | None = None
         self._otlp: OtlpSink | None = None
         if target := endpoint.resolve(settings.endpoint, "metrics"):
-            self._otlp = OtlpSink(destinations.thread_for(target), target, resource, totals, health)
+            self._otlp = OtlpSink(target, resource, totals, health)
         self._sent_early = False
 
     def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
