@@ -80,8 +80,9 @@ def thread_names(rank, endpoint):
     return [name.removeprefix("otel_train-") for name in names]
 
 
-def test_a_rank_has_eight_threads_which_end_with_the_run(receiver):
-    names = ["collector", "disk", "exchange", "files", "metrics", "sensors", "watchdog", "worker"]
+def test_a_rank_has_nine_threads_which_end_with_the_run(receiver):
+    names = ["collector", "disk", "exchange", "metrics", "rows", "sensors", "summaries"]
+    names += ["watchdog", "worker"]
     assert jobs.run(thread_names, 2, receiver.url).results == [names, names]
 
 

@@ -311,7 +311,7 @@ def test_steps_that_only_some_running_ranks_have_written_are_not_judged_yet(ahea
     assert (status.step[:8], status.judged) == ("step 74,", "as of step 39")
 
 
-def test_a_running_rank_that_counts_from_a_higher_step_is_not_left_out():
+def test_ranks_that_count_from_different_steps_are_all_read_but_not_compared():
     start_s = time.time() - Job.healthy(2, 100).step_s()[:40].sum()
     for rank, first_step in enumerate((5000, 0)):
         job = Job.healthy(2, 100)
@@ -319,6 +319,8 @@ def test_a_running_rank_that_counts_from_a_higher_step_is_not_left_out():
         Journals(RUNS, job, start_s=start_s).write(40, [rank], batch=True)
 
     assert read_run(RUNS).launches[-1].table.last_steps.tolist() == [5039, 39]
+    diagnosis = diagnose(read_run(RUNS).launches[-1].table)
+    assert diagnosis.doubts[0].startswith("No other rank has the step numbers of ranks 0-1,")
 
 
 def test_a_rank_that_lives_and_makes_no_more_steps_does_not_hold_the_verdict_back(clock):

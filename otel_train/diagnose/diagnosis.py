@@ -247,6 +247,13 @@ def _doubts(table: StepTable, timings: Timings) -> list[str]:
     brief = table.timed_by_rank[table.recorded] < episodes.MIN_STEPS
     if brief.any():
         doubts.append(f"Too few steps to judge {wording.ranks(numbers[brief])}.")
+    timed = ~np.isnan(timings[schema.OTHER])
+    apart = ~brief & ~(timed & (timed.sum(axis=0) > 1)).any(axis=1)
+    if apart.any() and np.count_nonzero(~brief) > 1:
+        doubts.append(
+            f"No other rank has the step numbers of {wording.ranks(numbers[apart])}, so they "
+            "cannot be compared. Call ot.set_step with the same number on every rank."
+        )
     stages = [rows[~brief[rows]] for rows in timings.ranks.by_stage()]
     if alone := [int(numbers[rows[0]]) for rows in stages if len(rows) == 1]:
         doubts.append(f"No peer in the same pipeline stage to compare {wording.ranks(alone)} with.")

@@ -7,39 +7,26 @@ from typing import Any
 
 import fsspec
 
-from otel_train.base.background import Background, Backlog, Deadline, JobThread
+from otel_train.base.background import Background, Backlog, Deadline
 from otel_train.base.guard import warn_of_disk, warn_once
 
 _MOST_ROWS, _MOST_FILES = 10_000, 1000
 
 
 class FileSink:
-    """Writes to the run's folder in the thread `disk`, which must not be the journal's: creating
-    a file can take seconds. A `summary_dir` gets its own, so a slow bucket holds up no rows."""
+    """Rows and summaries each have a thread, as creating a file can take seconds."""
 
-    def __init__(self, disk: JobThread, summary_dir: str | None) -> None:
+    def __init__(self, summary_dir: str | None) -> None:
+        self.summary_dir = summary_dir
+        """Where the summaries go, if not to the run's folder. A trainer may set it late."""
         self.all_ranks = True
         """Whether the timers of all ranks are written too, and not only rank 0's."""
         self.folder = Path()
         self.wandb_run: dict[str, Any] | None = None
         self._rows: Backlog[dict[str, Any]] = Backlog(_MOST_ROWS)
         self._files: Backlog[tuple[str, Any]] = Backlog(_MOST_FILES)
-        self._row_writer = Background(disk, self._append_rows)
-        self._file_writer = Background(disk, self._write_files)
-        self._summary_dir: str | None = None
-        self.summary_dir = summary_dir
-
-    @property
-    def summary_dir(self) -> str | None:
-        """Where the summaries go, if not to the run's folder. A trainer may set it late."""
-        return self._summary_dir
-
-    @summary_dir.setter
-    def summary_dir(self, folder: str | None) -> None:
-        if folder and self._file_writer.thread is self._row_writer.thread:
-            self._file_writer.stop()
-            self._file_writer = Background("summaries", self._write_files)
-        self._summary_dir = folder
+        self._row_writer = Background("rows", self._append_rows)
+        self._file_writer = Background("summaries", self._write_files)
 
     def add_row(self, values: dict[str, Any]) -> None:
         self._rows.put(values)

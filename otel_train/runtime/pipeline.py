@@ -36,7 +36,7 @@ class MetricsPipeline:
         """The rows for the next `training_loop` span, each with its time."""
         self._settings, self._resource = settings, resource
         self.totals = totals = Totals(resource.attributes)
-        self.files = FileSink(JobThread("files"), settings.summary_dir)
+        self.files = FileSink(settings.summary_dir)
         self.aggregator = Aggregator(settings, resource, totals, self.files, self._publish)
         self.exchange = Exchange(self.aggregator)
         self.meter = Meter(settings, resource, totals, self.exchange.put)
