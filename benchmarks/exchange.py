@@ -17,7 +17,7 @@ import psutil
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
 from otel_train.base import settings
-from otel_train.base.background import Deadline, JobThread
+from otel_train.base.background import Deadline
 from otel_train.base.identity import Identity
 from otel_train.export.files import FileSink
 from otel_train.export.metrics.aggregator import Aggregator
@@ -110,7 +110,7 @@ def rank_0(world_size: int, line: bytes) -> tuple[list[float], int]:
     resource.identify(identity)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
-        files = FileSink(JobThread("disk"), None)
+        files = FileSink(None)
         files.folder = Path(folder)
         totals = Totals(resource.attributes)
         exchange = Exchange(Aggregator(loaded, resource, totals, files, rows.append))
