@@ -36,6 +36,17 @@ def test_pooled_columns_are_the_means_of_the_steps_that_they_name(steps, columns
     np.testing.assert_allclose(table.sums("forward"), timings["forward"].sum(axis=1), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("communication_s", "costs_s"), [(0.004, []), (0.2, [0.2])])
+def test_ranks_that_take_turns_at_being_last_are_no_slow_network(communication_s, costs_s):
+    job = Job.healthy(64, 3000, spikes=0.02)
+    job.communication_s = communication_s
+
+    findings = diagnose(job.timings(), **SMALL).findings
+
+    found_s = [each.seconds_per_step for each in findings if each.kind == "communication_bound"]
+    assert found_s == pytest.approx(costs_s, rel=0.1)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_long_healthy_run_gets_no_remark(seed):
     diagnosis = diagnose(Job.healthy(8, 5000, seed=seed, spikes=0.005).timings(), **SMALL)

@@ -62,7 +62,7 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
     """The rank that waits least in a step waits for nobody: its time is the communication's."""
     timings = evidence.timings
     least = timings.total(WAIT_PHASES).min(axis=0, keepdims=True)
-    cost_s = float(robust.means_without_outlier(least)[0])
+    cost_s = float(robust.means_without_outlier(least)[0]) - _added_by_pooling(evidence)
     if not cost_s >= max(COMMUNICATION_SHARE * evidence.mean_step_s, MIN_COST_S):
         return
     phase = max(WAIT_PHASES, key=lambda name: robust.mean(timings[name].min(axis=0)))
@@ -82,6 +82,22 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         phase=phase,
         code=evidence.places((phase,), cost_s),
     )
+
+
+def _added_by_pooling(evidence: Evidence) -> float:
+    """Return by how much pooled columns overstate the least wait, going by the latest steps.
+
+    If the ranks take turns at being last, each has waited in a column of several steps.
+    """
+    if (size := evidence.timings.steps_per_column) == 1:
+        return 0.0
+    waits = evidence.table.recent().total(WAIT_PHASES)
+    waits = waits[:, ~np.isnan(waits).any(axis=0)]
+    if not (steps := waits.shape[1]):
+        return 0.0
+    size = min(size, steps)
+    columns = waits[:, : steps - steps % size].reshape(len(waits), -1, size)
+    return float(columns.mean(axis=2).min(axis=0).mean() - columns.min(axis=0).mean())
 
 
 def rollout_bound(evidence: Evidence) -> Iterator[Finding]:
