@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import otel_train as ot
 from otel_train.base import guard
+from otel_train.runtime import session
 from tests.receiver import Receiver
 
 pytest.register_assert_rewrite("tests.diagnose.scenarios", "tests.hangs.running")
@@ -25,6 +26,12 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     NO_PROXY="127.0.0.1,localhost",
 )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_run_is_the_first():
+    """A process's first run counts the time since the process started, which here is minutes."""
+    next(session._ordinals)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +56,7 @@ def receiver():
 @pytest.fixture
 def warned(caplog):
     """Call it for the warnings so far, without the live findings: a busy machine really does
-    stall a test's loop, and a process's first run counts the time since pytest started."""
+    stall a test's loop."""
     return lambda: [
         record.getMessage()
         for record in caplog.records
