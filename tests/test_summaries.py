@@ -164,19 +164,27 @@ def test_the_table_keeps_names_as_text_largest_first():
     st.lists(st.sampled_from(["send", "receive", b"a", b"aaaaaaaaaaaa", b"bcdefgh"]), max_size=30)
 )
 def test_the_mailbox_delivers_each_line_once_and_in_order(actions):
-    store, sent, received = dist.HashStore(), [], []
+    store = dist.HashStore()
     receiver, sender = mailbox.Receiver(store, "launch", 3), mailbox.Sender(store, "launch", 2)
+    sent, received = play([*actions, *["send", "receive"] * 120], sender, receiver)
+    assert received == sent
+
+
+def play(actions, sender, receiver, ignored=()):
+    """Return the lines that were sent and those that arrived, in chunks of four bytes."""
+    sent, received = [], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mailbox, "CHUNK_BYTES", 4)
-        for action in [*actions, *["send", "receive"] * 120]:
-            if action == "send":
-                sender.send()
-            elif action == "receive":
-                received += receiver.receive()
-            else:
-                sender.put(action)
-                sent.append(action)
-    assert received == sent
+        for action in actions:
+            with contextlib.suppress(*ignored):
+                if action == "send":
+                    sender.send()
+                elif action == "receive":
+                    received += receiver.receive()
+                else:
+                    sender.put(action)
+                    sent.append(action)
+    return sent, received
 
 
 class Unreliable:
@@ -201,20 +209,11 @@ class Unreliable:
     st.lists(st.sampled_from([None, None, "before", "after"]), max_size=40),
 )
 def test_it_does_so_whichever_requests_fail(actions, faults):
-    store, sent, received = dist.HashStore(), [], []
+    store = dist.HashStore()
     receiver, sender = mailbox.Receiver(store, "launch", 2), mailbox.Sender(store, "launch", 1)
     receiver.store = sender.store = Unreliable(store, faults)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mailbox, "CHUNK_BYTES", 4)
-        for action in [*actions, *["send", "receive"] * 160]:
-            with contextlib.suppress(RuntimeError):
-                if action == "send":
-                    sender.send()
-                elif action == "receive":
-                    received += receiver.receive()
-                else:
-                    sender.put(action)
-                    sent.append(action)
+    actions = [*actions, *["send", "receive"] * 160]
+    sent, received = play(actions, sender, receiver, ignored=[RuntimeError])
     assert received == sent
 
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from otel_train.base import schema
 from otel_train.hooks import registry
-from otel_train.hooks.patching import Patches, threads, unhooked
+from otel_train.hooks.patching import Begin, End, Patches, threads, unhooked
 from otel_train.hooks.torch import checkpoints, distributed, loaders, resumes, training
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
 Reader = Callable[..., Any]
 """Gets the arguments of the hooked function, and returns the value that a hook needs."""
+
+_SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 
 
 def install(patches: Patches) -> None:
@@ -103,8 +105,9 @@ class Hooks:
     def save(self, owner: Any, name: str, path: Reader, *, nested: bool = True) -> None:
         """The function saves a checkpoint. Unless `nested`, folders inside it are no part of it."""
         end = LoopMachine.end if nested else checkpoints.end_without_subfolders
-        begin = _reading(lambda machine, read: checkpoints.begin(machine, _SAVE, read(path)))
-        self._patches.time(owner, name, begin, end)
+        self._time(
+            owner, name, lambda machine, read: checkpoints.begin(machine, _SAVE, read(path)), end
+        )
 
     def save_or_wait(self, owner: Any, name: str, path: Reader, operation: str) -> None:
         """The function saves a checkpoint if it has a path, and else waits for the other ranks."""
@@ -123,13 +126,10 @@ class Hooks:
         """The function opens a checkpoint, which is loaded in a `with` block of that module."""
         self._patches.wrap(module, name, functools.partial(checkpoints.timed_opener, module))
 
-    def _time(self, owner: Any, name: str, begin: Callable[..., Record | None]) -> None:
-        self._patches.time(owner, name, _reading(begin))
+    def _time(self, owner: Any, name: str, begin: Begin, end: End = LoopMachine.end) -> None:
+        """`begin` gets the machine, and a function that applies a reader to the call."""
 
+        def reading(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+            return begin(machine, lambda read: read(*args, **kwargs))
 
-_SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
-
-
-def _reading(begin: Callable[..., Record | None]) -> Callable[..., Record | None]:
-    """Give `begin` a function that applies a reader to the arguments of the hooked call."""
-    return lambda machine, /, *args, **kwargs: begin(machine, lambda read: read(*args, **kwargs))
+        self._patches.time(owner, name, reading, end)
