@@ -8,13 +8,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
 from otel_train.base import imports, settings
 from otel_train.base.guard import contained, warn_once
-from otel_train.cli.run import children, launch, script
+from otel_train.cli.run import children, ending, launch, script
 from otel_train.hooks import leasing, registry
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
@@ -39,7 +39,7 @@ def tracing(*, advise: bool) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        tracer.finish(_cause(error), advise=advise)
+        tracer.finish(ending.cause(error), advise=advise)
         raise
     tracer.finish(None, advise=advise)
 
@@ -57,10 +57,10 @@ def follow_process() -> None:
         # Its package imports torch, before Python has found the file.
         script.name_after_module(words[end])
     tracer = _begin(threading.main_thread().ident or 0)
-    ending = _Ending(tracer)
-    sys.exit = ending.noting(sys.exit)
+    watch = ending.ExitWatch(lambda: tracer.step, functools.partial(tracer.finish, advise=False))
+    sys.exit = watch.noting(sys.exit)
     # After the run has begun, so that it is called before that ends.
-    wrapt.register_post_import_hook(lambda _: atexit.register(ending.finish), "torch")
+    wrapt.register_post_import_hook(lambda _: atexit.register(watch.finish), "torch")
 
 
 def _begin(thread: int) -> "_Tracer":
@@ -75,30 +75,6 @@ def _begin(thread: int) -> "_Tracer":
         # Not before the script does: it may set variables that torch reads as it is imported.
         wrapt.register_post_import_hook(_tracer.on_torch, "torch")
     return _tracer
-
-
-class _Ending:
-    """Python tells its exit handlers of an uncaught exception, but not of the exit status."""
-
-    def __init__(self, tracer: "_Tracer") -> None:
-        self._tracer = tracer
-        self._exit: tuple[SystemExit, int | None] | None = None
-
-    def noting(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-        @functools.wraps(original)
-        def exit(*args: Any) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                self._exit = SystemExit(*args), self._tracer.step
-            original(*args)
-
-        return exit
-
-    def finish(self) -> None:
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        # If training went on after `sys.exit`, that was caught.
-        if error is None and self._exit is not None and self._exit[1] == self._tracer.step:
-            error = _cause(self._exit[0])
-        self._tracer.finish(error, advise=False)
 
 
 class _Tracer:
@@ -211,15 +187,6 @@ def _on_launch(*, waits: bool) -> None:
         _tracer.launched = True
         if waits:
             _tracer.forget_if_idle()
-
-
-def _cause(error: BaseException) -> BaseException | None:
-    if not isinstance(error, SystemExit):
-        return error
-    if error.code in (0, None):
-        return None
-    # mp.spawn catches a rank's exception, hands it to the launcher, and exits.
-    return error.__context__ if isinstance(error.__context__, Exception) else error
 
 
 def _has_a_run() -> bool:
