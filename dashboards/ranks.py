@@ -19,7 +19,7 @@ HOST_READINGS = [
         "Workers' memory",
         "bytes",
         "train_host_workers_memory_bytes",
-        "The sum over its loader's workers. Pages that they share count once for each.",
+        "The sum over its loader's workers, without the pages that they share.",
     ),
     ("Free memory", "bytes", "train_host_memory_free_bytes", "Under the nearest limit."),
     ("CPU use", "none", "train_host_cpu", "In cores, with its workers."),

@@ -121,6 +121,7 @@ STEPS_PROCESS = "train.steps.process"
 # as `host/<name>_mean` and `_max`, two keys in wandb.
 HOST_MEMORY = "train.host.memory"
 HOST_WORKERS_MEMORY = "train.host.workers_memory"
+HOST_BATCHES_MEMORY = "train.host.batches_memory"
 HOST_MEMORY_FREE = "train.host.memory_free"
 HOST_CPU = "train.host.cpu"
 HOST_CPU_WAIT = "train.host.cpu_wait"
@@ -131,6 +132,7 @@ HOST_CORES = "train.host.cores"
 HOST_READINGS = {
     HOST_MEMORY: "By",
     HOST_WORKERS_MEMORY: "By",
+    HOST_BATCHES_MEMORY: "By",
     HOST_MEMORY_FREE: "By",
     HOST_CPU: "{core}",
     HOST_CPU_WAIT: "1",

@@ -71,6 +71,13 @@ def local_medians(series: Floats, group: int = 50) -> Floats:
     return usual[np.minimum(np.arange(len(series)) // size, whole - 1)]
 
 
+def last_known(table: Floats) -> Floats:
+    """Return each row's last value that is not NaN."""
+    last = table.shape[1] - 1 - (~np.isnan(table))[:, ::-1].argmax(axis=1)
+    latest: Floats = table[np.arange(len(table)), last]
+    return latest
+
+
 def spread(values: Floats) -> float:
     """Return a standard deviation that a minority of outliers does not move."""
     return MAD_TO_SIGMA * median(np.abs(values - median(values)))

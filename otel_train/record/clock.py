@@ -122,7 +122,8 @@ class GpuClock:
         is_due = now_ns - self._read_memory_ns >= _READ_MEMORY_EVERY_NS
         if is_due or self._iterations <= _ALWAYS_READ_ITERATIONS:
             self._read_memory_ns = now_ns
-            iteration.allocated_bytes, self._peak_bytes = timeline.memory() or (None, None)
+            iteration.gpu_memory = memory = timeline.memory()
+            self._peak_bytes = None if memory is None else memory.peak_bytes
         if self._peak_bytes is not None:
             iteration.set(schema.GPU_MEMORY_PEAK, self._peak_bytes)
         if not self.times_spans:

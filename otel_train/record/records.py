@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from otel_train.base import schema
 from otel_train.record import values
-from otel_train.sensors.cuda import Mark
+from otel_train.sensors.cuda import Mark, Memory
 from otel_train.sensors.places import Place
 
 now_ns = time.perf_counter_ns
@@ -155,7 +155,7 @@ class Iteration(Record):
     """A `GradScaler` has multiplied the roots."""
     recompiles: tuple[tuple[Place, str], ...] = ()
     """Each function that was compiled again, with the guard that failed."""
-    allocated_bytes: int | None = None
+    gpu_memory: Memory | None = None
     """The bytes of the GPU's tensors at its end, if they were read then."""
     step_source: str = schema.FROM_ZERO
     """In the first iteration, where its number comes from."""

@@ -38,6 +38,18 @@ class Mark:
     """If the mark is the end of a tensor's copy to the host, the tensor's content."""
 
 
+class Memory(NamedTuple):
+    """What torch's allocator says of one device."""
+
+    allocated_bytes: int
+    peak_bytes: int
+    """The most that was ever allocated. We never reset it."""
+    reserved_bytes: int
+    """The tensors, and the cache around them."""
+    retries: int
+    """How often the allocator has had to empty its cache to find room."""
+
+
 class _Pending(NamedTuple):
     mark: Mark
     event: Any
@@ -164,21 +176,20 @@ class DeviceTimeline:
         """How many marks the device had not reached at the last `poll`."""
         return len(self._pending) + (self._copier.behind if self._copier else 0)
 
-    def memory(self) -> tuple[int, int] | None:
-        """Return the bytes of torch's tensors, and their running peak, which we never reset.
-
-        Return None if the allocator has no statistics.
-        """
+    def memory(self) -> Memory | None:
+        """Return None if the allocator has no statistics."""
         if not self._has_statistics:
             return None
         try:
             # Unlike `max_memory_allocated`, this does not flatten and sort all of the statistics.
-            allocated = self._cuda.memory_stats_as_nested_dict(self.index)["allocated_bytes"]["all"]
+            stats = self._cuda.memory_stats_as_nested_dict(self.index)
         except RuntimeError as error:
             pass_on_if_users(error)
             self._has_statistics = False
             return None
-        return int(allocated["current"]), int(allocated["peak"])
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        retries = stats["num_alloc_retries"]
+        return Memory(allocated["current"], allocated["peak"], reserved["current"], retries)
 
     def mark(self, *, computes: bool = False, ends_call: bool = False) -> Mark | None:
         """Set a mark after the training's work so far; None while a CUDA graph is captured.

@@ -13,10 +13,12 @@ from otel_train.base import schema
 from otel_train.base.background import Background, JobThread, is_ours, yield_gil
 from otel_train.sensors import processes
 from otel_train.sensors.cgroups import Limits
+from otel_train.sensors.worker_memory import WorkerMemory
 
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.25, 5.0
 READINGS_PER_AGE = 20
 _BUSY_SHARE = 0.1
+_STEEP_FALL = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,8 @@ class HostReading:
     taken_ns: int
     values: dict[str, float]
     """By the names of `schema.HOST_READINGS`. One that this system does not have is absent."""
+    runs_out: bool = False
+    """The free memory has just fallen steeply, so this may be the last reading before a kill."""
 
 
 class HostSensors(Background):
@@ -36,7 +40,8 @@ class HostSensors(Background):
         self._born_s = self._cpu_s = 0.0
         self._limits: Limits | None = None
         self._process = psutil.Process()
-        self._read_ns = 0
+        self._worker_memory = WorkerMemory()
+        self._read_ns = self._free_bytes = 0
         self._threads: dict[tuple[int, int], tuple[int, int]] = {}
         super().__init__(thread, self._sample)
 
@@ -48,19 +53,22 @@ class HostSensors(Background):
 
     def _sample(self) -> None:
         age_s = time.monotonic() - self._born_s
-        self.period_s = min(max(age_s / READINGS_PER_AGE, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
         self._limits = limits = self._limits or Limits()
+        free_before, self._free_bytes = self._free_bytes, limits.free_bytes()
+        runs_out = self._free_bytes < (1 - _STEEP_FALL) * free_before
+        period_s = 0 if runs_out else age_s / READINGS_PER_AGE
+        self.period_s = min(max(period_s, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
         workers, own = _workers(), self._process
         since_ns, self._read_ns = self._read_ns, time.perf_counter_ns()
-        values = self._cpu(own.pid, list(workers), self._read_ns - since_ns) | {
+        values = self._cpu(own.pid, workers, self._read_ns - since_ns) | {
             schema.HOST_MEMORY: own.memory_info().rss,
-            schema.HOST_WORKERS_MEMORY: sum(workers.values()),
-            schema.HOST_MEMORY_FREE: limits.free_bytes(),
+            schema.HOST_MEMORY_FREE: self._free_bytes,
             schema.HOST_WORKERS: len(workers),
             schema.HOST_CORES: limits.cores(),
         }
+        values |= self._worker_memory.read(workers, urgent=runs_out)
         if since_ns:
-            self._on_reading(HostReading(since_ns, self._read_ns, values))
+            self._on_reading(HostReading(since_ns, self._read_ns, values, runs_out))
 
     def _cpu(self, own: int, workers: list[int], elapsed_ns: int) -> dict[str, float]:
         # Our threads run only for moments, but on a crowded host they wait for long.
@@ -86,13 +94,13 @@ class HostSensors(Background):
         }
 
 
-def _workers() -> dict[int, int]:
-    """Return the resident bytes of the children that `multiprocessing` has started, by pid."""
-    found = {}
+def _workers() -> list[int]:
+    """Return the ids of the living children that `multiprocessing` has started."""
+    found = []
     for pid in processes.children():
         with contextlib.suppress(psutil.Error):
-            if resident := psutil.Process(pid).memory_info().rss:
-                found[pid] = resident
+            if psutil.Process(pid).memory_info().rss:
+                found.append(pid)
     return found
 
 

@@ -35,6 +35,7 @@ class GpuReading:
     """From 0 to 1."""
     power_w: float | None = None
     memory_bytes: int | None = None
+    free_bytes: int | None = None
     throttled: tuple[str, ...] = ()
     """What holds the clocks down now: any of `schema.THROTTLE_REASONS`."""
     taken_ns: int = field(default_factory=time.perf_counter_ns)
@@ -67,6 +68,7 @@ def read(handle: Any) -> GpuReading:
         utilization=None if rates is None else rates.gpu / 100,
         power_w=None if milliwatts is None else milliwatts / 1000,
         memory_bytes=None if memory is None else memory.used,
+        free_bytes=None if memory is None else memory.free,
         throttled=tuple(name for name, mask in THROTTLE_BITS.items() if bits & mask),
     )
 

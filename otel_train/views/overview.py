@@ -92,7 +92,10 @@ def rank_throughputs(timings: Timings, column: str) -> Floats:
 
 def memory(launch: Launch, timings: Timings) -> Memory:
     totals = np.array([[number(each.get(schema.GPU_MEMORY_TOTAL))] for each in _resources(launch)])
-    on_gpu = np.fmax(totals - timings[GPU_MEMORY_FREE], timings[GPU_MEMORY])
+    on_gpu = timings[schema.GPU_MEMORY_PEAK]
+    if not timings.known(schema.GPU_MEMORY_PEAK):
+        # Older runs stored the memory above the peak instead.
+        on_gpu = np.fmax(totals - timings[GPU_MEMORY_FREE], timings[GPU_MEMORY])
     tables = timings[schema.HOST_MEMORY], timings[schema.HOST_WORKERS_MEMORY], on_gpu
     most = [float(np.fmax.reduce(table, axis=None)) for table in tables]
     return Memory(*(each if 0 < each < math.inf else None for each in most))

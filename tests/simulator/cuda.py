@@ -345,7 +345,11 @@ def memory_allocated(index):
 
 def memory_stats_as_nested_dict(index):
     _check_statistics()
-    return {"allocated_bytes": {"all": {"current": gpu.allocated_bytes, "peak": gpu.peak_bytes}}}
+    return {
+        "allocated_bytes": {"all": {"current": gpu.allocated_bytes, "peak": gpu.peak_bytes}},
+        "reserved_bytes": {"all": {"current": gpu.reserved_bytes}},
+        "num_alloc_retries": gpu.retries,
+    }
 
 
 def get_device_properties(index):

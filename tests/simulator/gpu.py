@@ -18,6 +18,7 @@ from tests.simulator.device import Device, Op
 UUIDS = [f"0000000{n}-aaaa-bbbb-cccc-dddddddddddd" for n in range(4)]
 UTILIZATION_WINDOW_NS = 500_000_000
 """From a sixth of a second to a second, by product. [NVML, nvmlUtilization_t]"""
+CONTEXT_BYTES = 1 << 30
 
 
 class SimulatedGpu:
@@ -36,10 +37,16 @@ class SimulatedGpu:
         self.pluggable_allocator = self.out_of_memory = False
         self.clock_rate = clock_rate
         self.allocated_bytes = self.peak_bytes = 1 << 30
+        self.cached_bytes = self.retries = 0
+        """What the allocator holds above the peak, and how often it has had to give that back."""
         self.device, self.calls, self.ranges = Device(), Counter(), []
         self.capture = self.default_stream = None
         names = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
         self.visible = [n[4:] if n.startswith("GPU-") else UUIDS[int(n)] for n in names if n]
+
+    @property
+    def reserved_bytes(self):
+        return self.peak_bytes + self.cached_bytes
 
     def work(self, seconds):
         """Launch a kernel that takes that long."""
@@ -80,12 +87,16 @@ class SimulatedGpu:
         def utilization(handle):
             return SimpleNamespace(gpu=round(100 * self.device.busy_share(UTILIZATION_WINDOW_NS)))
 
+        def memory(handle):
+            used = self.reserved_bytes + CONTEXT_BYTES
+            return SimpleNamespace(used=used, free=(80 << 30) - used)
+
         return {
             "nvmlInit": initialize,
             "nvmlDeviceGetHandleByUUID": lambda uuid: UUIDS.index(uuid.removeprefix("GPU-")),
             "nvmlDeviceGetTemperatureV": lambda n, sensor: self.temperature + n,
             "nvmlDeviceGetUtilizationRates": utilization,
             "nvmlDeviceGetPowerUsage": lambda n: 350_000,
-            "nvmlDeviceGetMemoryInfo": lambda n: SimpleNamespace(used=20 << 30),
+            "nvmlDeviceGetMemoryInfo": memory,
             "nvmlDeviceGetCurrentClocksEventReasons": lambda n: self.throttle_bits,
         }

@@ -162,7 +162,7 @@ def test_gpu_readings_are_those_of_each_ranks_own_device(panel):
     assert panel("GPU temperature") == {rank: 60 + int(rank) for rank in RANKS}
     assert panel("GPU utilisation") == dict.fromkeys(RANKS, 0.9)
     assert panel("GPU power") == dict.fromkeys(RANKS, 350)
-    assert panel("GPU memory") == dict.fromkeys(RANKS, 20 << 30)
+    assert panel("GPU memory") == dict.fromkeys(RANKS, 2 << 30)
     assert panel("Throttled GPUs") == {"power": 4, "power_brake": 0, "thermal": 1, "hardware": 0}
     assert panel("Throttled ranks") == {rank: int(rank) == scenarios.SLOW_RANK for rank in RANKS}
 

@@ -4,6 +4,7 @@ A running rank feeds it its records, and the report feeds it the spans of input 
 """
 
 import copy
+from collections.abc import Mapping
 
 from otel_train.base import schema
 from otel_train.base.phases import (
@@ -173,9 +174,9 @@ class Accounting:
         if self._gap_is == schema.BETWEEN:
             self._gap_is = rows.IDLE
 
-    def pack(self, packer: RowPacker) -> PackedRows:
-        """Return the rows that `packer` was given, and the time that has followed them."""
-        rest = dict(self._gap)
+    def pack(self, packer: RowPacker, readings: Mapping[str, float] = {}) -> PackedRows:
+        """Return the rows that `packer` was given, and the time and the readings since them."""
+        rest = {**self._gap, **readings}
         for name in _PHASES & rest.keys():
             _move(rest, None, rows.OUTSIDE, rest.pop(name))
         if unexplained_s := self._unexplained_s(self.end_ns):

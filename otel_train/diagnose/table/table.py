@@ -56,6 +56,7 @@ class StepTable:
         self.first = self.warm_up = self._latest = self._longest = none
         """The first step, whose row has all that came before it, and the steps of the warm-up."""
         self._rest: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
+        self._newest: dict[str, Floats] = defaultdict(lambda: np.full(size, np.nan))
         self._warm_up_steps = warm_up_steps
         self._pool = Pool(size, columns)
         self._recent_steps = min(RECENT_STEPS, columns // 2)
@@ -63,7 +64,11 @@ class StepTable:
     def add(self, places: Ints, unpacked: Floats, names: list[str]) -> None:
         """Take rows from `rows.unpack`; `places` says where each one's rank is in `ranks`."""
         last = unpacked[1] < 0
+        for name in self._rest.keys() & READINGS:
+            self._rest[name][places[last]] = np.nan
         for name, values in zip(names, unpacked[2:, last], strict=True):
+            if name in READINGS:
+                self._rest.setdefault(name, np.full(len(self.steps_by_rank), np.nan))
             self._rest[name][places[last]] = values
         if last.all():
             return
@@ -78,6 +83,8 @@ class StepTable:
         self.first_steps = np.minimum(self.first_steps, begun)
         reached = np.where(present, block.last_steps, rows.NO_STEP).max(axis=1)
         self.last_steps = np.maximum(self.last_steps, reached)
+        for name in block.tables.keys() & READINGS:
+            self._newest[name] = robust.last_known(np.c_[self._newest[name], block[name]])
         if block.recorded((NONFINITE,)):
             steps = np.where(block[NONFINITE] > 0, block.first_steps, np.nan)
             since = np.fmin.reduce(steps - block[NONFINITE] + 1, axis=1)
@@ -102,6 +109,18 @@ class StepTable:
 
     def latest_and_longest(self) -> Timings:
         return self._longest.then(self._latest).of_rows(self.recorded)
+
+    def readings(self, name: str, place: int) -> tuple[Floats, Ints]:
+        """Return one rank's known values of a reading, from the first step on, and their steps."""
+        pooled = self._pool.means(self.ranks, np.array([place]))
+        values = np.concatenate([self.warm_up[name][place], pooled[name][0]])
+        known = ~np.isnan(values)
+        return values[known], np.concatenate([self.warm_up.last_steps, pooled.last_steps])[known]
+
+    def last_reading(self, name: str) -> Floats:
+        """Return each rank's newest value of a reading, which may be from after its last step."""
+        rest = self._rest.get(name, np.nan)
+        return np.where(np.isnan(rest), self._newest[name], rest)
 
     def sums(self, name: str) -> Floats:
         """Return each rank's sum of a column, from the start of its process until now."""

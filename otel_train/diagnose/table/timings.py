@@ -19,7 +19,15 @@ SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.G
 NONFINITE = "train.nonfinite_steps"
 """For how many steps in a row, up to this one, the loss has been NaN or infinite."""
 GPU_MEMORY, GPU_MEMORY_FREE = "gpu.memory.allocated", "gpu.memory.free"
-READINGS = (*SPAN_READINGS, NONFINITE, GPU_MEMORY, GPU_MEMORY_FREE, *schema.HOST_READINGS)
+GPU_MEMORY_RESERVED, GPU_MEMORY_RETRIES = "gpu.memory.reserved", "gpu.memory.retries"
+GPU_MEMORIES = (
+    GPU_MEMORY,
+    schema.GPU_MEMORY_PEAK,
+    GPU_MEMORY_RESERVED,
+    GPU_MEMORY_FREE,
+    GPU_MEMORY_RETRIES,
+)
+READINGS = (*SPAN_READINGS, NONFINITE, *GPU_MEMORIES, *schema.HOST_READINGS)
 """The values of a step that may be unknown. Any other is zero where it does not occur."""
 HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in WORK_PHASES}
 """1 where the phase may hold waits for other ranks that have no span."""
@@ -85,6 +93,13 @@ class Timings:
         if name in READINGS and name in self.tables:
             return not np.isnan(self.tables[name]).all()
         return self.recorded((name,))
+
+    def gpu_room(self) -> Floats:
+        """Return by how much the tensors could grow: into the cache, and into what is free."""
+        # Older runs have no cache, and their free memory is already that above the peak.
+        cache = np.nan_to_num(self[GPU_MEMORY_RESERVED] - self[schema.GPU_MEMORY_PEAK])
+        room: Floats = np.maximum(self[GPU_MEMORY_FREE] + cache, 0)
+        return room
 
     def hidden_phases(self) -> tuple[str, ...]:
         """Return the phases in which some rank is known to wait without a span."""

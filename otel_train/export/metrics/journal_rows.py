@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -14,6 +14,7 @@ from otel_train.diagnose.table.accounting import Accounting
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.rows import RowBlock, RowPacker
 from otel_train.sensors import processes, software
+from otel_train.sensors.host import HostReading
 from otel_train.store.otlp import attributes, steps
 from otel_train.store.otlp.steps import Heartbeat
 
@@ -27,12 +28,18 @@ class JournalRows:
     """Each frame carries the new rows, so that a kill loses none. Now and then one repeats them
     all as a batch, because the report reads a few large parts much faster than many small ones."""
 
-    def __init__(self, accounting: Accounting, start_ns: int) -> None:
+    def __init__(
+        self,
+        accounting: Accounting,
+        start_ns: int,
+        host: Callable[[], HostReading | None] = lambda: None,
+    ) -> None:
+        """`host` gives a reading that came after the last step."""
         self.new_rows = 0
         """How many rows have come since the last frame."""
         self._batch_rows = 0
         self._new, self._batch = RowPacker(start_ns, brief=True), RowPacker(start_ns)
-        self._accounting = accounting
+        self._accounting, self._host = accounting, host
         self._ordinals = itertools.count()
         self._software: dict[str, str] = {}
         self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
@@ -59,16 +66,18 @@ class JournalRows:
         if batch:
             self._batched_until_ns, self._batch_rows = accounting.end_ns, 0
         moved = self.new_rows or self._taken_until_ns != accounting.end_ns
-        if not (batch or moved or changed or beat):
+        host = self._host()
+        if not (batch or moved or changed or beat or (host and host.runs_out)):
             return None, True
-        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self._new)
+        latest = host.values if host else {}
+        self._taken_until_ns, rows = accounting.end_ns, accounting.pack(self._new, latest)
         self.new_rows = 0
         if batch and resource.get(schema.LOCAL_RANK) == 0:
             # The versions would be a good part of every frame, so only batches have them.
             self._software = self._software or software.describe()
             resource = {**self._software, **resource}
         yield_gil()
-        rows = accounting.pack(self._batch) if batch else rows
+        rows = accounting.pack(self._batch, latest) if batch else rows
         request = steps.encode(rows, resource, next(self._ordinals))
         # Most frames leave these out, which means: running, and written as the last step ended.
         extra: dict[str, Any] = {}

@@ -61,10 +61,10 @@ class Meter:
         self._reader = logged.Reader()
         born_ns, offset_ns = resource.attributes[schema.PROCESS_START], resource.wall_offset_ns
         self._accounting = Accounting(born_ns - offset_ns, offset_ns)
-        self.journal_rows = JournalRows(self._accounting, born_ns)
+        self.readings = StepReadings(totals, resource.attributes)
+        self.journal_rows = JournalRows(self._accounting, born_ns, self.readings.after_last_step)
         self._for_rank_0 = RowPacker(born_ns)
         self._validations: dict[int, _ValidationCounts] = defaultdict(_ValidationCounts)
-        self.readings = StepReadings(totals, resource.attributes)
         self.observations = Observations()
         self._window = MetricsWindow()
         self._steps = Steps(StepKind(whole=True, counted=True, timed=False))

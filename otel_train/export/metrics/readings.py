@@ -3,18 +3,26 @@
 import statistics
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from otel_train.base import schema
-from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE
+from otel_train.diagnose.table.timings import (
+    GPU_MEMORY,
+    GPU_MEMORY_FREE,
+    GPU_MEMORY_RESERVED,
+    GPU_MEMORY_RETRIES,
+)
 from otel_train.export.metrics.totals import Totals
 from otel_train.record.records import Iteration
+from otel_train.sensors.cuda import Memory
 from otel_train.sensors.host import HostReading
 from otel_train.sensors.nvml import UTILIZATION_WINDOW_NS, GpuReading
 
 _STATES = (
     schema.HOST_MEMORY,
     schema.HOST_WORKERS_MEMORY,
+    schema.HOST_BATCHES_MEMORY,
     schema.HOST_MEMORY_FREE,
     schema.HOST_WORKERS,
     schema.HOST_CORES,
@@ -41,6 +49,13 @@ class StepReadings:
         self._host.append(reading)
         self._totals.host = reading.values
 
+    def after_last_step(self) -> HostReading | None:
+        """Return the host's newest reading, if no step has it. It may tell why none followed."""
+        if not self._host:
+            return None
+        newest = self._host[-1]
+        return replace(newest, values={n: v for n, v in newest.values.items() if n in _STATES})
+
     def interrupt(self) -> None:
         """Note that training has stopped, for a pause or because its loop has ended."""
         self._steady_ns = None
@@ -56,11 +71,22 @@ class StepReadings:
             reading = readings.popleft()
             steady = reading.since_ns >= self._steady_ns
             values = {n: v for n, v in reading.values.items() if steady or n in _STATES}
-        if iteration.allocated_bytes is not None and iteration.attributes:
-            total = self._attributes.get(schema.GPU_MEMORY_TOTAL, 0)
-            values[GPU_MEMORY] = iteration.allocated_bytes
-            values[GPU_MEMORY_FREE] = total - iteration.attributes[schema.GPU_MEMORY_PEAK]
+        if iteration.gpu_memory is not None:
+            values |= self._gpu_memory(iteration.gpu_memory, latest)
         return values
+
+    def _gpu_memory(self, memory: Memory, device: GpuReading | None) -> dict[str, float]:
+        free_bytes = self._attributes.get(schema.GPU_MEMORY_TOTAL, 0) - memory.reserved_bytes
+        if device is not None and device.free_bytes is not None:
+            # Only NVML knows of the context and of other programs, but its reading is older.
+            free_bytes = min(free_bytes, device.free_bytes)
+        return {
+            GPU_MEMORY: memory.allocated_bytes,
+            schema.GPU_MEMORY_PEAK: memory.peak_bytes,
+            GPU_MEMORY_RESERVED: memory.reserved_bytes,
+            GPU_MEMORY_FREE: free_bytes,
+            GPU_MEMORY_RETRIES: memory.retries,
+        }
 
     def _describe_gpu(self, iteration: Iteration, latest: GpuReading, steady_ns: int) -> None:
         iteration.set(schema.GPU_TEMPERATURE, latest.temperature_c)
