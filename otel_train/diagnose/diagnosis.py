@@ -8,7 +8,7 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.base.phases import MARKED_PHASES, STEP_PHASES, WAIT_PHASES
-from otel_train.diagnose import findings, ranking, wording
+from otel_train.diagnose import findings, ranking, weight, wording
 from otel_train.diagnose.checks import (
     balance,
     cpu,
@@ -22,6 +22,7 @@ from otel_train.diagnose.checks import (
     stragglers,
     trends,
 )
+from otel_train.diagnose.checks.hidden_waits import unexplained_work
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding, Found, Stall, Statement, Straggler
 from otel_train.diagnose.stragglers import cores, episodes
@@ -89,8 +90,6 @@ CHECKS = {
 """Maps each kind of finding to its check. Rank 0 and the report both run these checks."""
 
 MOST_OF_A_KIND = 5
-TRIFLING_S = 0.25
-"""What has cost less than this in all is not worth a warning."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +101,8 @@ class Diagnosis:
     """The kinds that had the data to be judged."""
     unchecked: list[str] = field(default_factory=list)
     """The kinds that this job could have, but that had too little data."""
+    trifles: list[Straggler] = field(default_factory=list)
+    """Slow ranks that have cost too little to count as stragglers."""
 
     @property
     def stragglers(self) -> list[Straggler]:
@@ -134,6 +135,7 @@ class Diagnosis:
         said += [Statement(findings.INCONCLUSIVE, doubt) for doubt in self.doubts]
         clear = "Nothing holds this job up." if alone else "No rank is holding the others back."
         said = said or [Statement(findings.HEALTHY, clear, self._coverage())]
+        said += [each.remark() for each in self.trifles[:MOST_OF_A_KIND]]
         return said + [each.statement(alone=alone) for each in self.stalls]
 
     def _coverage(self) -> str:
@@ -169,13 +171,17 @@ def diagnose(table: StepTable) -> Diagnosis:
     evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
     possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]
     checked = [kind for kind in possible if CHECKS[kind].has_data(evidence)]
-    found = _check(evidence, checked)
+    seen = _check(evidence, checked)
+    found = weight.without_trifles(seen, whole)
     if pooled or whole.columns > 2 * RECENT_STEPS:
         recent = table.recent()
-        found = _with_recent(found, _check(Evidence(table, recent, recent), checked), recent)
+        lately = _check(Evidence(table, recent, recent), checked)
+        found = _with_recent(found, weight.without_trifles(lately, recent), recent)
     unchecked = [kind for kind in possible if kind not in checked]
-    doubts = [*version_doubts(table), *_doubts(table, whole)]
-    return Diagnosis(ranking.without_symptoms(found), doubts, checked, unchecked)
+    doubts = [*version_doubts(table), *(_doubts(table, whole) or unexplained_work(evidence))]
+    named = {each.rank for each in found if isinstance(each, Straggler)}
+    trifles = [each for each in seen if isinstance(each, Straggler) and each.rank not in named]
+    return Diagnosis(ranking.without_symptoms(found), doubts, checked, unchecked, trifles)
 
 
 def version_doubts(table: StepTable) -> list[str]:
@@ -209,14 +215,13 @@ def _with_recent(found: list[Found], lately: list[Found], recent: Timings) -> li
     kinds, first, last = {each.kind for each in found}, recent.first_steps[0], recent.last_steps[-1]
     for each in lately:
         if isinstance(each, Finding) and each.kind not in kinds:
-            if (each.seconds_per_step or np.inf) * recent.columns >= TRIFLING_S:
-                since = f"This holds for the last {recent.columns} steps, not for the whole launch."
-                found.append(replace(each, evidence=f"{each.evidence} {since}"))
+            since = f"This holds for the last {recent.columns} steps, not for the whole launch."
+            found.append(replace(each, evidence=f"{each.evidence} {since}"))
         elif isinstance(each, Straggler):
             same = (old for old in found if isinstance(old, Straggler) and old.rank == each.rank)
             if (old := next((old for old in same if old.last_step >= first), None)) is not None:
                 found[found.index(old)] = _sharpened(old, each, int(first))
-            elif each.cost_seconds >= TRIFLING_S and last - each.last_step < recent.columns / 5:
+            elif last - each.last_step < recent.columns / 5:
                 found.append(each)
     return found
 

@@ -52,6 +52,8 @@ class Finding:
     """Where the time is lost, if that is one phase."""
     first_step: int | None = None
     """Where it began, if it has a beginning."""
+    last_step: int | None = None
+    """The last step that had it, where that is known."""
     code: list[CodePlace] = field(default_factory=list)
     cost_seconds: float | None = None
     """What a fix would have saved in all. `diagnose` works it out."""
@@ -100,6 +102,14 @@ class Straggler:
         code = sentence(self.code, "a step more than on its peers")
         words, steps = (headline, self.evidence, self.advice), (self.first_step, self.last_step)
         return Statement(STRAGGLER, *words, code=code, ranks=(self.rank,), steps=steps, found=self)
+
+    def remark(self) -> Statement:
+        """Return the statement of a straggler that has cost only a trifle."""
+        headline = (
+            f"A trifle: rank {self.rank} was slower in {self.phase} from step {self.first_step} to "
+            f"{self.last_step}, which cost {wording.duration(self.cost_seconds)} in all."
+        )
+        return Statement(STALL, headline, ranks=(self.rank,), steps=(self.first_step,))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -19,6 +19,7 @@ LABELS = {
     "startup": "start-up",
     "stragglers": "waiting for stragglers",
     "idle": "between training loops",
+    "slowdowns": "slower steps",
     "repeated_steps": "repeated steps",
 }
 

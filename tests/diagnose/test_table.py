@@ -147,7 +147,7 @@ def test_extra_work_that_hides_behind_communication_costs_only_the_rest():
     [straggler] = diagnose(timings).stragglers
 
     assert straggler.seconds_per_step == pytest.approx(0.004, abs=0.0006)
-    assert "would still wait for a part of that time" in straggler.evidence
+    assert re.search(r"would save only [34]\.\d ms of those 1[12]\.\d ms", straggler.evidence)
 
 
 @pytest.mark.parametrize("elsewhere_s", [0, 0.002, 0.012, -0.012])

@@ -91,7 +91,7 @@ def test_the_cache_is_room_to_grow_into_and_is_not_free():
     readings = {"allocated": sizes, "peak": sizes + 10 * GIB, "reserved": 70 * GIB, "free": GIB / 2}
     timings = timings_with({f"gpu.memory.{name}": each for name, each in readings.items()})
     [finding] = diagnose(timings).findings
-    assert "reaches the limit in about 124 steps" in finding.evidence
+    assert "room for about 124 more steps" in finding.evidence
 
 
 def on_host(own, workers, batches, free=0.1, message="", ranks=1, killed=True):

@@ -9,9 +9,9 @@ from otel_train.diagnose import robust, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.robust import Floats
-from otel_train.diagnose.stragglers import cores
 from otel_train.diagnose.stragglers.groups import SlowGroup
 from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.spells import is_cpu_training
 from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 IMBALANCE_SHARE = 0.12
@@ -57,7 +57,7 @@ def workload_imbalance(evidence: Evidence) -> Iterator[Finding]:
     )
     extra_tokens = robust.excess_over_peers(timings[schema.TOKENS][groups[worst]])
     correlation = _correlation(lead, extra_tokens)
-    by_chance = costs[worst] < CPU_IMBALANCE_SHARE * step_s and cores.is_cpu_training(timings)
+    by_chance = costs[worst] < CPU_IMBALANCE_SHARE * step_s and is_cpu_training(timings)
     if by_chance and correlation < 0.5:
         return
     if correlation >= 0.5:

@@ -20,7 +20,6 @@ from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.timings import Timings
 
 IDLE_SHARE = 0.2
-MIN_IDLE_S = 0.001
 MIN_READINGS = 3
 UNSURE_SHARE = 0.5
 
@@ -63,7 +62,7 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     else:
         most = {name: most[name] for name in HOST_PHASES}
         idle_s = surely_s = sum(most.values())
-    if not surely_s >= max(IDLE_SHARE * step_s, MIN_IDLE_S):
+    if not surely_s >= IDLE_SHARE * step_s:
         return
 
     longest = sorted((name for name in most if most[name] >= idle_s / 10), key=lambda n: -most[n])

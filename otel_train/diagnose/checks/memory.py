@@ -58,8 +58,8 @@ def memory_growth(evidence: Evidence) -> Iterator[Finding]:
         )
         if np.isfinite(steps_left):
             text += (
-                f" At that rate it reaches the limit in about {steps_left:,.0f} steps, or "
-                f"{wording.duration(steps_left * evidence.step_s)}."
+                f" At step {timings.last_steps[-1]:,} there was room for about {steps_left:,.0f} "
+                f"more steps, or {wording.duration(steps_left * evidence.step_s)}."
             )
         finding_class = Finding if column == GPU_MEMORY else HostMemoryGrowth
         yield finding_class(
@@ -70,6 +70,7 @@ def memory_growth(evidence: Evidence) -> Iterator[Finding]:
             seconds_per_step=None,
             ranks=ranks,
             first_step=int(part.first_steps[0]),
+            last_step=int(part.last_steps[-1]),
         )
 
 

@@ -12,7 +12,6 @@ from otel_train.diagnose.table.code import CodePlace
 
 CHECKPOINT_SHARE = 0.1
 VALIDATION_SHARE = 0.3
-MIN_VALIDATION_S = 1.0
 START_SHARE, START_STEPS = 0.2, 10
 _STARTS = {
     schema.DATALOADING: (
@@ -57,7 +56,7 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
 
 def validation_heavy(evidence: Evidence) -> Iterator[Finding]:
     loops, steps_s = evidence.pauses[schema.VALIDATION_LOOP], evidence.steps_s
-    least_s = max(VALIDATION_SHARE * (steps_s + loops.seconds), MIN_VALIDATION_S)
+    least_s = VALIDATION_SHARE * (steps_s + loops.seconds)
     if loops.number >= 2 and loops.seconds >= least_s:
         yield Finding(
             kind="validation_heavy",

@@ -14,8 +14,6 @@ from otel_train.diagnose.table.rows import THROTTLED
 INPUT_BOUND_SHARE = 0.15
 GC_SHARE = 0.02
 THROTTLED_SHARE = 0.2
-MIN_COST_S = 0.001
-"""Per step. Below this, a share of a tiny step says little."""
 
 
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
@@ -24,7 +22,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     means = np.nan_to_num(robust.means_without_outlier(timings[schema.DATALOADING]))
     # Only some pipeline stages load data.
     cost = max(float(np.sort(means[rows])[len(rows) // 4]) for rows in timings.ranks.by_stage())
-    if cost < max(INPUT_BOUND_SHARE * step_s, MIN_COST_S):
+    if cost < INPUT_BOUND_SHARE * step_s:
         return
     yield Finding(
         kind="input_bound",

@@ -17,9 +17,7 @@ from otel_train.diagnose.table.notes import Recompile
 OUTSIDE_SHARE = 0.3
 COMMUNICATION_SHARE = 0.3
 COMPILE_SHARE = 0.05
-ROLLOUT_SHARE, MIN_ROLLOUTS_S = 0.5, 1.0
-MIN_COST_S = 0.005
-"""Per step. Below this, a share of a tiny step says little."""
+ROLLOUT_SHARE = 0.5
 
 _OUTSIDE = (schema.OTHER, schema.BETWEEN)
 
@@ -37,7 +35,7 @@ def outside_phases(evidence: Evidence) -> Iterator[Finding]:
     interrupted = timings.total(INTERRUPTIONS)
     means = robust.means_without_outlier(np.fmax(timings.total(_OUTSIDE) - interrupted, 0))
     cost_s = float(np.sort(np.nan_to_num(means))[len(means) // 4])
-    if cost_s < max(OUTSIDE_SHARE * evidence.mean_step_s, MIN_COST_S):
+    if cost_s < OUTSIDE_SHARE * evidence.mean_step_s:
         return
     yield Finding(
         kind="outside_phases",
@@ -61,9 +59,8 @@ def can_see_communication(evidence: Evidence) -> bool:
 def communication_bound(evidence: Evidence) -> Iterator[Finding]:
     """The rank that waits least in a step waits for nobody: its time is the communication's."""
     timings = evidence.timings
-    least = timings.total(WAIT_PHASES).min(axis=0, keepdims=True)
-    cost_s = float(robust.means_without_outlier(least)[0]) - _added_by_pooling(evidence)
-    if not cost_s >= max(COMMUNICATION_SHARE * evidence.mean_step_s, MIN_COST_S):
+    cost_s = float(robust.means_without_outlier(timings.shared_wait()[None, :])[0])
+    if not cost_s >= COMMUNICATION_SHARE * evidence.mean_step_s:
         return
     phase = max(WAIT_PHASES, key=lambda name: robust.mean(timings[name].min(axis=0)))
     fewer = (
@@ -84,29 +81,12 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _added_by_pooling(evidence: Evidence) -> float:
-    """Return by how much pooled columns overstate the least wait, going by the latest steps.
-
-    If the ranks take turns at being last, each has waited in a column of several steps.
-    """
-    if (size := evidence.timings.steps_per_column) == 1:
-        return 0.0
-    waits = evidence.table.recent().total(WAIT_PHASES)
-    waits = waits[:, ~np.isnan(waits).any(axis=0)]
-    if not (steps := waits.shape[1]):
-        return 0.0
-    size = min(size, steps)
-    columns = waits[:, : steps - steps % size].reshape(len(waits), -1, size)
-    return float(columns.mean(axis=2).min(axis=0).mean() - columns.min(axis=0).mean())
-
-
 def rollout_bound(evidence: Evidence) -> Iterator[Finding]:
     """Find rollouts that take most of the time. A faster update would then save little."""
     timings = evidence.timings
     cost_s = robust.median(robust.row_means(timings[schema.ROLLOUT][evidence.healthy_rows]))
-    total_s = cost_s * timings.columns * timings.steps_per_column
     several = np.count_nonzero(sparse.columns_with(timings, (schema.ROLLOUT,))) > 1
-    if several and cost_s >= ROLLOUT_SHARE * evidence.mean_step_s and total_s >= MIN_ROLLOUTS_S:
+    if several and cost_s >= ROLLOUT_SHARE * evidence.mean_step_s:
         yield Finding(
             kind="rollout_bound",
             summary="Most of the time goes into rollouts, not into learning from them.",
@@ -148,5 +128,6 @@ def recompiles(evidence: Evidence) -> Iterator[Finding]:
         seconds_per_step=cost_s,
         phase=schema.COMPILE,
         first_step=int(timings.first_steps[at[0]]),
+        last_step=int(timings.last_steps[at[-1]]),
         code=[CodePlace(*p, cost_s * n / functions.total()) for p, n in functions.most_common(5)],
     )

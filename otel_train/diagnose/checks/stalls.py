@@ -89,6 +89,7 @@ def _finding(evidence: Evidence, pattern: Pattern, kind: str, when: str) -> Find
         ranks=pattern.ranks,
         phase=pattern.phase,
         first_step=int(pattern.steps[0]),
+        last_step=int(pattern.steps[-1]),
         code=[replace(each, seconds_per_step=each.seconds_per_step * scale) for each in places],
     )
 

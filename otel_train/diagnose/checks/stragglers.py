@@ -89,7 +89,10 @@ def _beyond_peers(
         text = f"its own work takes {_against(in_all)}. Above all, {text}"
     saving_s = _saving_s(evidence, suspect, comparison, phase, excess_s)
     if saving_s < (1 - AGREEMENT) * excess_s:
-        text += " Without it the steps would still wait for a part of that time."
+        text += (
+            f" A fix would save only {wording.duration(saving_s)} of those "
+            f"{wording.duration(excess_s)}, as the steps would still wait for other work."
+        )
     return text, saving_s
 
 
@@ -128,11 +131,11 @@ def _share_seen(evidence: Evidence, suspect: Suspect) -> float:
     episode, timings = suspect.episode, evidence.timings
     calm = ~np.any([each.episode.slow for each in evidence.suspects], axis=0)
     edge = episode.first if episode.first >= 2 * episodes.MIN_STEPS else episode.last
-    near = np.abs(np.arange(timings.columns) - edge) <= NEAR_COLUMNS
+    steps = timings.total(STEP_PHASES)[suspect.row]
+    near = (np.abs(np.arange(timings.columns) - edge) <= NEAR_COLUMNS) & ~np.isnan(steps)
     during, without = near & episode.slow, near & calm
     if episode.intermittent or min(during.sum(), without.sum()) < 2 * episodes.MIN_STEPS:
         return 1.0
-    steps = sum(timings[phase][suspect.row] for phase in STEP_PHASES) + np.zeros(len(near))
     growth_s = robust.median(steps[during]) - robust.median(steps[without])
     error_s = sum(robust.spread(steps[part]) / np.sqrt(part.sum()) for part in (during, without))
     comparison = PeerComparison(suspect.row, suspect.group, during)

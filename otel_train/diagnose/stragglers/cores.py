@@ -8,7 +8,7 @@ from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers.causes import PeerComparison
 from otel_train.diagnose.stragglers.episodes import MIN_STEPS
 from otel_train.diagnose.stragglers.suspects import Suspect
-from otel_train.diagnose.table.rows import CAUGHT_UP
+from otel_train.diagnose.table.spells import SWING, SWING_S, is_cpu_training
 from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 WAIT_SHARE = 0.25
@@ -17,9 +17,6 @@ MIN_READINGS = 3
 MIN_CPU, STARVED_SHARE = 0.2, 0.6
 """A thread that mostly sleeps waits a little at each waking, whatever it is given. So it must use
 that much of a core, unless it waits for so long that it cannot."""
-SWING, SWING_S = 0.75, 10.0
-"""A core that is shared with a hyperthread or another virtual machine computes up to this much
-longer, for seconds at a time."""
 
 
 def waiting(timings: Timings, column: str = schema.HOST_CPU_WAIT) -> Floats:
@@ -43,12 +40,6 @@ def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> 
         return bool(racing and suspect.episode.excess_s <= shares[suspect.row] * step_s)
 
     return [each for each in suspects if not lost_the_race(each)]
-
-
-def is_cpu_training(timings: Timings) -> bool:
-    """Say whether the model runs on the cores, so that its times follow their speed."""
-    busy = robust.mean(timings[schema.HOST_CPU]) >= 0.5
-    return busy and not timings.recorded(tuple(CAUGHT_UP.values()))
 
 
 def without_swings(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:

@@ -8,6 +8,7 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PAUSES, PHASES, SPARSE_PHASES, STEP_PHASES
 from otel_train.diagnose.table import losses, rows
+from otel_train.diagnose.table.spells import find_spells
 from otel_train.diagnose.table.table import StepTable
 
 USEFUL = "useful"
@@ -112,5 +113,18 @@ def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str,
         spent[name] += float(np.nansum(seconds[row]))
     spent[losses.USEFUL] -= stalled_s
     spent[losses.STALLS] = stalled_s
+    spent[losses.SLOWDOWNS] = slowed_s = min(_slowed_s(table), max(0.0, spent[losses.USEFUL]))
+    spent[losses.USEFUL] -= slowed_s
     named = {name: name.removeprefix(losses.PREFIX) for name in spent}
     return defaultdict(float, {part: spent[name] for name, part in named.items() if part != name})
+
+
+def _slowed_s(table: StepTable) -> float:
+    """Return what slow spells have added to the phases that count as useful."""
+    timings, seconds = table.whole(), 0.0
+    for spell in find_spells(timings, np.arange(len(table.recorded))):
+        grown = {name: max(0.0, each) for name, each in spell.grown_s.items()}
+        useful_s = sum(each for name, each in grown.items() if not PHASES[name].lost_to)
+        extra_s = float(spell.extra_s.sum()) * timings.steps_per_column
+        seconds += extra_s * useful_s / max(sum(grown.values()), 1e-9)
+    return seconds

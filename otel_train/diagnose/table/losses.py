@@ -18,6 +18,7 @@ PREFIX = "spent/"
 USEFUL = f"{PREFIX}useful"
 STRAGGLERS = f"{PREFIX}stragglers"
 STALLS = f"{PREFIX}stalls"
+SLOWDOWNS = f"{PREFIX}slowdowns"
 REPEATED_STEPS = f"{PREFIX}repeated_steps"
 
 STALL_STEPS = 2.0

@@ -5,8 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose.robust import Floats, Ints
-from otel_train.diagnose.table.timings import READINGS, Ranks, Timings
+from otel_train.diagnose.table.timings import READINGS, SHARED_WAIT, Ranks, Timings
 
 
 class Pool:
@@ -22,7 +23,8 @@ class Pool:
         self._counts: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
         """For each of the readings, and under `other` for all the rest."""
 
-    def add(self, block: Timings) -> None:
+    def add(self, block: Timings, recorded: Ints) -> None:
+        """`recorded` are the rows of the ranks that have any step."""
         while self._steps + block.columns > self._width * self._bounds.shape[1]:
             self._halve()
         positions = self._steps + np.arange(block.columns)
@@ -32,9 +34,11 @@ class Pool:
         self._bounds[1, positions // self._width] = block.last_steps
         starts = np.union1d([0], np.flatnonzero(opening))
         columns = slice(positions[0] // self._width, positions[-1] // self._width + 1)
-        for name, table in block.tables.items():
+        waits = block.total(WAIT_PHASES)
+        shared = np.broadcast_to(waits[recorded].min(axis=0), waits.shape)
+        for name, table in (block.tables | {SHARED_WAIT: shared}).items():
             self._sums[name][:, columns] += np.add.reduceat(np.fmax(table, 0), starts, axis=1)
-            if name == schema.OTHER or name in READINGS:
+            if name in (schema.OTHER, SHARED_WAIT) or name in READINGS:
                 known = (~np.isnan(table)).astype(np.float32)
                 self._counts[name][:, columns] += np.add.reduceat(known, starts, axis=1)
 

@@ -168,7 +168,7 @@ class StepTable:
         return Timings(self.ranks, numbers, numbers, tables)
 
     def _add_timed(self, block: Timings) -> None:
-        self._pool.add(block)
+        self._pool.add(block, self.recorded)
         parts = losses.split(block, self.repeated_from)
         for name, table in (block.tables | parts).items():
             if name in READINGS:

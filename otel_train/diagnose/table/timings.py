@@ -12,6 +12,7 @@ from otel_train.base.phases import (
     WAIT_PHASES,
     WORK_PHASES,
 )
+from otel_train.diagnose import robust
 from otel_train.diagnose.robust import Flags, Floats, Ints
 
 SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
@@ -31,6 +32,8 @@ READINGS = (*SPAN_READINGS, NONFINITE, *GPU_MEMORIES, *schema.HOST_READINGS)
 """The values of a step that may be unknown. Any other is zero where it does not occur."""
 HIDDEN_WAITS = {name: f"{schema.HIDDEN_WAITS}/{name}" for name in WORK_PHASES}
 """1 where the phase may hold waits for other ranks that have no span."""
+SHARED_WAIT = "shared_wait"
+"""Only pooled steps have this table: see `Timings.shared_wait`."""
 COMPUTE_PHASES = tuple(name for name in COMPUTING_PHASES if name not in SPARSE_PHASES)
 
 
@@ -93,6 +96,16 @@ class Timings:
         if name in READINGS and name in self.tables:
             return not np.isnan(self.tables[name]).all()
         return self.recorded((name,))
+
+    def shared_wait(self) -> Floats:
+        """Return the wait that even the last rank sat through; NaN where a rank has no step.
+
+        In the mean of several steps every rank has waited, so pooled steps bring their own.
+        """
+        if SHARED_WAIT in self.tables:
+            return robust.column_maxima(self.tables[SHARED_WAIT])
+        least: Floats = self.total(WAIT_PHASES).min(axis=0)
+        return least
 
     def gpu_room(self) -> Floats:
         """Return by how much the tensors could grow: into the cache, and into what is free."""
