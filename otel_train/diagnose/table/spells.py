@@ -112,6 +112,9 @@ def _describe(lowest: Piece, rise: list[Piece], phases: dict[str, Floats]) -> Sp
     top = _end_of(highest, first=highest.first > highest.last)
     before, peak = slice(lowest.start, lowest.stop), slice(top.start, top.stop)
     extra_s = np.concatenate([piece.values for piece in rise]) - lowest.first
+    grown_s = {n: robust.median(s[peak]) - robust.median(s[before]) for n, s in phases.items()}
+    # On a slope, the medians lie closer together than the two ends.
+    scale = (top.first - lowest.first) / max(sum(grown_s.values()), (top.first - lowest.first) / 2)
     return Spell(
         columns=slice(rise[0].start, rise[-1].stop),
         before=before,
@@ -119,7 +122,7 @@ def _describe(lowest: Piece, rise: list[Piece], phases: dict[str, Floats]) -> Sp
         peak_s=top.first,
         extra_s=extra_s.clip(0),
         sudden=bool(extra_s[0] >= extra_s.max() / 2),
-        grown_s={n: robust.median(s[peak]) - robust.median(s[before]) for n, s in phases.items()},
+        grown_s={name: scale * seconds for name, seconds in grown_s.items()},
         peak=peak,
     )
 
