@@ -93,6 +93,11 @@ class LoopMachine:
     def dormant(self) -> bool:
         return self._startup.dormant
 
+    @property
+    def paused(self) -> list[Record]:
+        """The forward or rollout that has ended, and is kept back in case it goes on."""
+        return [record] if (record := self._paused.record) is not None else []
+
     def inside(self) -> str | None:
         """Return the outermost open phase that hides what torch does inside it."""
         return self.recorder.inside

@@ -65,7 +65,7 @@ class Session:
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
         self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
-        self._alarms = Alarms(settings, membership, resource, worker, metrics)
+        self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms)
         self.sampler: Sampler | None = None
         if settings.sample_stacks:

@@ -12,6 +12,7 @@ from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import UserSpans
 from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
+from otel_train.record.calls import CallCounts
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import RecordQueue
 from otel_train.record.records import Iteration, Record, TraceWindow, now_ns
@@ -43,6 +44,7 @@ class Worker:
         self.encoder: Encoder | None = None
         """This is set once the ids are settled. Until then the records stay in the queue."""
         self.user_spans = UserSpans()
+        self.calls = CallCounts()
         self.early_ids: EarlyIds | None = None
         self.urgent: deque[Record] = deque()
         """Records that must not wait behind the queued ones, which may wait for a stuck GPU."""
@@ -106,6 +108,7 @@ class Worker:
                     use_device_times(record)
             records.popleft()
             try:
+                self.calls.add(record)
                 meter.add(record)
                 if not plain and isinstance(record, TraceWindow) and record.last:
                     # It waits for the row of its last metrics window, which it carries.

@@ -258,6 +258,13 @@ class DeviceTimeline:
             if self._copier is not None:
                 self._copier.poll()
 
+    def unreached(self) -> set[Mark]:
+        """Return the marks that the device has not reached. Any thread may ask, at some cost."""
+        with contextlib.suppress(RuntimeError), background_queries() as allowed:
+            pending = self._pending.copy() if allowed else ()
+            return {each.mark for each in pending if not each.event.query()}
+        return set()
+
     def works(self) -> bool:
         """Return whether the device answers without an error."""
         try:

@@ -89,6 +89,12 @@ class Destinations:
         self._writer.wake()
         return all(done)
 
+    def is_stored(self, deadline: Deadline) -> bool:
+        """Wait until the journal has all frames, or else the collector."""
+        if self._writer.flush(deadline) and self._writer.written == self._writer.end:
+            return True
+        return self._shipper is not None and self._shipper.flush(deadline) and not self.backlog
+
     def close(self, deadline: Deadline) -> None:
         if self._shipper is not None:
             self._shipper.flush(deadline)

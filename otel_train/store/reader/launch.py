@@ -1,7 +1,7 @@
 """Builds the table of steps of one launch, and keeps it up to date as the ranks write more."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -182,7 +182,7 @@ def _completed(
         each.rank: _progress(each, last_step, offsets_s[each.host])
         for each, last_step in zip(inputs, last_steps, strict=True)
     }
-    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
+    alarms = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]
     failures = [each.failure for each in inputs if each.failure]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
