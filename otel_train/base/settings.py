@@ -47,6 +47,7 @@ class Settings:
     wandb: bool | Literal["auto"] = "auto"
     exporters: tuple["SpanExporter", ...] = ()
     hang_timeout: float | None = None
+    exit_on_hang: bool = False
     clock: Literal["auto", "host"] = "auto"
     nvtx: bool = False
     sample_stacks: bool = True
@@ -244,6 +245,8 @@ class SettingKeywords(TypedDict, total=False):
     """OpenTelemetry SDK exporters that also get the spans."""
     hang_timeout: Annotated[float | None, _positive]
     """Seconds without progress before a hang is reported. By default it adapts to the job."""
+    exit_on_hang: Annotated[bool | None, _choice(switch=True)]
+    """Once the verdict on a hang is stored, exit with an error, so that a launcher can restart."""
     clock: Annotated[Literal["auto", "host"] | None, _choice("auto", "host")]
     """By default, "auto" times spans with CUDA events on a GPU. "host" never does."""
     nvtx: Annotated[bool | None, _choice(switch=True)]

@@ -9,6 +9,7 @@ from otel_train.store.journal.segments import Unreadable
 from otel_train.views import gate, terminal
 from otel_train.views.baseline import TOLERANCE
 from otel_train.views.document import document
+from otel_train.views.dumps import read_dumps
 from otel_train.views.page import page
 from otel_train.views.request import read_report
 
@@ -27,11 +28,17 @@ def report(
 ) -> int:
     """Print the diagnosis of the run at `paths`; with `html`, also write it there as a page.
 
+    The paths may also hold the dumps of torch's flight recorder.
     `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
     Raises Unreadable if they or the baseline hold no run, or if the page cannot be written.
     """
     gate.check(fail_on, has_baseline=baseline is not None)
-    summary, comparison = read_report(paths, run_id, baseline, tolerance)
+    if (summary := None if run_id else read_dumps(paths)) is None:
+        summary, comparison = read_report(paths, run_id, baseline, tolerance)
+    elif baseline is None:
+        comparison = None
+    else:
+        raise Unreadable("The flight recorder's dumps have no steps to compare with a baseline.")
 
     # The page comes first, so that it is written even if the output is piped into `head`.
     if html is not None:

@@ -1,16 +1,16 @@
 """Reports a stuck rank: writes where it stands, and takes part in the job's roll call."""
 
-import sys
 import threading
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import orjson
 
 from otel_train.base import schema
 from otel_train.base.background import Deadline
-from otel_train.base.guard import contained, logger
+from otel_train.base.guard import logger
 from otel_train.base.settings import Settings
 from otel_train.diagnose.failures import hangs
 from otel_train.diagnose.failures.alarms import Alarm
@@ -25,14 +25,15 @@ from otel_train.export.resource import Resource
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.flusher import EXIT_S
+from otel_train.runtime.hang_exit import HangExit
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks import store as stores
 from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.ranks.rollcall import Answers, RollCall
+from otel_train.runtime.standstill import Standstill
 from otel_train.runtime.worker import Worker
-from otel_train.sensors import collectives, processes, workers
-from otel_train.sensors.places import place_of
+from otel_train.sensors import processes
 
 GLANCE_S = 0.1
 STORE_S = 1.5
@@ -49,11 +50,15 @@ class Alarms:
         resource: Resource,
         worker: Worker,
         metrics: MetricsPipeline,
+        destinations: Destinations,
     ) -> None:
         self.hung = False
         """Whether the watchdog holds this rank to be stuck."""
         self._settings, self._membership, self._resource = settings, membership, resource
         self._worker, self._metrics, self._exchange = worker, metrics, metrics.exchange
+        self.standstill = Standstill(worker.calls)
+        self._destinations = destinations
+        self._exit: HangExit | None = None
         self._roll: RollCall | None = None
         self._activity: int | None = None
         self._answered = ""
@@ -76,19 +81,31 @@ class Alarms:
         self._activity = None
 
     def all_clear(self) -> None:
-        self.hung, self._metrics.totals.culprits = False, []
+        self.hung, self._metrics.totals.culprits, self._exit = False, [], None
         if (roll := self._roll_call()) is not None:
             self._exchange.submit_store_call(roll.close, Deadline(0), urgent=True)
 
     def sound(self, machine: LoopMachine, phase: str, since_ns: int, *, overdue: bool) -> None:
         """Report this rank as stuck. Unless it is `overdue`, only answer another rank's call."""
-        alarm = self._describe(machine, phase, since_ns)
+        alarm = self.standstill.describe(self._membership.rank, machine, phase, since_ns)
+        if self._settings.exit_on_hang:
+            write = partial(self._record, machine, since_ns)
+            self._exit = HangExit(alarm, write, self._destinations, self._exchange)
         if (roll := self._roll_call()) is not None:
             alarm = replace(alarm, reached_store=self._answer(roll, alarm, overdue))
             self._answered = roll.call
             if not (roll.call or overdue):
                 return
         self._log(alarm)
+        self._record(machine, since_ns, alarm)
+        if self._exit is not None:
+            self._exit.on_written(alarm, roll if alarm.reached_store else None, overdue=overdue)
+
+    def exit_if_due(self) -> None:
+        if self._exit is not None:
+            self._exit.check()
+
+    def _record(self, machine: LoopMachine, since_ns: int, alarm: Alarm) -> None:
         hang = machine.recorder.adopt(Record(), None)
         # Not under the stuck span, which may never end, and so never arrive.
         hang.name, hang.start_ns, hang.end_ns = schema.HANG, since_ns, now_ns()
@@ -100,24 +117,6 @@ class Alarms:
         if self._roll is None and known is not None and self._exchange.connected:
             self._roll = RollCall(known)
         return self._roll
-
-    def _describe(self, machine: LoopMachine, phase: str, since_ns: int) -> Alarm:
-        thread, iteration = machine.recorder.thread, machine.iteration
-        own = place_of(sys._current_frames().get(thread.ident or 0))
-        worker = workers.stuck(since_ns) if phase == schema.DATALOADING else None
-        position = None
-        with contained("reading the flight recorder"):
-            position = collectives.position() if stores.process_group() else None
-        return Alarm(
-            *(self._membership.rank, since_ns / 1e9, now_ns() / 1e9),
-            iteration.step if iteration else machine.next_step,
-            phase,
-            stores.collectives_started(),
-            processes.own_stacks(thread),
-            position,
-            tuple(filter(None, (worker and worker.place, own))),
-            worker.stack if worker else "",
-        )
 
     def _answer(self, roll: RollCall, alarm: Alarm, overdue: bool) -> bool:
         """Return whether the store has taken the answer."""
@@ -158,6 +157,8 @@ class Alarms:
         logger.warning("otel_train: hang: %s\n%s", text, grouped(hang, alarms))
         self._metrics.totals.culprits = hang.culprits
         self._metrics.send()
+        if (exit_ := self._exit) is not None:
+            exit_.on_verdict(alarms)
 
     def _log(self, alarm: Alarm) -> None:
         """Log one line for this rank. The rank that has called the roll logs the job's verdict."""

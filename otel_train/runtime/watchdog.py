@@ -1,4 +1,4 @@
-"""Notices that a rank is stuck, well before the process group's timeout does. It never kills.
+"""Notices that a rank is stuck, well before the process group's timeout does.
 
 The watchdog never waits long for the store or for another rank, as those may be what is stuck.
 """
@@ -25,6 +25,8 @@ PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
 SLOW_ALLOWANCE = 10
 """The warm-up, and phases that may take long, get this many times the usual timeout."""
+_GLANCE_S = 0.25
+"""A fetch is looked at once it has taken this long."""
 
 
 class Watchdog:
@@ -61,6 +63,10 @@ class Watchdog:
         self._follow(machine, stack)
         self._was_slow = slow = self._is_slow(machine, stack)
         stepless_s = _seconds_since(self._stepped_ns)
+        if self._alarms.hung:
+            self._alarms.exit_if_due()
+        elif machine.inside() == schema.DATALOADING and _seconds_since(self._moved_ns) > _GLANCE_S:
+            self._alarms.standstill.glance(machine)
         if self._alarms.hung and self._alarms.listen()[0]:
             self._alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
         if self._alarms.hung or stepless_s < self._period_s:

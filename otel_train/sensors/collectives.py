@@ -38,6 +38,8 @@ class Position(NamedTuple):
     """Its sends and receives that have not ended."""
     left_out: Operation | None = None
     """What it has always called before `waits_in`, but not this time."""
+    started: bool = False
+    """Whether its GPU is known to have begun `waits_in`. That needs TORCH_NCCL_ENABLE_TIMING."""
 
     def dumps(self) -> str:
         def packed(op: Operation | None) -> Any:
@@ -46,7 +48,7 @@ class Position(NamedTuple):
             return op and [*op[:-1], {"range": even} if even else op.ranks]
 
         fields = packed(self.waits_in), self.done, list(map(packed, self.transfers))
-        return orjson.dumps([*fields, packed(self.left_out)]).decode()
+        return orjson.dumps([*fields, packed(self.left_out), self.started]).decode()
 
     @classmethod
     def loads(cls, text: str) -> "Position | None":
@@ -57,12 +59,13 @@ class Position(NamedTuple):
             return Operation(str(group), int(number), str(name), str(sizes), (*map(int, ranks),))
 
         try:
-            waits_in, done, transfers, left_out = orjson.loads(text)
+            waits_in, done, transfers, left_out, *started = orjson.loads(text)
             return cls(
                 unpacked(*waits_in) if waits_in else None,
                 {group: int(number) for group, number in done.items()},
                 [unpacked(*each) for each in transfers],
                 unpacked(*left_out) if left_out else None,
+                any(started),
             )
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             return None
@@ -73,9 +76,13 @@ def position() -> Position | None:
 
     It holds the GIL for up to 0.1 s.
     """
-    if not (entries := _entries(only_active=False)):
-        return None
-    pending, members = _pending(entries), _members()
+    entries = _entries(only_active=False)
+    return position_in(entries, _members()) if entries else None
+
+
+def position_in(entries: list[dict[str, Any]], members: dict[str, list[int]]) -> Position:
+    """Take one rank's entries, the oldest first, and the ranks of its groups by name."""
+    pending = unfinished(entries)
     done = {_group(e): e["collective_seq_id"] for e in entries if not e.get("is_p2p")}
     for entry in (each for each in pending[::-1] if not each.get("is_p2p")):
         done[_group(entry)] = entry["collective_seq_id"] - 1
@@ -86,12 +93,13 @@ def position() -> Position | None:
         dict(list(done.items())[-_MOST_GROUPS:]),
         [op for _, op in known if not op.number][:_MOST_TRANSFERS],
         _operation(left_out, members) if left_out else None,
+        bool(known) and known[0][0]["state"] == "started",
     )
 
 
 def longest_wait() -> tuple[int, float] | None:
     """Return the start of the oldest collective that has not ended, and its age in seconds."""
-    entries = _pending(_entries(only_active=True))
+    entries = unfinished(_entries(only_active=True))
     started_ns = next((each["time_created_ns"] for each in entries if not each.get("is_p2p")), None)
     return started_ns and (started_ns, max(0.0, time.time() - started_ns / 1e9))
 
@@ -120,7 +128,7 @@ def _dumps(*, only_active: bool) -> list[bytes]:
     return dumps
 
 
-def _pending(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def unfinished(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return the entries that have not ended.
 
     A part of a coalesced call is never marked as ended, and nor is a send that nobody waits for.

@@ -77,6 +77,10 @@ def is_our_file(file: str) -> bool:
     return _origin(file) is _Origin.OURS
 
 
+def is_users_file(file: str) -> bool:
+    return _origin(file) is _Origin.USER
+
+
 @functools.lru_cache(4096)
 def _origin(file: str) -> _Origin:
     if file.startswith(_PACKAGE) and file != _DEMO:

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from types import FrameType
 
 import orjson
 import psutil
@@ -21,6 +22,7 @@ from otel_train.base.background import is_ours
 from otel_train.sensors.places import MOST_FRAMES, frames_of, is_our_file
 
 _SPY_S = 1.5
+_BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
 
 
 def mark(pid: int) -> str:
@@ -61,13 +63,40 @@ def children() -> list[int]:
 
 
 def own_stacks(first: threading.Thread) -> str:
+    """Return the stacks of the user's threads. Autograd's leads, if `first` waits for it."""
     frames = sys._current_frames()
     threads = [thread for thread in threading.enumerate() if not is_ours(thread)]
-    return "\n".join(
-        f"Thread {thread.name}:\n{formatted(frames_of(frame))}"
-        for thread in sorted(threads, key=lambda thread: thread is not first)
-        if (frame := frames.get(thread.ident or 0)) is not None
-    )
+    threads.sort(key=lambda thread: thread is not first)
+    named = [(thread.name, frames.get(thread.ident or 0)) for thread in threads]
+    if (autograd := autograd_frame(frames.get(first.ident or 0))) is not None:
+        named = [("autograd", autograd), *(each for each in named if each[1] is not autograd)]
+    return "\n".join(f"Thread {name}:\n{formatted(frames_of(at))}" for name, at in named if at)
+
+
+def autograd_frame(waiting: FrameType | None) -> FrameType | None:
+    """Return where autograd's own thread stands, if `waiting` is a call of its engine.
+
+    On a GPU that thread runs the hooks, custom functions and recomputation. Python has not
+    started it, so `threading` knows it at most as a dummy.
+    """
+    if waiting is None or not _calls_engine(waiting):
+        return None
+    started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
+    native = [frame for ident, frame in sys._current_frames().items() if ident not in started]
+    return min(native, key=_calls_engine, default=None)
+
+
+def _calls_engine(frame: FrameType) -> bool:
+    in_autograd = Path(frame.f_code.co_filename).parts[-3:-1] == ("torch", "autograd")
+    return in_autograd and frame.f_code.co_name in _BACKWARD_CALLS
+
+
+def cpu_s(thread: threading.Thread) -> float:
+    """Return the processor time that a thread has used, or 0 if the system does not tell."""
+    with contextlib.suppress(psutil.Error):
+        found = (each for each in psutil.Process().threads() if each.id == thread.native_id)
+        return float(sum(each.user_time + each.system_time for each in found))
+    return 0.0
 
 
 def stack_of(pid: int) -> str:

@@ -14,24 +14,29 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from otel_train.base.guard import contained
+from otel_train.sensors.motion import Motion
 from otel_train.sensors.places import Place, frames_of, place_of
 from otel_train.sensors.sampler import Sampler
+
+if TYPE_CHECKING:
+    from otel_train.sensors.children import Awaited
 
 LOOP = "_worker_loop"
 _SEND_EVERY_S = 1.0
 _MOST_PLACES = 20
-_MOST_WORKERS, _MOST_DUMPS = 256, 4
+_MOST_WORKERS = 256
 _DATAGRAM_BYTES = 1 << 16
 
 _loops: dict[str, Callable[..., None]] = {}
 """The functions that we have replaced, by module. A spawned worker finds none, and needs none."""
 _channel: list[socket.socket] = []
 """The rank's end and the workers'. It stays open, as persistent workers outlive a run."""
-_standing: dict[int, tuple[int, Any]] = {}
-"""By process id: when we last heard of a worker, and its place and frames unless it was idle."""
+_standing: dict[int, tuple[int, Any, Motion]] = {}
+"""By process id: when we last heard of a worker, its place and frames unless it was idle, and
+how it has moved."""
 
 
 def open_channel() -> None:
@@ -51,32 +56,36 @@ def received() -> Iterator[tuple[Place, float]]:
     """Yield what the workers have sent since the last call."""
     with contextlib.suppress(BlockingIOError):
         while _channel:
-            pid, places, standing = json.loads(_channel[0].recv(_DATAGRAM_BYTES))
-            _standing.pop(pid, None)
-            _standing[pid] = time.perf_counter_ns(), standing
+            pid, places, standing, cpu_s, at_ns = json.loads(_channel[0].recv(_DATAGRAM_BYTES))
+            motion = _standing.pop(pid)[2] if pid in _standing else Motion()
+            motion.add(standing, cpu_s, at_ns)
+            _standing[pid] = time.perf_counter_ns(), standing, motion
             if len(_standing) > _MOST_WORKERS:
                 del _standing[next(iter(_standing))]
             for *place, seconds in places:
                 yield Place(*place), seconds
 
 
-class StuckWorker(NamedTuple):
-    place: Place | None
-    stack: str
+def known() -> set[int]:
+    """Return the ids of the processes that have reported as a loader's workers."""
+    return set(_standing.copy())
 
 
-def stuck(since_ns: int) -> StuckWorker | None:
-    """Return a worker that is still at work, though the rank has had no batch since then."""
-    from otel_train.sensors import processes
+def stuck(since_ns: int) -> "Awaited":
+    """Return a worker that is still in a fetch, though the rank has had no batch since then."""
+    from otel_train.sensors import children, processes
 
-    heard = {pid: _standing.get(pid, (0, True)) for pid in processes.children()}
+    heard = {pid: _standing.get(pid, (0, True, Motion())) for pid in processes.children()}
     working = {pid: each for pid, each in heard.items() if each[1]}
-    for heard_ns, standing in working.values():
-        if heard_ns > (since_ns + time.perf_counter_ns()) / 2:
-            return StuckWorker(Place(*standing[0]), processes.formatted(standing[1]))
-    # Samples are off, or it holds the GIL.
-    stacks = map(processes.stack_of, list(working)[:_MOST_DUMPS])
-    return next((StuckWorker(None, each) for each in stacks if "fetch.py" in each), None)
+    found = [
+        children.Awaited(
+            ((pid, "python"),), processes.formatted(at[1]), Place(*at[0]), motion.is_busy(since_ns)
+        )
+        for pid, (heard_ns, at, motion) in working.items()
+        if heard_ns > (since_ns + time.perf_counter_ns()) / 2
+    ]
+    # Without any, samples are off, or the worker holds the GIL.
+    return min(found, key=lambda e: e.busy) if found else children.read(list(working), "fetch.py")
 
 
 class _WorkersEnd:
@@ -132,5 +141,6 @@ class _WorkerSampler:
         places = [(*place, seconds) for place, seconds in found.most_common(_MOST_PLACES)]
         if places or not self._said_idle:
             self._said_idle = standing is None
+            message = os.getpid(), places, standing, time.process_time(), time.perf_counter_ns()
             with contextlib.suppress(OSError):
-                self._channel.send(json.dumps([os.getpid(), places, standing]).encode())
+                self._channel.send(json.dumps(message).encode())

@@ -1,21 +1,33 @@
 """Puts each kind of hang into words, once it is known who holds the job up."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from otel_train.base import schema
 from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE, UNKNOWN, Alarm
+from otel_train.diagnose.failures.divergence import Divergence, find_divergence
 from otel_train.diagnose.failures.progress import FAILED, RUNNING, ByRank
 from otel_train.diagnose.failures.stalled import step_of
-from otel_train.diagnose.findings import HANG, Statement
+from otel_train.diagnose.findings import FINDING, HANG, Statement
 from otel_train.diagnose.table.code import CodePlace
 
-STUCK, SILENT, MISMATCH = "stuck", "silent", "mismatch"
+STUCK, BUSY, SILENT, MISMATCH = "stuck", "busy", "silent", "mismatch"
 WAITING = (*WAIT_PHASES, JOINING)
 MOST_SIDES = 4
 
 _UNEVEN = "If ranks have different numbers of batches, even them out or use DDP's join()."
+_BRANCH = "Look for a branch, a `continue` or a caught exception that only it took."
+_SKIPS = "If the dataset skips many samples in one fetch, filter them first, or raise hang_timeout."
+_OR_LOOPS = " If not, look for a loop that never ends."
+_MAY_SKIP = " If that line is in a loop that skips samples, the fetch may only be slow."
+_PYTHON = ("python", "pt_")
+"""torch renames its processes."""
+_GPU_ADVICE = (
+    "Look in that host's dmesg for Xid errors. If there are none, a kernel may never end: with "
+    "CUDA_LAUNCH_BLOCKING=1 the stack shows which."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +42,13 @@ class Culprit:
     """The collective that it is in or, if it is in none, that the others wait in."""
     code: list[CodePlace] = field(default_factory=list)
     worker_stack: str | None = None
+    """The stack of a loader's worker, or of another child process that it waits for."""
+    seconds: float | None = None
+    """For how long it is known to have stood still."""
+    on_gpu: bool = False
+    """Whether its GPU is what stands still. The phase and the step are then the GPU's, if known."""
+    diverged_step: int | None = None
+    """The first step in which the ranks' calls differed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +73,9 @@ class Hang:
         ranks = tuple(each.rank for each in self.culprits)
         step = self.step if first is None or first.step is None else first.step
         words = self.summary, self.evidence, self.advice, stack, self.code
-        return Statement(HANG, *words, ranks=ranks, steps=() if step is None else (step,))
+        only_slow = self.ended and {each.kind for each in self.culprits} == {BUSY}
+        status = FINDING if only_slow else HANG
+        return Statement(status, *words, ranks=ranks, steps=() if step is None else (step,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,27 +86,68 @@ class Blame:
     progress: ByRank
     ended: bool
 
+    @property
+    def is_dumped(self) -> bool:
+        """Whether the alarms were made from the flight recorder's dumps."""
+        return self.alarms[0].phase == UNKNOWN
+
+    def age_s(self, alarm: Alarm) -> float:
+        """Return how long the rank has stood still. Each heartbeat adds to a stall that lasts."""
+        return max(alarm.noticed_s, 0 if self.ended else alarm.heard_s) - alarm.since_s
+
     def stuck(self, suspects: list[Alarm], evidence: str) -> Hang:
         blamed, first = [alarm.rank for alarm in suspects], suspects[0]
         others, last_step = self._without(blamed), self.progress[first.rank].last_step
-        stack = "The stack of its loader's worker" if first.worker_stack else "The stack"
-        advice = f"{stack} ends at the line that does not return."
+        advice, parted = self._how_to_read(first), None
         left_the_loop = first.phase == schema.TRAINING_LOOP or (
             first.phase == OUTSIDE and any(alarm.phase != OUTSIDE for alarm in others)
         )
         if left_the_loop and last_step is not None and not self.ended:
             what = f"stopped after {wording.count(last_step + 1, 'iteration')}"
-            advice += f" {_UNEVEN}"
+            parted = find_divergence(first, others[0]) if others else None
+            advice += f" {wording.sentence(_told(parted))}. {_BRANCH}" if parted else f" {_UNEVEN}"
+        elif first.busy or (self.ended and first.phase == schema.DATALOADING):
+            what = f"{'took long' if self.ended else 'is taking long'} {_where(first)}"
         else:
             what = f"got stuck {_where(first)}"
-        waited = wording.duration(max(alarm.noticed_s - alarm.since_s for alarm in self.alarms))
-        on = f"The host: {self._hosts(blamed)}." if others else ""
-        evidence = " ".join(filter(None, (f"No progress for at least {waited}.", evidence, on)))
-        culprits = [self._culprit(alarm, STUCK) for alarm in suspects]
+        on = self._on_host(blamed, others)
+        busy = "Its fetch was still at work, so it may only be slow." * first.busy
+        evidence = " ".join(filter(None, (busy, evidence, on)))
+        culprits = [self._culprit(alarm, BUSY if alarm.busy else STUCK) for alarm in suspects]
+        culprits = [replace(each, diverged_step=parted and parted.step) for each in culprits]
         summary = self._summary(f"{wording.ranks(blamed)} {what}", others)
         waiting = [alarm.rank for alarm in others]
         code = _code([suspects, others[:1]] if others else [suspects], alone=not others)
         return Hang(culprits, waiting, self.ended, summary, evidence, advice, code)
+
+    def on_gpu(self, suspects: list[Alarm], overtaken: list[Alarm], on_host: list[Alarm]) -> Hang:
+        """Explain a hang by GPUs that stand still. Other ranks may be stuck `on_host` as well."""
+        blamed, first = [alarm.rank for alarm in suspects], suspects[0]
+        others = self._without(blamed + [alarm.rank for alarm in on_host])
+        culprits = [self._culprit(_seen_from_gpu(alarm), STUCK) for alarm in suspects]
+        has_gpu = not (first.waits_in and first.waits_in.group.startswith("gloo/"))
+        # The host has gone on, so its stack would point at an innocent line.
+        culprits = [replace(each, on_gpu=has_gpu, stack="", code=[]) for each in culprits]
+        subject = _ranks(suspects)
+        subject = f"the GPU{'s' * len(blamed[1:2])} of {subject}" if has_gpu else subject
+        advice = _GPU_ADVICE if has_gpu else "Check that host and its network."
+        if overtaken:
+            evidence = " ".join(
+                f"Rank {each.rank} is still in {_operation(each)}, which its peers have finished."
+                for each in suspects[:MOST_SIDES]
+                if each in overtaken
+            )
+        elif first.waits_in:
+            evidence = f"It has queued {_operation(first)}, but only its peers have come to that."
+        else:
+            evidence = f"It has not finished its work, while its host waits {_where(first)}."
+        if on_host:
+            evidence += f" Stuck as well, outside any collective: {_ranks(on_host)}."
+            culprits += [self._culprit(alarm, STUCK) for alarm in on_host]
+        evidence = f"{evidence} {self._on_host(blamed, others)}".rstrip()
+        where = f" {_where(_seen_from_gpu(first))}" if first.gpu_phase else _at(first)
+        summary = self._summary(f"{subject} got stuck{where}", others)
+        return Hang(culprits, [a.rank for a in others], self.ended, summary, evidence, advice)
 
     def silent(self, absent: list[int]) -> Hang:
         progress, alarms = self.progress, self.alarms
@@ -126,11 +188,18 @@ class Blame:
         """Explain a hang in which each side waits for ranks that are in another operation."""
         sides = sorted(sides, key=lambda side: (len(side), side[0].rank))
         skipped = next(filter(None, (_skipped(side, sides) for side in sides)), None)
-        if skipped is not None:
+        parted = next(filter(None, (find_divergence(sides[0][0], s[0]) for s in sides[1:])), None)
+        step = None
+        if parted is not None:
+            sides.sort(key=lambda side: side[0].rank != parted.rank)
+            step, subject = parted.step, f"{_told(parted)}, and the ranks ended up in different"
+            subject += f" collectives{_at(max((side[0] for side in sides), key=step_of))}"
+            advice = f"{_BRANCH} All ranks must skip the same batches and collectives."
+        elif skipped is not None:
             side, other = skipped
             sides = [side, *(each for each in sides if each is not side)]
             subject = f"{_ranks(side)} left out {_operation(other, sized=False)}{_at(side[0])}"
-            advice = "Look for a branch, a `continue` or a caught exception that only it took."
+            step, advice = side[0].step, _BRANCH
         else:
             subject = f"the ranks are in different collectives{_at(sides[0][0])}"
             advice = (
@@ -139,7 +208,7 @@ class Blame:
             )
         sides = sides[:MOST_SIDES]
         told = (f"{_ranks(side)} {self._verb(side)} in {_operation(side[0])}" for side in sides)
-        culprits = [self._culprit(side[0], MISMATCH) for side in sides]
+        culprits = [replace(self._culprit(s[0], MISMATCH), diverged_step=step) for s in sides]
         waiting = [alarm.rank for alarm in self._without([each.rank for each in culprits])]
         evidence = f"{wording.sentence('; '.join(told))}. Neither can end without the other."
         summary = self._summary(subject, [])
@@ -161,6 +230,25 @@ class Blame:
         subject = f"{'every rank' if everyone else _ranks(side)} got stuck {where}"
         summary = self._summary(subject, others)
         return Hang([], self._ranks(), self.ended, summary, evidence, advice, _code([side]))
+
+    def _how_to_read(self, alarm: Alarm) -> str:
+        """Say what the rank's stack shows, or how to get that of the child which it waits for."""
+        if self.is_dumped:
+            return "A dump has no stack of that moment. A hang under `otel-train run` has the line."
+        fetches = alarm.phase == schema.DATALOADING
+        child = "its loader's worker" if fetches else "its child process"
+        named = " or ".join(f"{pid} ({name})" for pid, name in alarm.children)
+        if alarm.children and not alarm.worker_stack:
+            pid, name = alarm.children[0]
+            tool = f"gdb -batch -ex bt -p {pid}"
+            tool = f"py-spy dump --pid {pid}" if name.startswith(_PYTHON) else tool
+            text = f"It waits for {child} {named}, whose stack we could not read."
+            return text if self.ended else f"{text} To get it, run on that host, as root: {tool}"
+        stack = f"The stack of {child} {'' if fetches else named}".rstrip()
+        stack = stack if alarm.worker_stack else "The stack"
+        if alarm.busy or (fetches and self.ended):
+            return f"{stack} shows where. {_SKIPS if self.ended else _SKIPS + _OR_LOOPS}"
+        return f"{stack} ends at the line that does not return.{_MAY_SKIP * fetches}"
 
     def _fell_silent(self, absent: list[int]) -> Hang:
         step = min((alarm.step for alarm in self.alarms if alarm.step is not None), default=None)
@@ -219,25 +307,32 @@ class Blame:
 
     def _culprit(self, alarm: Alarm, kind: str) -> Culprit:
         operation = alarm.waits_in.name if alarm.waits_in else self._awaited(alarm.rank)
-        code = [CodePlace(*place, alarm.noticed_s - alarm.since_s) for place in alarm.code]
+        code = [CodePlace(*place, self.age_s(alarm)) for place in alarm.code]
         where = alarm.rank, self.progress[alarm.rank].host, alarm.phase, alarm.step
-        return Culprit(*where, alarm.stack, kind, operation, code, alarm.worker_stack or None)
+        worker_stack = alarm.worker_stack or None
+        return Culprit(*where, alarm.stack, kind, operation, code, worker_stack, self.age_s(alarm))
 
     def _unheard(self, rank: int, phase: str, step: int | None) -> Culprit:
         known = self.progress.get(rank)
         host, stack = (known.host, "" if self.ended else known.stack) if known else (None, "")
-        return Culprit(rank, host, phase, step, stack, SILENT, self._awaited(rank))
+        age_s = max(map(self.age_s, self.alarms))
+        return Culprit(rank, host, phase, step, stack, SILENT, self._awaited(rank), seconds=age_s)
 
     def _awaited(self, rank: int) -> str | None:
         operations = filter(None, (alarm.waits_in for alarm in self.alarms))
-        return next((each.name for each in operations if rank in each.ranks), None)
+        names = Counter(each.name for each in operations if rank in each.ranks)
+        return max(names, key=names.__getitem__, default=None)
 
     def _ranks(self) -> list[int]:
         return [alarm.rank for alarm in self.alarms]
 
     def _without(self, ranks: list[int]) -> list[Alarm]:
         left_out = set(ranks)
-        return [alarm for alarm in self.alarms if alarm.rank not in left_out]
+        others = (alarm for alarm in self.alarms if alarm.rank not in left_out)
+        return [alarm for alarm in others if alarm.waits_in or not self.is_dumped]
+
+    def _on_host(self, ranks: list[int], others: list[Alarm]) -> str:
+        return f"The host: {self._hosts(ranks)}." if others and not self.is_dumped else ""
 
     def _hosts(self, ranks: list[int]) -> str:
         return wording.hosts(self.progress[rank].host for rank in ranks if rank in self.progress)
@@ -248,15 +343,25 @@ class Blame:
     def _summary(self, subject: str, waiting: list[Alarm]) -> str:
         text = wording.sentence(subject)
         if waiting:
-            first = waiting[0]
+            first = _seen_from_gpu(waiting[0])
             # On a GPU the host can stand anywhere while its device waits.
             named = first.waits_in and first.phase != schema.GRADIENT_SYNC
             inside = first.waits_in.name if first.waits_in and named else first.phase
+            if named and len({each.waits_in.name for each in waiting if each.waits_in}) > 1:
+                inside = "various collectives"
             text += f", while {_ranks(waiting)} {self._verb(waiting)} in {inside}"
             if not self.ended and step_of(first) >= 0 and first.phase != OUTSIDE:
                 iteration = wording.ordinal(step_of(first) + 1)
                 text += f" of {'their' if waiting[1:] else 'its'} {iteration} iteration"
         return text + (". Training went on afterwards." if self.ended else ".")
+
+
+def _told(parted: Divergence) -> str:
+    return f"rank {parted.rank} {parted.deed} in step {parted.step}"
+
+
+def _seen_from_gpu(alarm: Alarm) -> Alarm:
+    return replace(alarm, phase=alarm.gpu_phase, step=alarm.gpu_step) if alarm.gpu_phase else alarm
 
 
 def _skipped(side: list[Alarm], sides: list[list[Alarm]]) -> tuple[list[Alarm], Alarm] | None:
@@ -283,7 +388,8 @@ def _code(sides: list[list[Alarm]], *, alone: bool = False) -> str:
     for first in (side[0] for side in sides if side[0].code):
         *in_worker, own = (str(CodePlace(*place, 0)) for place in first.code)
         parts += [f"a loader's worker at {place}" for place in in_worker]
-        parts.append(own if alone and not in_worker else f"rank {first.rank} at {own}")
+        at = "last seen at" if first.phase == UNKNOWN and not first.waits_in else "at"
+        parts.append(own if alone and not in_worker else f"rank {first.rank} {at} {own}")
     return f"In the code: {'; '.join(parts)}." if parts else ""
 
 
@@ -292,9 +398,8 @@ def _ranks(alarms: list[Alarm]) -> str:
 
 
 def _where(alarm: Alarm) -> str:
-    return (
-        "outside the training loop" if alarm.phase == OUTSIDE else f"in {alarm.phase}{_at(alarm)}"
-    )
+    places = {OUTSIDE: "outside the training loop", UNKNOWN: "outside any collective"}
+    return places.get(alarm.phase, f"in {alarm.phase}{_at(alarm)}")
 
 
 def _at(alarm: Alarm) -> str:

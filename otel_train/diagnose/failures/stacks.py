@@ -11,7 +11,7 @@ MOST_GROUPS = 4
 
 
 def innermost(stack: str) -> str:
-    """Return the end of the first thread's stack, which is the training thread's."""
+    """Return the end of the first thread's stack, which is the one that trains."""
     return "\n".join(stack.split("\nThread ")[0].rstrip().splitlines()[-LINES:])
 
 
@@ -28,7 +28,7 @@ def grouped(hang: Hang, alarms: list[Alarm]) -> str:
     groups = sorted(alike.items(), key=lambda item: (blamed.isdisjoint(item[1]), len(item[1])))
     parts = []
     for (in_worker, stack), ranks in groups[:MOST_GROUPS]:
-        whose = f"{'a loader worker of ' * in_worker}{wording.ranks(ranks)}"
+        whose = f"{'a child process of ' * in_worker}{wording.ranks(ranks)}"
         parts.append(f"The stack of {whose}:\n{stack}")
     if rest := [rank for _, ranks in groups[MOST_GROUPS:] for rank in ranks]:
         parts.append(f"The stacks of {wording.ranks(rest)} are in their journals.")

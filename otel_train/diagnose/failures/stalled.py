@@ -15,8 +15,10 @@ def by_stall(alarms: list[Alarm], progress: ByRank) -> list[list[Alarm]]:
     """Group the alarms by their steps and not by their times, as the hosts' clocks differ."""
     by_step: dict[tuple[int, int], dict[int, Alarm]] = {}
     repeats: Counter[tuple[int, int]] = Counter()
+    # A rank that ends the job repeats its alarm.
+    latest = {(a.rank, a.since_s): a for a in sorted(alarms, key=lambda alarm: alarm.noticed_s)}
     # From the last, so that the alarms of a stall that never ended come together.
-    for alarm in sorted(alarms, key=lambda alarm: -alarm.since_s):
+    for alarm in sorted(latest.values(), key=lambda alarm: -alarm.since_s):
         step = step_of(alarm)
         by_step.setdefault((step, -repeats[alarm.rank, step]), {})[alarm.rank] = alarm
         repeats[alarm.rank, step] += 1

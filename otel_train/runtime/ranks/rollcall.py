@@ -26,6 +26,8 @@ class RollCall:
         """The name of the open roll call, as of the last look; empty if there is none."""
         self.activity: int | None = None
         """A counter that a rank raises while it does something slow that the others wait for."""
+        self.ending = ""
+        """The name of the roll call whose ranks are to exit, as of the last look."""
         self._identity, self._prefix = identity, f"{identity.launch_id}/roll"
         self._own = ""
 
@@ -58,6 +60,18 @@ class RollCall:
             time.sleep(_POLL_S)
         texts = store.multi_get([f"{self._prefix}/{rank}" for rank in ranks])
         return Answers(dict(zip(ranks, texts, strict=True)), seats(store, identity))
+
+    def say_stored(self, store: Any) -> None:
+        """Tell the rank that has called the roll that this rank's alarm would outlast it."""
+        store.add(f"{self._prefix}/stored/{self.call}", 1)
+
+    def end_job(self, store: Any, alarms: int) -> None:
+        """Tell all ranks to exit, once that many alarms are stored."""
+        if self._own and store.add(f"{self._prefix}/stored/{self._own}", 0) >= alarms:
+            store.set(f"{self._prefix}/ending", self._own)
+
+    def listen_for_end(self, store: Any) -> None:
+        self.ending = store.compare_set(f"{self._prefix}/ending", "", "").decode()
 
     def close(self, store: Any) -> None:
         """Close the roll call after the stall, if this rank has opened it."""
