@@ -258,6 +258,7 @@ class LoopMachine:
         calls = paused.count_call(module, builds_graph or learns, without_grad)
         if learns:
             iteration.rollout = None
+            iteration.learning_calls += 1
         many = calls and looks_like_rollout(calls, paused.record, on_a_batch=iteration.fetched)
         if many and (trained or not self._steps.updates) and self._samples_to_learn():
             return self._open_rollout(iteration)

@@ -140,6 +140,8 @@ class Iteration(Record):
     decided: bool = True
     """False while the hooks cannot yet tell training from validation."""
     backwards: int = 0
+    learning_calls: int = 0
+    """Calls of outermost modules that built a graph. Several in a row have only one span."""
     stepped: Record | None = None
     """The last optimizer step."""
     logs: list[dict[str, Any]] | None = None
