@@ -1,6 +1,6 @@
 """Counts each step's calls, so that a hang can be traced to the step in which ranks parted."""
 
-from collections import deque
+from collections import Counter, deque
 
 from otel_train.base import schema
 from otel_train.record.records import Iteration, Record
@@ -10,7 +10,7 @@ MOST_CHANGES = 64
 Changes = list[tuple[int, int]]
 """Each step in which a count changed, with its new value."""
 
-_UNUSED = {schema.DATALOADING: (1, 0), schema.FORWARD: (0, 1), schema.BACKWARD: (-1, -1)}
+_PHASES = (schema.DATALOADING, schema.FORWARD, schema.BACKWARD)
 _PAIRED = ("send", "recv")
 
 
@@ -24,7 +24,7 @@ class CallCounts:
     def __init__(self) -> None:
         self.last_step: int | None = None
         self._changes = [deque[tuple[int, int]](maxlen=MOST_CHANGES) for _ in range(3)]
-        self._batches = self._forwards = self._collectives = 0
+        self._counts = Counter[str]()
 
     def changes(self) -> list[Changes]:
         """Return the changes of the three counts. Any thread may ask."""
@@ -33,26 +33,26 @@ class CallCounts:
     def add(self, record: Record) -> None:
         if record.suppressed:
             return
-        if (unused := _UNUSED.get(record.name)) is not None:
-            if _is_in_training(record):
-                self._batches += unused[0]
-                self._forwards += unused[1]
+        if record.name in _PHASES:
+            self._counts[record.name] += _is_in_training(record)
         elif record.name in (schema.GRADIENT_SYNC, schema.COLLECTIVE):
             # Also outside training: one rank may validate while the others are in the barrier.
             operation = (record.attributes or {}).get(schema.COLLECTIVE_OP, "")
-            self._collectives += not str(operation).startswith(_PAIRED)
+            self._counts[schema.COLLECTIVE] += not str(operation).startswith(_PAIRED)
         elif isinstance(record, Iteration) and record.validation is None:
-            self._end_step(record.step)
+            self._end_step(record.step, record.learning_calls)
 
-    def _end_step(self, step: int) -> None:
-        counts = self._batches, self._forwards, self._collectives
+    def _end_step(self, step: int, learning_calls: int) -> None:
+        fetches, forwards, backwards = (self._counts[name] for name in _PHASES)
+        forwards = max(forwards, learning_calls)
+        counts = fetches - backwards, forwards - backwards, self._counts[schema.COLLECTIVE]
         for changes, count in zip(self._changes, counts, strict=True):
             if self.last_step is not None and step <= self.last_step:
                 changes.clear()
             if not changes or changes[-1][1] != count:
                 changes.append((step, count))
         self.last_step = step
-        self._batches = self._forwards = self._collectives = 0
+        self._counts.clear()
 
 
 def _is_in_training(record: Record) -> bool:

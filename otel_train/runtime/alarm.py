@@ -87,6 +87,7 @@ class Alarms:
 
     def sound(self, machine: LoopMachine, phase: str, since_ns: int, *, overdue: bool) -> None:
         """Report this rank as stuck. Unless it is `overdue`, only answer another rank's call."""
+        self._worker.catch_up(timeout_s=GLANCE_S)  # For the latest word from the loader's workers.
         alarm = self.standstill.describe(self._membership.rank, machine, phase, since_ns)
         if self._settings.exit_on_hang:
             write = partial(self._record, machine, since_ns)

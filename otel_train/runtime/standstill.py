@@ -32,11 +32,13 @@ class Standstill:
         frame = sys._current_frames().get(thread.ident or 0)
         own, in_autograd = place_of(frame), place_of(processes.autograd_frame(frame))
         own = in_autograd if in_autograd and is_users_file(in_autograd.file) else own
-        files, fetches = [file for file, _, _ in frames_of(frame)], phase == schema.DATALOADING
+        frames, fetches = frames_of(frame), phase == schema.DATALOADING
         awaited, position, on_gpu = children.Awaited(), None, None
         with contained("looking at the child processes"):
-            awaited = workers.stuck(since_ns) if fetches else awaited
-            if not awaited.children:
+            if any(function == workers.WAIT for _, _, function in frames):
+                awaited = workers.stuck(since_ns)
+            else:
+                files = [file for file, _, _ in frames]
                 awaited = children.awaited(files, thread.native_id, workers.known())
         with contained("reading the flight recorder"):
             position = collectives.position() if stores.process_group() else None

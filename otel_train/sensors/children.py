@@ -15,7 +15,7 @@ MOST_CHILDREN = 4
 _READING_S = 0.7
 """No further stack is read after this time, as the other ranks wait for this rank's answer."""
 _IN_POOL = re.compile(r"[/\\](multiprocessing|concurrent[/\\]futures)[/\\]")
-_IDLE = re.compile(r'multiprocessing[/\\]queues\.py", line \d+, in get\n')
+_IDLE = re.compile(r'multiprocessing[/\\]queues\.py", line \d+, in (\w+\.)?get\n')
 _HELPERS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)|wandb-core|compile_worker")
 
 

@@ -19,10 +19,10 @@ class Motion:
 
     def is_busy(self, since_ns: int) -> bool:
         """Judge the later part of a stall, as a worker may have had other batches to make first."""
-        from_ns = since_ns + (time.perf_counter_ns() - since_ns) / 3
+        from_ns = since_ns + (time.perf_counter_ns() - since_ns) / 5
         looks = [each for each in self._looks.copy() if each[0] > from_ns]
         if len(looks) < 2:
             return False
         moves = len(looks) - max(Counter(stack for _, stack, _ in looks).values())
-        (before_ns, _, before_s), (last_ns, _, last_s) = looks[-2:]
+        (before_ns, _, before_s), (last_ns, _, last_s) = looks[(len(looks) - 1) // 2], looks[-1]
         return moves >= LEAST_MOVES or last_s - before_s > LEAST_CPU * (last_ns - before_ns) / 1e9

@@ -24,7 +24,8 @@ from otel_train.sensors.sampler import Sampler
 if TYPE_CHECKING:
     from otel_train.sensors.children import Awaited
 
-LOOP = "_worker_loop"
+LOOP, WAIT = "_worker_loop", "_try_get_data"
+"""The function of torch's that a worker runs, and the one in which its rank waits for it."""
 _SEND_EVERY_S = 1.0
 _MOST_PLACES = 20
 _MOST_WORKERS = 256

@@ -51,6 +51,8 @@ def stuck_behind_a_pair(rank):
 def test_the_chain_of_waits_is_followed_through_groups_and_logged_once():
     with jobs.Job(stuck_behind_a_pair, 4) as job:
         text, report = verdict_of(job)
+        first_s = report["hangs"][0]["seconds"]
+        report_when(lambda later: later["hangs"][0]["seconds"] > first_s + 1)
     assert culprits(report) == [(3, "stuck", "all_reduce")]
     assert report["hangs"][0]["code"][0]["function"] == "for_ever"
     assert (report["state"], report["status"]) == ("running", "hang")
@@ -70,6 +72,7 @@ def test_the_rank_that_left_a_collective_out_is_named_and_not_its_partner():
     with jobs.Job(skips, 4) as job:
         text, report = verdict_of(job)
     assert culprits(report) == [(3, "mismatch", "all_reduce"), (2, "mismatch", "all_reduce")]
+    assert [each["diverged_step"] for each in report["hangs"]] == [AT, AT]
     assert text.startswith(f"Rank 3 left out an all_reduce in the group of ranks 2-3 at step {AT}.")
 
 
@@ -93,6 +96,7 @@ def test_ranks_in_different_collectives_are_both_named_with_their_lines():
         text, report = verdict_of(job)
     assert culprits(report) == [(0, "mismatch", "broadcast"), (1, "mismatch", "barrier")]
     assert [each["code"][0]["function"] for each in report["hangs"]] == ["gathers", "meets"]
+    assert [each["diverged_step"] for each in report["hangs"]] == [None, None]
     assert text.startswith("The ranks are in different collectives")
 
 

@@ -1,10 +1,12 @@
 """Who waits for whom, from what the flight recorder says."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_train.diagnose.failures.alarms import Alarm
+from otel_train.diagnose.failures.alarms import Alarm, Calls
 from otel_train.diagnose.failures.hangs import find_hangs
 from otel_train.diagnose.failures.progress import Progress
 from otel_train.diagnose.failures.stacks import grouped
@@ -21,6 +23,7 @@ positions = st.builds(
     st.dictionaries(texts, st.integers(0, 99), max_size=2),
     st.lists(operations, max_size=2),
     st.none() | operations,
+    st.booleans(),
 )
 
 
@@ -52,6 +55,9 @@ def blamed(hang):
 def test_an_alarm_comes_back_from_its_attributes(position, reached_store, text):
     code = (Place(text, 3, "f", None),)
     given_alarm = Alarm(1, 0.0, 2.0, 7, "forward", 4, text, position, code, text, reached_store)
+    more = {"gpu_phase": "forward", "gpu_step": 6, "busy": True, "exits": True}
+    calls = Calls(6, [[(0, 0), (3, 1)], [], [(0, 2)]])
+    given_alarm = replace(given_alarm, children=((9, text),), calls=calls, **more)
     assert Alarm.of(1, 0.0, 2.0, given_alarm.attributes()) == given_alarm
     assert Position.loads(position.dumps()[:-2]) is None
 
@@ -82,6 +88,43 @@ def test_a_rank_that_has_done_its_part_is_not_waited_for():
     hang = hang_of([alarm(0, first), alarm(1, first), alarm(2, second, {first.group: 5})])
     assert blamed(hang) == []
     assert hang.summary.startswith("Ranks 0-1 got stuck in an all_reduce in the group of ranks 0-2")
+
+
+def test_a_rank_in_a_collective_that_all_its_peers_have_finished_is_blamed():
+    first, second = collective(range(3), 5), collective(range(3), 6)
+    ahead = [alarm(rank, second, {first.group: 5}) for rank in (0, 2)]
+    hang = hang_of([ahead[0], alarm(1, first), ahead[1]])
+    assert [(each.rank, each.on_gpu) for each in hang.culprits] == [(1, True)]
+    assert "The host: node1." in hang.evidence
+
+
+def test_a_receive_whose_send_is_only_queued_blames_nobody():
+    receive, send = (Operation("nccl/0", 0, name, "", (1, 0)) for name in ("recv", "send"))
+    sender = replace(alarm(1), position=Position(collective([1]), {}, [send]))
+    assert blamed(hang_of([alarm(0, receive), sender])) == []
+
+
+@pytest.mark.parametrize(
+    ("gpu_phases", "culprits"),
+    [
+        (("gradient_sync", "backward"), [1]),
+        (("gradient_sync", "gradient_sync"), []),
+        (("forward", "forward"), []),  # Both wait where no hook sees it.
+        ((None, "forward"), []),
+    ],
+)
+def test_a_gpu_is_blamed_only_if_a_peers_is_seen_to_wait(gpu_phases, culprits):
+    alarms = [alarm(r, collective(range(2)), gpu_phase=at) for r, at in enumerate(gpu_phases)]
+    hang = hang_of(alarms)
+    assert [each.rank for each in hang.culprits] == culprits
+    assert ("the network or a device" in hang.advice) == (not culprits)
+
+
+def test_a_hang_ages_with_the_heartbeats_until_it_ends():
+    stuck = alarm(0, phase="forward", heard_s=7200.0)
+    assert hang_of([stuck]).evidence == "No progress for at least 2.0 h."
+    [ended] = find_hangs([stuck], {0: Progress("a", 8)}, 1)
+    assert (ended.ended, ended.culprits[0].seconds) == (True, 60)
 
 
 def test_one_collective_with_different_sizes_is_a_mismatch():

@@ -137,10 +137,10 @@ class Blame:
                 for each in suspects[:MOST_SIDES]
                 if each in overtaken
             )
-        elif first.waits_in:
+        elif first.waits_in and others:
             evidence = f"It has queued {_operation(first)}, but only its peers have come to that."
         else:
-            evidence = f"It has not finished its work, while its host waits {_where(first)}."
+            evidence = f"Its host has queued that work, and is now {_where(first)}."
         if on_host:
             evidence += f" Stuck as well, outside any collective: {_ranks(on_host)}."
             culprits += [self._culprit(alarm, STUCK) for alarm in on_host]

@@ -34,8 +34,10 @@ def find_divergence(one: Alarm, other: Alarm) -> Divergence | None:
     last_step = min(one.calls.last_step, other.calls.last_step)
     pairs = zip(one.calls.changes, other.calls.changes, strict=True)
     stretches = [list(_stretches(*pair, last_step)) for pair in pairs]
-    # A forward alone proves nothing: one rank may run the model to log a sample.
-    found = [(at.step, n, at) for n in (BATCHES, COLLECTIVES) if (at := _parting(stretches[n]))]
+    # Where fetches are seen they say more than forwards, of which a batch may need several.
+    sees_fetches = any(min(each.counts) >= 0 for each in stretches[BATCHES])
+    counts = BATCHES if sees_fetches else FORWARDS, COLLECTIVES
+    found = [(at.step, n, at) for n in counts if (at := _parting(stretches[n]))]
     if not found:
         return None
     step, count, parting = min(found)
@@ -48,7 +50,7 @@ def find_divergence(one: Alarm, other: Alarm) -> Divergence | None:
     if count == COLLECTIVES:
         deed = f"called {'more' if more else 'fewer'} collectives than its peers"
     elif not more:
-        deed = "ran more backward passes for its batches than its peers"
+        deed = "ran more backward passes than its peers, for the same work"
     elif any(
         each.step <= step < each.step + each.length and each.counts[odd] > each.counts[1 - odd]
         for each in stretches[FORWARDS]

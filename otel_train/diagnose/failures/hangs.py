@@ -26,7 +26,7 @@ def find_hangs(alarms: list[Alarm], progress: ByRank, world_size: int) -> list[H
 def explain(alarms: list[Alarm], progress: ByRank, world_size: int) -> Hang:
     """Take the alarms of one stall, in the order of their ranks."""
     blame = Blame(alarms, progress, has_ended(alarms, progress))
-    recorded = any(alarm.waits_in for alarm in alarms)
+    recorded = world_size > 1 and any(alarm.waits_in for alarm in alarms)
     if recorded and blame.is_dumped:
         return dumped.from_dumps(_by_collectives(blame), blame, world_size)
     hang = _by_collectives(blame) if recorded else _by_phases(blame, world_size)
