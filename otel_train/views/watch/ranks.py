@@ -9,7 +9,7 @@ import numpy as np
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress
-from otel_train.diagnose.failures.blame import MISMATCH, SILENT
+from otel_train.diagnose.failures.blame import BUSY, MISMATCH, SILENT
 from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
@@ -74,6 +74,7 @@ def _troubles(summary: RunReport) -> dict[int, str]:
             where = f": {each.code[0]}" if each.code else ""
             troubles[each.rank] = {
                 SILENT: "raises no alarm, while the others wait",
+                BUSY: f"takes long in {each.phase}{where}",
                 MISMATCH: f"in {each.operation or each.phase}, unlike its peers{where}",
             }.get(each.kind, f"stuck in {each.phase}{where}")
     for rank, known in launch.progress.items():
