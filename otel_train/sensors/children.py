@@ -14,8 +14,9 @@ from otel_train.sensors.places import Place
 MOST_CHILDREN = 4
 _READING_S = 0.7
 """No further stack is read after this time, as the other ranks wait for this rank's answer."""
+_WAITERS = ("threading.py", "selectors.py")
 _IN_POOL = re.compile(r"[/\\](multiprocessing|concurrent[/\\]futures)[/\\]")
-_IDLE = re.compile(r'multiprocessing[/\\]queues\.py", line \d+, in (\w+\.)?get\n')
+_IDLE = re.compile(r'multiprocessing[/\\]queues\.py", line \d+, in (\w+\.)?get\n|serve_forever\n')
 _HELPERS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)|wandb-core|compile_worker")
 
 
@@ -31,9 +32,10 @@ class Awaited(NamedTuple):
 def awaited(files: list[str], thread_id: int | None, workers: set[int]) -> Awaited:
     """Take the files of a thread's stack, the innermost last, and the loaders' `workers`."""
     pooled = processes.children()
-    if any(map(_IN_POOL.search, files[-4:])):
+    caller = next((each for each in reversed(files) if Path(each).name not in _WAITERS), "")
+    if _IN_POOL.search(caller):
         return read([pid for pid in sorted(pooled, reverse=True) if pid not in workers])
-    if any(each.endswith("subprocess.py") for each in files[-3:]) or _waits_in_kernel(thread_id):
+    if Path(caller).name == "subprocess.py" or _waits_in_kernel(thread_id):
         return read(_newest_command(pooled))
     return Awaited()
 
