@@ -15,6 +15,7 @@ from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import store
 from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.worker import Worker
+from otel_train.store.journal import last_words
 
 # The longest waits, in seconds. docs/guarantees.md states what they add up to.
 LOOP_END_S = 1.5
@@ -128,6 +129,8 @@ class Flusher:
         deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
         metrics.send()
         self._destinations.close(deadline)
+        if not exiting:
+            last_words.release()
         metrics.close(deadline)
         remote = "://" in (metrics.files.summary_dir or "")
         metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))

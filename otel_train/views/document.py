@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
@@ -42,7 +43,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
             for hang in summary.hangs
             for culprit in hang.culprits
         ],
-        "failures": [asdict(failure) for failure in summary.failures],
+        "failures": [{k: each[k] for k in PUBLIC_FIELDS} for each in map(asdict, summary.failures)],
         "goodput": asdict(summary.goodput) if summary.goodput else None,
         "missing_ranks": summary.missing_ranks,
         "doubts": [*summary.diagnosis.doubts, *doubts],

@@ -111,11 +111,12 @@ def returns_and_is_killed(rank):
     killed()
 
 
-def test_workers_that_are_killed_after_their_loop_has_ended_are_no_failure():
+def test_ranks_that_are_killed_after_their_loop_have_not_finished():
     with jobs.Job(returns_and_is_killed, 2) as job:
         job.wait()
     report = report_of("otel_runs")
-    assert (report["state"], report["failures"]) == ("finished", [])
+    assert (report["state"], report["status"]) == ("silent", "failure")
+    assert report["verdict"][0] == f"All 2 ranks vanished after step {AT - 1}."
 
 
 def on_another_host(rank, ahead_s):
@@ -187,7 +188,8 @@ def is_preempted(rank):
 def test_a_sigterm_that_came_first_is_the_culprit_and_not_the_rank_that_was_killed_later():
     with jobs.Job(is_preempted, 2) as job:
         job.processes[1].join(60)
-        stops.append_sigterm(next(Path().glob("otel_runs/*/*-rank00001")))
+        journal = next(Path().glob("otel_runs/*/*-rank00001"))
+        stops.append_exit(journal, -signal.SIGTERM, time.time_ns())
         done = len(jobs.recorded().named("iteration", rank=0))
         eventually(lambda: len(jobs.recorded().named("iteration", rank=0)) > done + 30)
     assert failures(report_of("otel_runs")) == [(1, "signal"), (0, "vanished")]

@@ -114,6 +114,7 @@ def test_a_failed_step_is_reported_with_its_message():
     assert report["verdict"][0] == "Rank 0 failed at step 1."
     assert report["failures"] == [
         {"rank": 0, "step": 1, "message": "out of memory", "kind": "exception", "host": "node0"}
+        | {"phase": "other", "code": [], "signal": None, "cause": None}
     ]
 
 

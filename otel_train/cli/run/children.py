@@ -4,7 +4,9 @@ It also notes how the ranks of `mp.spawn` and torchrun end, which they may be un
 """
 
 import functools
+import signal
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -44,8 +46,7 @@ def install(on_launch: Callable[..., None], run: Callable[[Any], None]) -> None:
             return original(*args, **kwargs)
         finally:
             with contained("noting how a rank ended"):
-                for process in context.processes:
-                    launch.note_exit(process.pid, process.exitcode)
+                _note_spawned(context, sys.exc_info()[1])
 
     @contained("tracing a child")
     def patch_spawn(module: Any) -> None:
@@ -56,23 +57,33 @@ def install(on_launch: Callable[..., None], run: Callable[[Any], None]) -> None:
     imports.after_import(_TORCHRUN, _patch_torchrun)
 
 
+def _note_spawned(context: Any, error: BaseException | None) -> None:
+    """When one rank fails, `join` sends the others SIGTERM, and raises an error that names it."""
+    statuses = {process.pid: process.exitcode for process in context.processes}
+    first = getattr(error, "error_pid", None)
+    stopped = [pid for pid in statuses if statuses[pid] == -signal.SIGTERM and pid != first]
+    launch.note_exits(statuses, stopped=stopped if first else ())
+
+
 @contained("tracing a child")
 def _patch_torchrun(module: Any) -> None:
     def close(original: Callable[..., None], context: Any, args: Any, kwargs: Any) -> None:
-        # First those that have ended by themselves, and then those that torchrun stops.
-        _note_exits(context)
+        before, time_ns, stopped = _statuses(context) or {}, time.time_ns(), []
+        # With an exception under way, torchrun has got a signal itself, and passes it on.
+        if any(before.values()) and sys.exc_info()[1] is None:
+            stopped = [pid for pid, status in before.items() if status is None]
         try:
             original(*args, **kwargs)
         finally:
-            _note_exits(context)
+            launch.note_exits(_statuses(context) or {}, stopped=stopped, time_ns=time_ns)
 
     wrapt.wrap_function_wrapper(module, "PContext.close", close)
 
 
 @contained("noting how a rank ended")
-def _note_exits(context: Any) -> None:
-    for handler in getattr(context, "subprocess_handlers", {}).values():
-        launch.note_exit(handler.proc.pid, handler.proc.poll())
+def _statuses(context: Any) -> dict[int, int | None]:
+    handlers = getattr(context, "subprocess_handlers", {}).values()
+    return {handler.proc.pid: handler.proc.poll() for handler in handlers}
 
 
 def _may_train(process: Any) -> bool:

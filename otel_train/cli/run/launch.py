@@ -8,6 +8,8 @@ import secrets
 import signal
 import sys
 import tempfile
+import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +27,8 @@ MOST_BYTES = 200 << 20
 _hurried = False
 _owner: tuple[int, Path] | None = None
 """The process that prints the verdict, and the file in which the others note their runs."""
-_stopped: set[int] = set()
-"""The ids of the children whose end by SIGTERM is noted."""
+_ended: set[int] = set()
+"""The ids of the children whose end is noted."""
 
 
 class _NotedRun(NamedTuple):
@@ -75,16 +77,42 @@ def note_run(identity: Identity, folder: Path) -> None:
 
 
 @contained("noting how a rank ended")
-def note_exit(pid: int, status: int | None) -> None:
-    """A child of this process has that exit status, or None if it still runs."""
-    if status != -signal.SIGTERM or pid in _stopped or not has_runs():
+def note_exits(
+    statuses: Mapping[int, int | None], *, stopped: Collection[int] = (), time_ns: int | None = None
+) -> None:
+    """Take the exit statuses of children by their ids; None for one that still runs. This process
+    has `stopped` some of them, at `time_ns`, because another had failed."""
+    new = {pid: s for pid, s in statuses.items() if s is not None and pid not in _ended}
+    if not new or not has_runs():
         return
-    from otel_train.export.otlp.stops import append_sigterm
+    time_ns = time_ns or time.time_ns()
+    from otel_train.export.otlp.stops import append_exit
 
-    _stopped.add(pid)
-    if runs := [each for each in _noted(Path(os.environ[_RUNS])) if each.pid == pid]:
+    _ended.update(new)
+    journals = {each.pid: each.journal for each in _noted(Path(os.environ[_RUNS]))}
+    for pid in new.keys() & journals.keys():
         with contextlib.suppress(OSError):
-            append_sigterm(runs[-1].journal)
+            append_exit(
+                journals[pid], new[pid], time_ns, by_launcher=pid in stopped and new[pid] < 0
+            )
+
+
+@contained("noting how a rank ended")
+def note_command_exit(pid: int, status: int) -> None:
+    """The command has ended. If that is a shell, its status tells how its one rank died."""
+    import psutil
+
+    from otel_train.store.journal import last_words
+
+    runs = _noted(Path(os.environ[_RUNS])) if has_runs() else []
+    if runs and all(each.pid != pid for each in runs):
+        last = runs[-1]
+        ranks = {each.pid for each in runs if each.journal.parent == last.journal.parent}
+        # A shell gives 128 + n for a child that has died of the signal n.
+        status = 128 - status if 128 < status < 128 + signal.NSIG else status
+        gone = status < 0 and len(ranks) == 1 and not psutil.pid_exists(last.pid)
+        pid = last.pid if gone and last_words.read(last.journal) is None else pid
+    note_exits({pid: status})
 
 
 def _noted(runs: Path) -> list[_NotedRun]:
@@ -103,11 +131,12 @@ def hurry() -> None:
 
 
 @contained("the verdict")
-def conclude() -> None:
-    """Print the verdict and the folder of each run."""
+def conclude(*, failed: bool = False) -> None:
+    """Print the verdict and the folder of each run, on rank 0's host or where the job `failed`."""
     if _owner is None or os.getpid() != _owner[0] or not (runs := _owner[1]).exists():
         return
-    folders = list(dict.fromkeys(each.journal.parent for each in _noted(runs) if each.rank == 0))
+    noted = (each for each in _noted(runs) if failed or each.rank == 0)
+    folders = list(dict.fromkeys(each.journal.parent for each in noted))
     runs.unlink()
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
         shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
@@ -115,9 +144,11 @@ def conclude() -> None:
 
 
 def _verdict(folder: Path) -> str:
+    from otel_train.diagnose.findings import FAILURE
     from otel_train.store.journal.segments import Unreadable
     from otel_train.store.reader.run import read_run
     from otel_train.views.summary import RunReport
+    from otel_train.views.terminal import printable
     from otel_train.views.verdict import statements
 
     if _hurried or sum(file.stat().st_size for file in folder.rglob("*")) > MOST_BYTES:
@@ -126,4 +157,9 @@ def _verdict(folder: Path) -> str:
         first, *more = statements(RunReport(read_run(folder, progress=False)))
     except Unreadable:
         return ""
-    return f"{first.headline} " + (f"The report has {len(more)} more. " if more else "")
+    words = [first.headline]
+    if first.status == FAILURE:
+        evidence = first.evidence.partition("\n")[0].rstrip(".")
+        words += [evidence and f"{evidence}.", first.code]
+    words += [f"The report has {len(more)} more."] if more else []
+    return "".join(f"{printable(each)} " for each in words if each)

@@ -33,12 +33,11 @@ def run_program(command: list[str]) -> int:
         idle_child.close()
         for number, handler in before.items():
             signal.signal(number, handler)
-    launch.note_exit(child.pid, status)
+    launch.note_command_exit(child.pid, status)
     if status == 0 and not launch.has_runs():
         print("otel-train: nothing was traced: no process trained with torch", file=sys.stderr)
+    launch.conclude(failed=status != 0)
     if -status in (signal.SIGINT, signal.SIGTERM):
-        launch.hurry()
-        launch.conclude()
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return status if status >= 0 else 128 - status

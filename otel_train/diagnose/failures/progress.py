@@ -36,6 +36,11 @@ class Progress:
     pid: int | None = None
     stack: str = ""
     """The stack of a silent rank, as read from outside its process."""
+    own_state: str = UNKNOWN
+    """The last state that it wrote itself. `state` also takes in how its process ended."""
+    last_step_s: float = 0.0
+    """When its last step ended, by the clock of `written_s`."""
+    world_size: int = 1
 
 
 ByRank = dict[int, Progress]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_train.base.background import Deadline, yield_gil
-from otel_train.base.guard import warn_once
+from otel_train.base.guard import contained, warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
 from otel_train.export.metrics.journal_rows import JournalRows
@@ -14,6 +14,7 @@ from otel_train.export.otlp import endpoint
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import Exporters
 from otel_train.export.otlp.shipper import Shipper
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
@@ -36,6 +37,8 @@ class Destinations:
         self._spans = self._overflow = 0
         self._run_folder = Path()
         self._warns_for_host = True
+        with contained("preparing for a crash"):
+            last_words.prepare()
 
     @property
     def dropped(self) -> int:

@@ -18,6 +18,7 @@ from otel_train.base.phases import PER_BATCH_PHASES
 from otel_train.base.settings import Settings
 from otel_train.base.text import storable
 from otel_train.export.otlp import wire
+from otel_train.export.otlp.shapes import Shapes
 from otel_train.export.otlp.trace_ids import TraceIds, root_of
 from otel_train.record.records import (
     Failure,
@@ -71,6 +72,7 @@ class Encoder:
         self._rank = wire.repeated_attribute(schema.RANK, identity.rank)
         self._whole = settings.detail == "phases"
         self._accumulating = False
+        self._shapes = {schema.TRAIN: Shapes(), schema.VALIDATION: Shapes()}
         self._parents: dict[int, _Parent] = {}
         """By the id of a record whose children have begun to come."""
         self._spans, self._users, self._count = bytearray(), bytearray(), 0
@@ -100,6 +102,8 @@ class Encoder:
             self._add_root(record)
             return
         parent = self._parents.get(outer.id) or self._open(outer)
+        if type(record) is Iteration and record.shape is not None:
+            self._note_shape(record, record.shape)
         if not parent.sampled:
             if record.failure is None:
                 return
@@ -126,6 +130,14 @@ class Encoder:
         # Two serialized requests in a row are one request.
         self._users += request.SerializeToString()
         self._count += count_spans(request)
+
+    def _note_shape(self, iteration: Iteration, shape: tuple[int, ...]) -> None:
+        shapes = self._shapes[schema.TRAIN if iteration.validation is None else schema.VALIDATION]
+        if iteration.failure is None:
+            shapes.add(shape)
+        elif iteration.failure.exception_type:
+            for key, value in shapes.oddity(shape).items():
+                iteration.set(key, value)
 
     def _add_span(self, record: Record, parent: _Parent, first: bytes, last: bytes = b"") -> None:
         """`first` and `last` are serialized fields, which go around the record's own."""
@@ -274,6 +286,8 @@ def _failure(failure: Failure, time_ns: int) -> bytes:
         details = {"exception.type": failure.exception_type, "exception.message": failure.message}
         attributes.fill(event.attributes, details)
         _add_text(event.attributes, "exception.stacktrace", failure.stacktrace)
+    elif failure.stacktrace:
+        _add_text(span.attributes, schema.FAILURE_STACK, failure.stacktrace)
     return span.SerializeToString()
 
 

@@ -1,46 +1,27 @@
-"""Adds to a dead rank's journal that SIGTERM stopped it, which only its parent process knows."""
+"""Adds to a dead rank's journal how its process ended, which only its parent knows for sure."""
 
-import secrets
 import sys
-import time
 from pathlib import Path
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
-
-from otel_train.base import schema
-from otel_train.diagnose.failures.progress import RUNNING
-from otel_train.store.journal import segments
+from otel_train.diagnose.failures.progress import FAILED, FINISHED
+from otel_train.store.journal import last_words, segments
 from otel_train.store.journal.frames import Frame
-from otel_train.store.otlp import attributes, steps
+from otel_train.store.otlp import exits, steps
 
 
-def append_sigterm(journal: Path) -> None:
-    """Write a `failure` span, unless the rank had left its training loop or has no journal."""
-    last_frame, last_rows = None, None
+def append_exit(journal: Path, status: int, time_ns: int, *, by_launcher: bool = False) -> None:
+    """Write a `failure` span, unless the rank has no journal or has said it all itself."""
+    last_frame, table = None, None
     for last_frame in segments.read(journal, lambda note: None, sys.maxsize, heads=True):
-        for group in last_frame.request().resource_spans:
-            if any(scope.scope.name == schema.STEPS_SCOPE for scope in group.scope_spans):
-                last_rows = group
-    if last_frame is None or last_rows is None:
+        table = exits.table_in(last_frame.request()) or table
+    if last_frame is None or table is None:
         return
-    if steps.heartbeat_of(last_rows.scope_spans[0].spans[-1])[0].state == RUNNING:
-        writer = segments.Journal(journal, sys.maxsize)
-        writer.append(Frame.of(_failure(last_rows), last_frame.end, last_frame.dropped))
-        writer.close()
-
-
-def _failure(rows: ResourceSpans) -> ExportTraceServiceRequest:
-    resource = attributes.as_dict(rows.resource.attributes)
-    resource[schema.SERVICE_NAME] = resource[schema.SERVICE_NAME].removesuffix(schema.STEPS_SERVICE)
-    request = ExportTraceServiceRequest()
-    group = request.resource_spans.add()
-    attributes.fill(group.resource.attributes, resource)
-    scope = group.scope_spans.add()
-    scope.scope.name = schema.SCOPE
-    span = scope.spans.add(name=schema.FAILURE, kind=Span.SPAN_KIND_INTERNAL)
-    span.trace_id, span.span_id = secrets.token_bytes(16), secrets.token_bytes(8)
-    span.start_time_unix_nano = span.end_time_unix_nano = time.time_ns()
-    span.status.code, span.status.message = Status.STATUS_CODE_ERROR, schema.SIGTERM
-    attributes.fill(span.attributes, {schema.RANK: resource[schema.RANK], schema.INTERRUPTED: True})
-    return request
+    state = steps.heartbeat_of(table.scope_spans[0].spans[-1])[0].state
+    if state in (FINISHED, FAILED) and (status == 0 or by_launcher):
+        return
+    if (words := last_words.read(journal)) is not None and words.status == status:
+        time_ns = exits.time_of(words, table)
+    request = exits.encode(table, status, time_ns, words, by_launcher=by_launcher)
+    writer = segments.Journal(journal, sys.maxsize)
+    writer.append(Frame.of(request, last_frame.end, last_frame.dropped))
+    writer.close()

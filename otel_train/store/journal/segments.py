@@ -104,6 +104,11 @@ class Tail:
             )
         return notes
 
+    @property
+    def torn(self) -> bool:
+        """Whether the journal ends in the middle of a frame."""
+        return self._segment in self._torn_bytes
+
     def note(self, problem: str) -> None:
         self._problems[problem] = None
 

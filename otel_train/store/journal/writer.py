@@ -5,6 +5,7 @@ from pathlib import Path
 
 from otel_train.base.background import Background, Backlog, Deadline
 from otel_train.base.guard import warn_of_disk
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.segments import Journal
@@ -73,7 +74,9 @@ class Writer(Background):
     def _append(self, journal: Journal, frame: Frame) -> None:
         try:
             journal.append(frame)
-            self.written += frame.count
+            first, self.written = not self.written, self.written + frame.count
+            if first and self.folder is not None:
+                last_words.keep_in(self.folder)
         except OSError as error:
             warn_of_disk(self.folder, error.strerror or str(error))
         self.end = frame.end

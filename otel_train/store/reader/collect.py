@@ -11,12 +11,12 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 from otel_train.base import schema
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.alarms import UNKNOWN, Alarm
-from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL, RankFailure
 from otel_train.diagnose.table.code import KeptNotes
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.store.otlp import steps
 from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.otlp.steps import Heartbeat
+from otel_train.store.reader.failures import FailedSpans
 from otel_train.store.reader.rows import RowFile, StoredRows
 from otel_train.store.reader.spans import RankSpans, whole_number
 
@@ -39,7 +39,9 @@ class RankInput:
     """The source of `rows` for a rank that wrote no table; None for one that did."""
     notes: KeptNotes | None = None
     alarms: dict[bytes, Alarm] = field(default_factory=dict)
-    failure: RankFailure | None = None
+    failed: FailedSpans = field(default_factory=FailedSpans)
+    torn: bool = False
+    """Its journal ends in the middle of a frame."""
     loop_end_s: float = 0.0
     end_ns: int = 0
     heartbeat: Heartbeat | None = None
@@ -75,6 +77,16 @@ class RankInput:
 
     @property
     def state(self) -> str:
+        own = self.own_state
+        if (seen := self.failed.exit) is not None and own != progress.UNKNOWN:
+            return (
+                progress.FAILED if seen.exit_status or own == progress.FAILED else progress.FINISHED
+            )
+        # What is torn off may have told of a failure.
+        return progress.IDLE if self.torn and own == progress.FINISHED else own
+
+    @property
+    def own_state(self) -> str:
         if self.heartbeat and self.mark is not None and self.heartbeat.state in progress.WRITTEN:
             return self.heartbeat.state
         return progress.UNKNOWN
@@ -195,23 +207,15 @@ def _address(resource: dict[str, Any]) -> Address | None:
 
 def _note_event(target: RankInput, span: Span) -> None:
     """Keep hangs, failures and the ends of loops. A span of the user's can have our names too."""
-    name, failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
-    # Our `failure` marks a moment, and has no length.
-    marks_failure = name == schema.FAILURE and span.start_time_unix_nano == span.end_time_unix_nano
-    fails = failed and (marks_failure or name in (schema.ITERATION, schema.TRAINING_LOOP))
-    if not fails and name not in (schema.TRAINING_LOOP, schema.HANG):
+    name = span.name
+    if name == schema.FAILURE or span.status.code == Status.STATUS_CODE_ERROR:
+        target.failed.add(target.rank, span)
+    if name not in (schema.TRAINING_LOOP, schema.HANG):
         return
     values = as_dict(span.attributes)
     since_s, end_s = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
-    step, cut_short = whole_number(values.get(schema.STEP)), values.get(schema.INTERRUPTED)
-    if fails and not (cut_short and name == schema.ITERATION):
-        message = span.status.message
-        kind = SIGNAL if cut_short and message in (schema.SIGTERM, schema.CTRL_C) else EXCEPTION
-        target.failure = target.failure or RankFailure(target.rank, step, message, kind)
-        if kind == SIGNAL and message == schema.SIGTERM:
-            # The rank's parent writes this span, so no heartbeat follows it.
-            target.add_heartbeat(Heartbeat(progress.FAILED, span.end_time_unix_nano), None)
-    elif name == schema.TRAINING_LOOP and not cut_short:
+    failed = span.status.code == Status.STATUS_CODE_ERROR
+    if name == schema.TRAINING_LOOP and not (failed or values.get(schema.INTERRUPTED)):
         target.loop_end_s = max(target.loop_end_s, end_s)
     elif name == schema.HANG and schema.HANG_PHASE in values:
         target.alarms[span.span_id] = Alarm.of(target.rank, since_s, end_s, values)

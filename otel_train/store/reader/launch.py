@@ -1,15 +1,15 @@
 """Builds the table of steps of one launch, and keeps it up to date as the ranks write more."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.deaths import RankFailure
-from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.failure import RankFailure
+from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING, Progress
 from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.table import StepTable
@@ -72,7 +72,7 @@ class LaunchBuilder:
     ) -> Launch:
         """Take the ranks in ascending order; all have rows. A later launch began at the step
         `resumed_at`. If nothing has changed, this returns the same object as before."""
-        news = [(each.requests, each.silent, each.exists, each.stack) for each in inputs]
+        news = [(e.requests, e.state, e.silent, e.exists, e.stack) for e in inputs]
         state = news, cells, resumed_at, [offsets_s[each.host] for each in inputs]
         if self._built is None or self._built[0] != state:
             table = self._filled_table(inputs, max(cells // len(inputs), LEAST_COLUMNS), resumed_at)
@@ -183,7 +183,7 @@ def _completed(
         for each, last_step in zip(inputs, last_steps, strict=True)
     }
     alarms = [alarm for each in inputs for alarm in each.alarms.values()]
-    failures = [each.failure for each in inputs if each.failure]
+    failures = [found for each in inputs if (found := _failure(each, offsets_s[each.host]))]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
     return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
@@ -201,18 +201,30 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
+    written_s = each.written_ns / 1e9 - offset_s
     return Progress(
         host=each.host,
         last_step=None if last_step < 0 else last_step,
         on_gpu=str(each.resource.get(schema.DEVICE, "cpu")) != "cpu",
         loop_end_s=each.loop_end_s,
         state=each.state,
-        written_s=each.written_ns / 1e9 - offset_s,
+        written_s=written_s,
         silent=each.silent,
         exists=each.exists,
         pid=each.setting(schema.PROCESS_PID, 0),
         stack=each.stack,
+        own_state=each.own_state,
+        last_step_s=written_s - (each.rows.since_step_s(each.written_ns) if each.rows else 0),
+        world_size=each.setting(schema.WORLD_SIZE, 1),
     )
+
+
+def _failure(each: RankInput, offset_s: float) -> RankFailure | None:
+    """Return what the rank has died of, or else an exception that it has survived."""
+    raised, seen = each.failed.raised, each.failed.exit
+    explained = raised is not None and each.own_state == FAILED
+    failure = seen if seen and seen.exit_status and not explained else raised
+    return failure and replace(failure, time_s=(failure.time_s or 0) - offset_s)
 
 
 def _stored(inputs: list[RankInput]) -> list[StoredRows]:

@@ -98,9 +98,8 @@ class Liveness:
 
 
 def must_write(ranks: list[RankInput]) -> list[RankInput]:
-    """Return the ranks that must go on writing. A single process does not between its loops."""
-    with_peers = ranks[0].setting(schema.WORLD_SIZE, 1) > 1
-    return [each for each in ranks if each.state == RUNNING or (each.state == IDLE and with_peers)]
+    """Return the ranks that must go on writing, as they have not been seen to end."""
+    return [each for each in ranks if each.state in (RUNNING, IDLE)]
 
 
 def read_stacks(ranks: list[RankInput]) -> None:

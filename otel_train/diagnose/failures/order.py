@@ -1,0 +1,123 @@
+"""Puts a launch's failures in order of blame: by their times, and by who was waiting for whom."""
+
+from dataclasses import replace
+
+from otel_train.base import schema
+from otel_train.diagnose.failures import progress as states
+from otel_train.diagnose.failures.blame import SILENT, Hang
+from otel_train.diagnose.failures.failure import CRASH, EXCEPTION, SIGNAL, VANISHED, RankFailure
+from otel_train.diagnose.failures.progress import ByRank
+
+TOGETHER_S = states.HEARTBEAT_S + 2
+"""Ranks whose last signs of life are this close may have died at the same moment."""
+CLEAN_UP_S = 60.0
+"""Within this time after one rank has failed, a launcher has stopped the others."""
+NOTICED_S = 0.5
+"""A parent sees the end of a rank within this time, but its peers may see it sooner."""
+LONG_WAIT_S = 5.0
+"""A collective that fails after this long has waited for another rank."""
+
+
+class Order:
+    """Orders the failures of one launch. `hangs` are those that never ended."""
+
+    def __init__(self, progress: ByRank, hangs: list[Hang], world_size: int) -> None:
+        self._progress, self._hangs = progress, hangs
+        self._has_all_ranks = len(progress) >= world_size
+
+    def of(self, failures: list[RankFailure]) -> list[RankFailure]:
+        """Return the culprit first. Ranks that were only stopped afterwards are left out."""
+        deaths = [each for each in failures if not self._survived(each)]
+        marked = [replace(each, lost_peer=self._lost_peer(each, deaths)) for each in failures]
+        deaths = [each for each in marked if not self._survived(each)]
+        kept = [each for each in marked if not self._only_stopped(each, deaths)]
+        return sorted(kept, key=lambda e: (e.lost_peer, self._survived(e), self._latest_s(e)))
+
+    def left_before(self, failure: RankFailure) -> list[int]:
+        """Return the ranks that had shut down without an error by then."""
+        return [
+            rank
+            for rank, each in self._progress.items()
+            if each.state == states.FINISHED
+            and each.written_s <= self._latest_s(failure) + self._slack_s(rank, failure.rank)
+        ]
+
+    def _survived(self, failure: RankFailure) -> bool:
+        """Say whether the program caught this exception."""
+        known = self._progress[failure.rank]
+        return failure.kind != VANISHED and known.state != states.FAILED
+
+    def _earliest_s(self, failure: RankFailure) -> float:
+        if failure.time_s is None:
+            return self._progress[failure.rank].written_s
+        noticed = failure.exit_status is not None and not failure.by_launcher
+        return failure.time_s - NOTICED_S * noticed
+
+    def _latest_s(self, failure: RankFailure) -> float:
+        return self._earliest_s(failure) + TOGETHER_S if failure.time_s is None else failure.time_s
+
+    def _slack_s(self, rank: int, other: int) -> float:
+        return 0 if self._progress[rank].host == self._progress[other].host else states.CLOCKS_S
+
+    def _may_precede(self, first: RankFailure, second: RankFailure) -> bool:
+        until_s = self._latest_s(second) + self._slack_s(first.rank, second.rank)
+        return first.rank != second.rank and self._earliest_s(first) <= until_s
+
+    def _lost_peer(self, failure: RankFailure, deaths: list[RankFailure]) -> bool:
+        """Say whether it failed while it waited, for a rank that had ended or never came."""
+        if not failure.may_have_waited:
+            return False
+        if failure.in_collective and self._waited_in_vain(failure):
+            return True
+        if any(failure.rank in hang.waiting for hang in self._hangs):
+            return True
+        own = self._progress[failure.rank]
+        # Under NCCL a wait does not fail when a peer dies. There, one rank that raises alone is
+        # the cause, and those that fall silent at that moment were stopped by the launcher.
+        alone = own.on_gpu and sum(each.kind == EXCEPTION for each in deaths) == 1
+        for other in deaths:
+            if other.may_have_waited or (alone and other.time_s is None):
+                if self._latest_s(other) < self._latest_s(failure):
+                    return True
+            elif not other.by_launcher and self._may_precede(other, failure):
+                return True
+        return False
+
+    def _waited_in_vain(self, failure: RankFailure) -> bool:
+        long = failure.phase_s >= LONG_WAIT_S
+        return long or not self._has_all_ranks or bool(self.left_before(failure))
+
+    def _only_stopped(self, failure: RankFailure, deaths: list[RankFailure]) -> bool:
+        """Say whether the rank was ended from outside, after the job had gone wrong."""
+        if failure.kind == EXCEPTION:
+            return False
+        if failure.by_launcher and any(not each.by_launcher for each in deaths):
+            return True
+        if self._hangs and self._ended_by_hang(failure):
+            return True
+        others = [each for each in deaths if self._may_precede(each, failure)]
+        if failure.signal == schema.SIGTERM:
+            return any(each.kind != SIGNAL and not each.lost_peer for each in others)
+        if failure.time_s is not None or failure.cause or self._progress[failure.rank].exists:
+            return False
+        # Nobody saw it end, so this may have been the launcher's SIGTERM.
+        return any(
+            each.kind in (EXCEPTION, CRASH)
+            and not each.lost_peer
+            and self._earliest_s(failure) - self._latest_s(each) <= CLEAN_UP_S
+            for each in others
+        )
+
+    def _ended_by_hang(self, failure: RankFailure) -> bool:
+        """A hung job is killed in the end, or aborted by NCCL. The hang's verdict covers that."""
+        kinds = {e.kind for hang in self._hangs for e in hang.culprits if e.rank == failure.rank}
+        if SILENT in kinds:
+            # It may have died first, which is news only once the others have gone too.
+            alive = (each for each in self._progress.values() if not each.silent)
+            return failure.time_s is None and any(each.state == states.RUNNING for each in alive)
+        waited = any(failure.rank in hang.waiting for hang in self._hangs)
+        if failure.kind == CRASH:
+            return waited and failure.may_have_waited
+        if failure.kind == VANISHED:
+            return waited or bool(kinds)
+        return failure.signal == schema.SIGTERM
