@@ -35,19 +35,20 @@ class Failure:
         if error is None or isinstance(error, StopIteration | GeneratorExit):
             return None
         kind = type(error)
-        if isinstance(error, SystemExit):
-            return cls(message="sys.exit", interrupted=True, is_error=error.code not in (0, None))
-        if isinstance(error, KeyboardInterrupt):
-            return cls(message=kind.__name__, interrupted=True)
+        if isinstance(error, SystemExit) and error.code in (0, None):
+            return cls(message="sys.exit", interrupted=True, is_error=False)
         lines = traceback.format_exception(kind, error, error.__traceback__, limit=-_MAX_FRAMES)
+        stack = "".join(lines)
+        if isinstance(error, KeyboardInterrupt):
+            return cls(message=kind.__name__, interrupted=True, stacktrace=stack)
         module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
         try:
             message = str(error)
         except Exception:
             message = "<unprintable>"
-        return cls(
-            message=message, exception_type=module + kind.__qualname__, stacktrace="".join(lines)
-        )
+        if isinstance(error, SystemExit):
+            return cls(message=f"SystemExit: {message}", interrupted=True, stacktrace=stack)
+        return cls(message=message, exception_type=module + kind.__qualname__, stacktrace=stack)
 
 
 class Record:
@@ -147,6 +148,8 @@ class Iteration(Record):
     """The worker has read the logs, so later ones need a record of their own."""
     fetched_samples: int | None = None
     """The length of its batches."""
+    shape: tuple[int, ...] | None = None
+    """The shape of its last batch."""
     fetched_tokens: int = 0
     """The length of its batches, where each is one row of packed tokens."""
     roots: tuple[Any, ...] = ()
@@ -196,12 +199,13 @@ class Iteration(Record):
     def count_batch(self, batch: object) -> None:
         if (count := values.count_packed_tokens(batch)) is not None:
             self.fetched_tokens += count
-        elif (count := values.count_samples(batch)) is not None:
-            self.fetched_samples = (self.fetched_samples or 0) + count
+        elif (shape := values.batch_shape(batch)) is not None:
+            self.shape, self.fetched_samples = shape, (self.fetched_samples or 0) + int(shape[0])
 
     def absorb(self, inner: "Iteration") -> None:
         """Take over the work and the batches of an iteration that turned out to be part of this."""
         self.worked |= inner.worked
+        self.shape = inner.shape or self.shape
         self.fetched_tokens += inner.fetched_tokens
         if inner.fetched_samples is not None:
             self.fetched_samples = (self.fetched_samples or 0) + inner.fetched_samples

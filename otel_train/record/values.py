@@ -50,17 +50,21 @@ def arrived(value: Any) -> Any:
     return value
 
 
-def count_samples(batch: Any, depth: int = 3) -> int | None:
-    """Return the length of `input_ids`, or else of the first tensor in the batch."""
+def count_samples(batch: Any) -> int | None:
+    return None if (shape := batch_shape(batch)) is None else int(shape[0])
+
+
+def batch_shape(batch: Any, depth: int = 3) -> tuple[int, ...] | None:
+    """Return the shape of `input_ids`, or else of the first tensor in the batch."""
     if not isinstance(batch, (list, tuple)):
         if shape := getattr(batch, "shape", None):
-            return int(shape[0]) if isinstance(shape, tuple) else None
+            return shape if isinstance(shape, tuple) else None
         if not isinstance(batch, Mapping):
             return None
         batch = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
     for part in batch[:MAX_KEYS] if depth else ():
-        if (count := count_samples(part, depth - 1)) is not None:
-            return count
+        if (shape := batch_shape(part, depth - 1)) is not None:
+            return shape
     return None
 
 

@@ -145,12 +145,11 @@ class Session:
         running = self._alarms.hung or any(machine.recorder.stack for machine in loops.machines)
         if running and not loops.closing:
             return Heartbeat(progress.RUNNING, time_ns, beats=True)
-        # Ray kills a worker without a warning, which after its loop is no failure.
-        if loops.closing or origin.in_ray_worker():
+        # A kernel, or a worker of Ray or of a pool, is killed when it is no longer needed.
+        disposable = hasattr(sys, "ps1") or origin.in_ray_worker() or pools.in_pool_worker()
+        if loops.closing or loops.failed or disposable:
             return Heartbeat(progress.FAILED if loops.failed else progress.FINISHED, time_ns)
-        # A notebook's kernel may now sit there for weeks.
-        state = progress.FAILED if loops.failed else progress.IDLE
-        return Heartbeat(state, time_ns, beats=self._has_peers())
+        return Heartbeat(progress.IDLE, time_ns, beats=True)
 
     def _has_peers(self) -> bool:
         return (identity := self.membership.identity) is not None and identity.world_size > 1

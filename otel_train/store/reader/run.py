@@ -95,6 +95,8 @@ class Reader:
         self._collected.add(self._with_progress(requests) if progress else requests, looked_s)
         if self.spans > spans:
             self._sort_into_launches()
+        for each in self.ranks:
+            each.torn = self.source.is_torn(each)
         if self.ranks:
             final = final or not self.source.can_grow
             self.waiting = self._liveness.judge(self.ranks, looked_s, final=final)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
-from otel_train.store.journal import reader
+from otel_train.store.journal import last_words, reader
 from otel_train.store.journal.limits import Unreadable
 from otel_train.store.journal.segments import Tail
-from otel_train.store.otlp import files, otlp_json
+from otel_train.store.otlp import exits, files, otlp_json
 from otel_train.store.reader.collect import RankInput
 
 _MOST_NAMES = 5
@@ -38,6 +39,7 @@ class Input:
         """False for a pipe, which can be read only once."""
         self._requests, self._unread = requests, iter(requests)
         self._by_owner: dict[tuple[str, int] | None, list[Tail]] = {}
+        self._last_words = _LastWords()
         self._notes: list[str] = []
         self._empty = True
         self.add_journals(journals)
@@ -76,7 +78,7 @@ class Input:
     def read(self, *, heads: bool = False, skipped_launches: Collection[str] = ()) -> Requests:
         """With `heads`, a journal gives only what the verdict needs."""
         journals = (
-            _requests_of(tail, heads)
+            self._last_words.after(_requests_of(tail, heads), tail.folder)
             for owner, tails in self._by_owner.items()
             if owner is None or owner[0] not in skipped_launches
             for tail in tails
@@ -94,6 +96,9 @@ class Input:
     def check_not_empty(self) -> None:
         if self._empty:
             raise Unreadable(" ".join([f"{self.name} holds no spans.", *self.notes[:3]]))
+
+    def is_torn(self, rank: RankInput) -> bool:
+        return any(each.torn for each in self._by_owner.get((rank.launch_id, rank.rank), []))
 
     def changed_s(self, rank: RankInput) -> float:
         """Return the last change of a file that the rank may write to, by the disk's clock."""
@@ -117,6 +122,27 @@ def _requests_of(journal: Tail, heads: bool) -> Requests:
                 yield frame.request()
         except DecodeError:
             journal.note(f"{journal.folder.name} has a frame that is not OTLP.")
+
+
+class _LastWords:
+    """Adds a span to each journal whose process has crashed, or has exited with an error."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Path, bytes] = {}
+        """The latest part of each table of steps, which says whose journal it is."""
+        self._given: dict[Path, last_words.LastWords] = {}
+
+    def after(self, requests: Requests, folder: Path) -> Requests:
+        # Before the journal, so that we have all that the rank wrote before them.
+        words, table = last_words.read(folder), None
+        for request in requests:
+            table = exits.table_in(request) or table
+            yield request
+        if table is not None:
+            self._tables[folder] = table.SerializeToString()
+        if words and words.status and words != self._given.get(folder) and folder in self._tables:
+            self._given[folder], table = words, ResourceSpans.FromString(self._tables[folder])
+            yield exits.encode(table, words.status, exits.time_of(words, table), words)
 
 
 class _FileTail:

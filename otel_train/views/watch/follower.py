@@ -94,7 +94,7 @@ class Follower:
         """Return what differs after a death, a new rank, or the start or the end of a hang."""
         ranks, hung = self.reader.ranks, self.summary is not None and self.summary.open_hangs
         return (
-            [(each.state, each.silent, len(each.alarms), each.failure) for each in ranks],
+            [(each.state, each.silent, len(each.alarms), each.failed.raised) for each in ranks],
             min(each.rows.reached for each in ranks if each.rows) if hung else None,
         )
 

@@ -10,7 +10,7 @@ from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.blame import MISMATCH, SILENT
-from otel_train.diagnose.failures.deaths import EXCEPTION, SIGNAL
+from otel_train.diagnose.failures.failure import EXCEPTION
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.table import StepTable
@@ -83,9 +83,10 @@ def _troubles(summary: RunReport) -> dict[int, str]:
     for failure in summary.endings[0].failures:
         if failure.lost_peer:
             troubles[failure.rank] = "failed in a collective"
-        elif failure.kind in (EXCEPTION, SIGNAL):
-            verb = "failed:" if failure.kind == EXCEPTION else "stopped by"
-            troubles[failure.rank] = f"{verb} {failure.message[:200]}"
+        elif failure.kind == EXCEPTION:
+            troubles[failure.rank] = f"failed: {failure.message[:200]}"
+        elif failure.signal is not None:
+            troubles[failure.rank] = f"stopped by {failure.signal}"
     return troubles
 
 
