@@ -342,7 +342,7 @@ class LoopMachine:
         if not self.recorder.clock.is_sharing:
             self.recorder.clock.with_shared_event(self.end_backward, backward, wait, error)
         else:
-            self._rules.end(wait)
+            self._rules.end(wait, error)
             self._rules.end(backward, error)
 
     def watch_weights(self, moved: Callable[[], bool]) -> None:
