@@ -116,6 +116,7 @@ STEPS_NOTES = "train.steps.notes"
 STEPS_STATE = "train.steps.state"
 STEPS_WRITTEN = "train.steps.written"
 STEPS_PROCESS = "train.steps.process"
+STEPS_STARTUP = "train.steps.startup"
 
 # Readings of the host. Each is a column of the table of steps, an OTLP metric with this unit, and,
 # as `host/<name>_mean` and `_max`, two keys in wandb.

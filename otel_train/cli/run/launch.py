@@ -15,6 +15,7 @@ from otel_train.base import settings
 from otel_train.base.guard import contained
 from otel_train.base.identity import Identity
 from otel_train.runtime import current
+from otel_train.store.journal.locations import journal_folder
 
 _DIR, _RUNS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_RUNS"
 _SITE = str(Path(__file__).with_name("site"))
@@ -65,8 +66,6 @@ def variables() -> dict[str, str]:
 
 @contained("noting the run")
 def note_run(identity: Identity, folder: Path) -> None:
-    from otel_train.export.otlp.destinations import journal_folder
-
     # On another host, the temporary folder may be missing.
     if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
         with open(os.environ[_RUNS], "a", encoding="utf-8") as file:
@@ -93,7 +92,9 @@ def _noted(runs: Path) -> list[_NotedRun]:
 
 
 def has_runs() -> bool:
-    return os.path.exists(os.environ.get(_RUNS, ""))
+    """A process that has turned out not to train has removed its journal again."""
+    runs = Path(os.environ.get(_RUNS, ""))
+    return runs.is_file() and any(each.journal.exists() for each in _noted(runs))
 
 
 def hurry() -> None:

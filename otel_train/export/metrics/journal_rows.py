@@ -73,8 +73,9 @@ class JournalRows:
         # Most frames leave these out, which means: running, and written as the last step ended.
         extra: dict[str, Any] = {}
         late = heartbeat.now_ns - rows.end_ns > _PROMPT_NS
-        if batch or changed or late or heartbeat.state != RUNNING:
+        if batch or changed or late or heartbeat.state != RUNNING or heartbeat.startup:
             extra = {schema.STEPS_STATE: heartbeat.state, schema.STEPS_WRITTEN: heartbeat.now_ns}
+            extra[schema.STEPS_STARTUP] = heartbeat.startup or None
         if batch or changed:
             extra[schema.STEPS_PROCESS] = self._mark
         attributes.fill(request.resource_spans[0].scope_spans[0].spans[0].attributes, extra)

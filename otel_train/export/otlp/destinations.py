@@ -15,13 +15,10 @@ from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import Exporters
 from otel_train.export.otlp.shipper import Shipper
 from otel_train.store.journal.frames import Frame
+from otel_train.store.journal.locations import journal_folder
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
 from otel_train.store.otlp.steps import Heartbeat
-
-
-def journal_folder(run: Path, identity: Identity) -> Path:
-    return run / f"{identity.launch_id}-rank{identity.rank:05d}"
 
 
 class Destinations:
@@ -47,7 +44,8 @@ class Destinations:
     def backlog(self) -> int:
         return self._shipper.backlog if self._shipper else 0
 
-    def open(self, identity: Identity) -> None:
+    def open(self, identity: Identity, last: Frame | None = None) -> None:
+        """`last` is the last frame that the journal already has, from the start-up."""
         self._run_folder = run_folder(self._settings.dir, identity.run_id)
         # A thousand ranks need not all say that the collector is down; one for each host does.
         self._warns_for_host = identity.local_rank == 0
@@ -55,6 +53,10 @@ class Destinations:
         if self._shipper is not None:
             self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
+        if last is not None:
+            self._spans = self._writer.written = self._writer.end = last.end
+            if self._shipper is not None:
+                self._shipper.put(last)
 
     def put(
         self,

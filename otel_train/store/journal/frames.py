@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from importlib.resources import files
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import zstandard
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.store.journal.limits import Expansion, ExpansionCheck
+
+if TYPE_CHECKING:
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 VERSION = 2
 MAX_BYTES = 64 << 20
@@ -51,18 +53,21 @@ class Frame(NamedTuple):
     """The next frame that is not interim repeats what the report needs of this one."""
 
     @classmethod
-    def of(cls, request: ExportTraceServiceRequest, first: int, dropped: int = 0) -> "Frame":
+    def of(cls, request: "ExportTraceServiceRequest", first: int, dropped: int = 0) -> "Frame":
         return cls(request.SerializeToString(), first, count_spans(request), dropped)
 
     @property
     def end(self) -> int:
         return self.first + self.count
 
-    def request(self) -> ExportTraceServiceRequest:
-        return ExportTraceServiceRequest.FromString(self.payload)
+    def request(self) -> "ExportTraceServiceRequest":
+        # A journal is begun before the script, which may yet choose how protobuf is imported.
+        from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
+
+        return trace_service_pb2.ExportTraceServiceRequest.FromString(self.payload)
 
 
-def count_spans(request: ExportTraceServiceRequest) -> int:
+def count_spans(request: "ExportTraceServiceRequest") -> int:
     return sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans)
 
 

@@ -5,6 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from otel_train.base import settings
+from otel_train.base.identity import Identity
+
+
+def journal_folder(run: Path, identity: Identity) -> Path:
+    return run / f"{identity.launch_id}-rank{identity.rank:05d}"
 
 
 def default_folder() -> Path:

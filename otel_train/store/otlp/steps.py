@@ -22,6 +22,8 @@ class Heartbeat(NamedTuple):
     """Unix time."""
     beats: bool = False
     """Whether it must write even when it has nothing new."""
+    startup: str = ""
+    """Until its first step: where it stands, as `StartNote` writes that."""
 
 
 def encode(
@@ -80,5 +82,6 @@ def heartbeat_of(
     mark = values[schema.STEPS_PROCESS].string_value if schema.STEPS_PROCESS in values else None
     if schema.STEPS_STATE in values and schema.STEPS_WRITTEN in values:
         state, written = values[schema.STEPS_STATE], values[schema.STEPS_WRITTEN]
-        return Heartbeat(state.string_value, written.int_value), mark
+        note = values[schema.STEPS_STARTUP].string_value if schema.STEPS_STARTUP in values else ""
+        return Heartbeat(state.string_value, written.int_value, startup=note), mark
     return Heartbeat(RUNNING, span.end_time_unix_nano), mark

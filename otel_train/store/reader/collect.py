@@ -43,6 +43,8 @@ class RankInput:
     loop_end_s: float = 0.0
     end_ns: int = 0
     heartbeat: Heartbeat | None = None
+    startup: Heartbeat | None = None
+    """The last heartbeat of its start-up."""
     mark: str | None = None
     """The name of its process for `processes.exists`; None if its version wrote no heartbeats."""
     requests: int = 0
@@ -87,6 +89,8 @@ class RankInput:
         self.mark = self.mark if mark is None else mark
         if self.heartbeat is None or heartbeat.now_ns >= self.heartbeat.now_ns:
             self.heartbeat = heartbeat
+        if heartbeat.startup and heartbeat.now_ns >= (self.startup or heartbeat).now_ns:
+            self.startup = heartbeat
 
     def setting(self, key: str, default: int) -> int:
         value = whole_number(self.resource.get(key))
