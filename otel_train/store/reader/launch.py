@@ -10,10 +10,12 @@ from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.deaths import RankFailure
 from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.starts import Starts
 from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Ranks
+from otel_train.sensors.starting import StartNote
 from otel_train.store.reader.collect import MOST_RANKS, RankInput
 from otel_train.store.reader.rows import NO_KEY, Key, Rows, StoredRows
 
@@ -39,6 +41,7 @@ class Launch:
     failures: list[RankFailure]
     resources: list[dict[str, Any]]
     """For each rank of the table."""
+    starts: Starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,11 +185,20 @@ def _completed(
         each.rank: _progress(each, last_step, offsets_s[each.host])
         for each, last_step in zip(inputs, last_steps, strict=True)
     }
-    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
+    starts = _starts(inputs, progress)
+    progress = starts.progress
+    alarms = starts.alarms([alarm for each in inputs for alarm in each.alarms.values()])
     failures = [each.failure for each in inputs if each.failure]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
-    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
+    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources, starts)
+
+
+def _starts(inputs: list[RankInput], progress: dict[int, Progress]) -> Starts:
+    read = {each: StartNote.loads(each.startup.startup) for each in inputs if each.startup}
+    notes = {each: note for each, note in read.items() if note}
+    unready = {each.rank for each in notes if each.heartbeat is each.startup and not each.has_steps}
+    return Starts({each.rank: note for each, note in notes.items()}, unready, progress)
 
 
 def _ranks(inputs: list[RankInput]) -> Ranks:

@@ -1,0 +1,134 @@
+"""Tells where a process stands before its first step, and whether it is doing any work there."""
+
+import contextlib
+import os
+import time
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+import orjson
+import psutil
+
+from otel_train.base.text import storable
+from otel_train.sensors import processes
+from otel_train.sensors.places import Place, frames_of, place_of
+
+JOINS, COLLECTIVE, LOCK = "init_process_group", "collective", "lock"
+"""What a process can be seen to wait in."""
+SLOW_ALLOWANCE = 10
+"""An idle process that holds nobody up is stuck only after this many times the hang timeout."""
+
+_WORKING_CORES, _WORKING_BYTES_PER_S = 0.05, 2000
+"""Both are above what our own threads use, and what a loop that polls does."""
+_COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
+_BUILD_LOCK = "torch/utils/file_baton.py"
+_LONGEST_STACK = 8 << 10
+
+
+class StartNote(NamedTuple):
+    """Where a rank that has not begun to train stands. Times are Unix times."""
+
+    time_s: float
+    since_s: float
+    """Since then it has stood at the same lines, and has been waiting or idle."""
+    timeout_s: float
+    """The run's hang timeout."""
+    place: Place | None = None
+    waits_in: str | None = None
+    stack: str = ""
+    """It is left out until the rank has stood still for a while."""
+
+    @property
+    def idle_s(self) -> float:
+        return self.time_s - self.since_s
+
+    @property
+    def waits_for_peers(self) -> bool:
+        return self.waits_in in (JOINS, COLLECTIVE)
+
+    def is_overdue(self, *, awaited: bool = False) -> bool:
+        """Say whether it has stood still for too long. Other ranks wait for an `awaited` one."""
+        return self.idle_s >= self.timeout_s * (1 if awaited or self.waits_in else SLOW_ALLOWANCE)
+
+    def dumps(self) -> str:
+        place = self.place and [storable(e) if isinstance(e, str) else e for e in self.place]
+        stack = storable(self.stack, _LONGEST_STACK)
+        return orjson.dumps(self._asdict() | {"place": place, "stack": stack}).decode()
+
+    @classmethod
+    def loads(cls, text: str) -> "StartNote | None":
+        try:
+            values = orjson.loads(text)
+            times = (float(values[name]) for name in ("time_s", "since_s", "timeout_s"))
+            place, waits_in = values["place"] and Place.of(*values["place"]), values["waits_in"]
+            return cls(*times, place or None, waits_in and str(waits_in), str(values["stack"]))  # type: ignore[arg-type,call-arg]
+        except (ValueError, TypeError, KeyError):
+            return None
+
+
+class _Usage(NamedTuple):
+    cpu_s: float
+    moved_bytes: int
+    held_bytes: int
+
+
+class StartSensor:
+    """Call `read` about once a second, and `rest` when your own thread has done its work."""
+
+    def __init__(self) -> None:
+        self._since_s = time.time()
+        self._places: set[Place | None] = set()
+        """Where it has been seen since it last worked. A loop that polls comes back to these."""
+        self._children = _Usage(0, 0, 0)
+        self.rest()
+
+    def rest(self) -> None:
+        self._own, self._rested_s = _usage([psutil.Process()]), time.monotonic()
+
+    def read(self, frame: FrameType | None, timeout_s: float) -> StartNote:
+        place, waits_in, now_s = place_of(frame), _waits_in(frame), time.time()
+        # A rank that waits for its peers may spin.
+        if waits_in not in (JOINS, COLLECTIVE) and self._has_worked():
+            self._places.clear()
+        if place not in self._places:
+            self._places.add(place)
+            self._since_s = now_s
+        still = now_s - self._since_s >= timeout_s / 2
+        stack = processes.formatted(frames_of(frame)) if still else ""
+        return StartNote(now_s, self._since_s, timeout_s, place, waits_in, stack)
+
+    def _has_worked(self) -> bool:
+        own, seconds = psutil.Process(), max(time.monotonic() - self._rested_s, 1.0)
+        if _is_work(self._own, _usage([own]), seconds):
+            return True
+        # Such as a compiler. Finding the children is costly, so it comes second.
+        before, self._children = self._children, _usage(own.children(recursive=True))
+        return _is_work(before, self._children, seconds)
+
+
+def _is_work(before: _Usage, now: _Usage, seconds: float) -> bool:
+    cpu_s, moved, held = (abs(new - old) for old, new in zip(before, now, strict=True))
+    grown = held >= 1 << 20  # What comes from a socket shows only here.
+    return grown or cpu_s > _WORKING_CORES * seconds or moved > _WORKING_BYTES_PER_S * seconds
+
+
+def _usage(group: list[psutil.Process]) -> _Usage:
+    cpu_s, moved, held = 0.0, 0, 0
+    for process in group:
+        with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
+            cpu_s += sum(process.cpu_times()[:4])
+            held += process.memory_info().rss
+            counted = process.io_counters()
+            moved += counted.read_bytes + counted.read_chars + counted.write_chars
+    return _Usage(cpu_s, moved, held)
+
+
+def _waits_in(frame: FrameType | None) -> str | None:
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)] if frame else []
+    if any(code.co_name == JOINS for code in codes):
+        return JOINS
+    if not codes or codes[0].co_name == "<module>":
+        return None
+    file = codes[0].co_filename.replace(os.sep, "/")
+    return COLLECTIVE if file.endswith(_COLLECTIVES) else LOCK if _BUILD_LOCK in file else None
