@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from otel_train.base.identity import Identity
     from otel_train.record.machine import LoopMachine
     from otel_train.runtime.session import Session
+    from otel_train.runtime.start import Start
 
 session: "Session | None" = None
+starting: "Start | None" = None
+"""Under `otel-train run`, the start-up of this process."""
 off = False
 """Tracing is switched off, until the next `init` or `shutdown`."""
 defaults: dict[str, Any] = {}
@@ -79,7 +82,8 @@ def start(arguments: Mapping[str, Any], *, lasting: bool = False) -> None:
         if not off:
             from otel_train.runtime.session import Session
 
-            session, _arguments = Session(loaded, _note_run, lambda: takes_user_spans), given
+            session = Session(loaded, _note_run, lambda: takes_user_spans, starting)
+            _arguments = given
             if untrained is not None:
                 session.take_over(untrained)
             threads.machine = session.new_machine()

@@ -27,6 +27,7 @@ from otel_train.runtime.loops import Loops
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import pools, store
 from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.start import Start
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
 from otel_train.sensors import cuda
@@ -48,6 +49,7 @@ class Session:
         settings: Settings,
         on_run: Callable[[Identity, Path], None],
         takes_user_spans: Callable[[], bool],
+        start: Start | None,
     ) -> None:
         """`on_run` is told of the run's folder, in any thread, once the ids are settled."""
         text.remember_secrets()
@@ -56,10 +58,14 @@ class Session:
         self.between_iterations: Callable[[], None] | None = None
         self._loop_ordinals, ordinal = itertools.count(), next(_ordinals)
         self._stepping = False
-        self.resource = resource = Resource(settings, first_in_process=ordinal == 0)
+        self._start = start = None if start is None or start.claimed else start
+        if start is not None:
+            start.follow(settings)
+        first = ordinal == 0 or start is not None
+        self.resource = resource = Resource(settings, first_in_process=first)
         self.destinations = destinations = Destinations(settings)
         self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
-        membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled)
+        membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled, start)
         self.membership, self.loops = membership, Loops(membership)
         self.worker = worker = Worker(
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
@@ -98,6 +104,8 @@ class Session:
         if self.sampler is not None:
             self.sampler.stop()
         self.flusher.close(timeout_s, exiting=exiting)
+        if self._start is not None and self.membership.identity is not None:
+            self._start.end()
 
     # What a machine asks of us
 
@@ -108,6 +116,8 @@ class Session:
     def prepare_iterations(self, recorder: Recorder) -> int | None:
         if self.loops.dormant:
             return None
+        if self._start is not None and not self._stepping:
+            self._start.end()
         world_size = self.membership.begin().world_size
         if self.membership.rank == 0 and self.settings.wandb and self.metrics.wandb is None:
             self.between_iterations = self.metrics.start_wandb(self.flusher.before_wandb_ends).pump
@@ -141,6 +151,14 @@ class Session:
     # From the background threads
 
     def _heartbeat(self) -> Heartbeat:
+        heartbeat, start = self._state(), self._start
+        if start is None or start.over:
+            return heartbeat
+        if heartbeat.state == progress.IDLE:
+            heartbeat = heartbeat._replace(state=progress.RUNNING, beats=True)
+        return heartbeat._replace(startup=start.note.dumps())
+
+    def _state(self) -> Heartbeat:
         loops, time_ns = self.loops, now_ns() + self.resource.wall_offset_ns
         running = self._alarms.hung or any(machine.recorder.stack for machine in loops.machines)
         if running and not loops.closing:
@@ -172,10 +190,11 @@ class Session:
     def _on_settled(self, identity: Identity) -> None:
         self.resource.identify(identity)
         self.metrics.files.folder = folder = run_folder(self.settings.dir, identity.run_id)
+        last_frame = self._start.claim(identity, self.settings) if self._start else None
         self._on_run(identity, folder)
         if origin.in_ray_worker() and identity.rank == 0:
             logger.warning("otel_train: the run is in %s on %s", folder, identity.host)
-        self.destinations.open(identity)
+        self.destinations.open(identity, last_frame)
         offset_ns = self.resource.wall_offset_ns
         self.worker.encoder = Encoder(identity, self.settings, offset_ns, self.metrics.events)
 

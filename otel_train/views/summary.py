@@ -39,6 +39,7 @@ class RunReport:
         for launch in launches:
             own = [diagnose(launch.table)] if launch.table.steps else []
             stalls_of_all = find_hangs(launch.alarms, launch.progress, launch.world_size)
+            stalls_of_all = list(map(launch.starts.worded, stalls_of_all))
             findings = own[0].findings if own else []
             ending = Ending(launch.failures, launch.progress, launch.table, stalls_of_all, findings)
             self.endings.insert(0, ending)
@@ -59,9 +60,12 @@ class RunReport:
         hung_steps = {alarm.step for launch in launches for alarm in launch.alarms}
         stalls = [stall for d in diagnoses for stall in d.stalls if stall.step not in hung_steps]
         advice = " Check that the loop runs inside the instrumented function."
+        self.starting = None if self.open_hangs else launches[-1].starts.statement()
+        """Where the ranks stand, if some have not begun to train."""
         advice = "" if self.hangs or self.failures else advice
         no_steps = [*version_doubts(launches[-1].table), f"No steps were recorded.{advice}"]
-        doubts = diagnoses[-1].doubts if diagnoses else no_steps
+        explained = launches[-1].starts.notes and (self.starting or self.endings[0].troubled)
+        doubts = diagnoses[-1].doubts if diagnoses else [] if explained else no_steps
         if self.missing_ranks:
             doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]
         found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]

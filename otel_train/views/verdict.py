@@ -39,6 +39,7 @@ def statements(summary: RunReport, comparison: Comparison | None = None) -> list
         # How the last launch ended comes before an earlier one's hang.
         open_hangs = summary.open_hangs
     graver = [*_recovery(summary), *hangs[:open_hangs], *deaths, *hangs[open_hangs:]]
+    graver += [summary.starting] if summary.starting else []
     diagnosis = summary.diagnosis
     if comparison and comparison.regression:
         code = sentence(comparison.code, "a step more than before")

@@ -1,4 +1,4 @@
-"""Keeps the hooks on a whole process's main thread, from the moment that it imports torch."""
+"""Keeps the hooks on a whole process's main thread. They go in when it imports torch."""
 
 import atexit
 import functools
@@ -14,7 +14,7 @@ import wrapt
 
 from otel_train.base import imports, settings
 from otel_train.base.guard import contained, warn_once
-from otel_train.cli.run import children, ending, launch, script
+from otel_train.cli.run import children, ending, launch, relatives, script, starts
 from otel_train.hooks import leasing, registry
 from otel_train.record.machine import LoopMachine
 from otel_train.record.rules import warn_of_no_iterations
@@ -33,9 +33,12 @@ _tracer: "_Tracer | None" = None
 
 
 @contextmanager
-def tracing(*, advise: bool) -> Iterator[None]:
-    """Trace the block. With `advise`, warn if neither it nor a child of it has trained."""
-    tracer = _begin(threading.get_ident())
+def tracing(*, advise: bool, program: str | None = None, told: str | None = None) -> Iterator[None]:
+    """Trace the block. With `advise`, warn if neither it nor a child of it has trained.
+
+    With a `program`, the run begins now, as `starts.begin` says.
+    """
+    tracer = _begin(threading.get_ident(), program, told)
     try:
         yield
     except BaseException as error:
@@ -46,28 +49,36 @@ def tracing(*, advise: bool) -> Iterator[None]:
 
 @contained("starting to trace")
 def follow_process() -> None:
-    """Trace the rest of a subprocess of `otel-train run`, which is about to import torch."""
+    """Trace a subprocess of `otel-train run`, from its launch or as it imports torch."""
     # Not `sys.argv`, which the program may have changed.
     words = sys.orig_argv[1:]
     end = next((at for at, word in enumerate(words) if not word.startswith("-")), len(words))
+    if starts.SPAWNED in os.environ:
+        launch.join()
+        current.on_run = launch.note_run
+        starts.begin("")  # `_run_child` does the rest, unless importing the script fails.
+        atexit.register(lambda: starts.finish(getattr(sys, "last_value", None)))
     if _tracer is not None or _NOT_FOLLOWED.search(" ".join(words[: end + 1])):
         return
     launch.join()
     if sys.argv[:1] == words[end - 1 : end] == ["-m"]:
         # Its package imports torch, before Python has found the file.
         script.name_after_module(words[end])
-    tracer = _begin(threading.main_thread().ident or 0)
+    tracer = _begin(threading.main_thread().ident or 0, "".join(words[end : end + 1]))
     watch = ending.ExitWatch(lambda: tracer.step, functools.partial(tracer.finish, advise=False))
     sys.exit = watch.noting(sys.exit)
-    # After the run has begun, so that it is called before that ends.
+    atexit.register(watch.finish)
+    # Again after the session has begun, so that it is called before that ends.
     wrapt.register_post_import_hook(lambda _: atexit.register(watch.finish), "torch")
 
 
-def _begin(thread: int) -> "_Tracer":
+def _begin(thread: int, program: str | None, told: str | None = None) -> "_Tracer":
     global _tracer
     first, _tracer = _tracer is None, _Tracer(thread)
     with contained("starting to trace"):
         current.watcher, current.on_run = _tracer.follow, launch.note_run
+        if program is not None:
+            starts.begin(program, told)
         if first:
             _install()
         if current.session is not None:
@@ -83,7 +94,7 @@ class _Tracer:
         """The process has started others that may train."""
         self._home = (os.getpid(), thread)
         self._lease: Lease | None = None
-        self._following = self._trained = False
+        self._following = self._trained = self._finished = False
 
     @property
     def step(self) -> int | None:
@@ -113,17 +124,19 @@ class _Tracer:
 
     @contained("the end of the script")
     def finish(self, error: BaseException | None, *, advise: bool) -> None:
-        if not self._at_home():
+        if not self._at_home() or self._finished:
             return
+        self._finished = True
         if isinstance(error, KeyboardInterrupt) or (error is not None and _is_one_of_several()):
             launch.hurry()
-        if self.launched or not advise or launch.has_runs():
+        if self.launched or not advise or relatives.others_have_runs():
             self.forget_if_idle()
         if self._lease is not None:
             self._lease.machine.end_program(error)
         self._release()
         current.watcher = None
-        traced = self._trained or self.launched or (launch.has_runs() and not _has_a_run())
+        starts.finish(error)
+        traced = self._trained or self.launched or (not _has_a_run() and launch.has_runs())
         if advise and error is None and not (traced or current.off):
             self._advise()
 
@@ -175,10 +188,12 @@ def _install() -> None:
     for attach in registry.functions("attach"):
         attach(_FrameworkLaunch())
     children.install(_on_launch, _run_child)
+    starts.install()
 
 
 def _run_child(process: Any) -> None:
-    with tracing(advise=getattr(process._target, "__module__", None) == children.SPAWN):
+    is_rank = getattr(process._target, "__module__", None) == children.SPAWN
+    with tracing(advise=is_rank, program="", told=getattr(process, "otel_train_told", None)):
         type(process).run(process)
 
 
@@ -195,4 +210,5 @@ def _has_a_run() -> bool:
 
 def _is_one_of_several() -> bool:
     identity = current.session.membership.proposed if current.session else None
+    identity = identity or (current.starting.identity if current.starting else None)
     return identity is not None and identity.world_size > 1

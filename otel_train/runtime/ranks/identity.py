@@ -6,6 +6,7 @@ import re
 import secrets
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
+_BY_LOCAL_RANK = ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_RANK")
 _JOB_VARIABLES = (
     "SLURM_CLUSTER_NAME",
     "SLURM_JOB_ID",
@@ -40,19 +42,38 @@ class Seat(NamedTuple):
     """As `processes.mark` gives it."""
 
 
-def propose(settings: Settings) -> Identity:
-    """Return this process's identity, with ids that hold unless the other ranks have others."""
-    rank, world_size, local_rank = _ranks()
-    name = re.sub(r"[^\w-]+", "_", settings.run_name, flags=re.ASCII).strip("_-")[:40] or "run"
-    run_id = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+def propose(settings: Settings, *, grouped: bool = True) -> Identity:
+    """Return this process's identity, with ids that hold unless the other ranks have others.
+
+    Unless `grouped`, only the launcher's variables count, and not the process group.
+    """
+    rank, world_size, local_rank = _ranks(grouped)
     return Identity(
-        run_id=settings.run_id or run_id,
+        run_id=with_suffix(settings, _new_suffix()),
         launch_id=secrets.token_hex(8),
         rank=rank,
         local_rank=local_rank,
         world_size=world_size,
         host=socket.gethostname(),
     )
+
+
+def with_suffix(settings: Settings, suffix: str) -> str:
+    """Return the id of a run. Unless the user has given one, it is the run's name and `suffix`."""
+    name = re.sub(r"[^\w-]+", "_", settings.run_name, flags=re.ASCII).strip("_-")[:40] or "run"
+    return settings.run_id or f"{name}-{suffix}"
+
+
+def suffix_of(own: Identity, default: str | None = None) -> str:
+    """Return the date, the time and the random part of a run's id. The user's id has none."""
+    found = re.search(r"\d{8}-\d{6}-[0-9a-f]{6}$", own.run_id)
+    return found[0] if found else default or _new_suffix()
+
+
+def is_placed_by_scheduler() -> bool:
+    """Say whether Slurm or Open MPI has started this very process as a rank."""
+    has_step = any(map(os.environ.get, _JOB_VARIABLES[2:]))
+    return has_step and "TORCHELASTIC_RUN_ID" not in os.environ and _placed(_LAUNCHERS[1:])[1] > 1
 
 
 def from_scheduler(proposed: Identity, settings: Settings, ordinal: int) -> Identity:
@@ -86,6 +107,8 @@ def from_store(proposed: Identity, settings: Settings, ordinal: int, store: Any)
         fits = size == str(proposed.world_size) and _is_same_attempt(proposed, launch_id, store)
         if fits and store.compare_set(f"{launch_id}/seat/{proposed.rank}", "", seat) == seat:
             break
+        if latest == own:  # The ranks of a host propose the same id.
+            own = f"{proposed.world_size}/{secrets.token_hex(8)}"
         latest = store.compare_set(key, latest, own).decode()
     run_id = store.compare_set(f"run/{ordinal}", "", proposed.run_id).decode()
     return replace(proposed, run_id=settings.run_id or run_id, launch_id=launch_id)
@@ -120,14 +143,23 @@ def seats(store: Any, own: Identity) -> dict[int, Seat]:
     return {rank: Seat(*orjson.loads(text)[1:]) for rank, text in texts}
 
 
-def _ranks() -> tuple[int, int, int]:
-    rank, world_size, local_rank = 0, 1, None
-    for variables in _LAUNCHERS:
-        found = [_whole(variable) for variable in variables]
-        if found[0] is not None and found[1] is not None and found[0] < found[1]:
-            rank, world_size, local_rank = found[0], found[1], found[2]
-            break
-    if (dist := process_group()) is not None:
+def _new_suffix() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def _placed(launchers: Sequence[tuple[str, str, str]]) -> tuple[int, int, int | None]:
+    for variables in launchers:
+        rank, world_size, local_rank = map(_whole, variables)
+        if rank is not None and world_size is not None and rank < world_size:
+            return rank, world_size, local_rank
+    return 0, 1, None
+
+
+def _ranks(grouped: bool) -> tuple[int, int, int]:
+    # Lightning gives the ranks that it starts no RANK. On the first node, the local one is that.
+    first_node = not grouped and os.environ.get("NODE_RANK") == "0"
+    rank, world_size, local_rank = _placed([*_LAUNCHERS, *[_BY_LOCAL_RANK] * first_node])
+    if grouped and (dist := process_group()) is not None:
         rank, world_size = dist.get_rank(), dist.get_world_size()
     if local_rank is None:
         local_rank = _whole("LOCAL_RANK")

@@ -1,15 +1,20 @@
 """Settles this process's identity as late as it can, as the group may be made inside the loop."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from otel_train.base.background import Deadline
 from otel_train.base.guard import warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings
 from otel_train.runtime.ranks import identity, store
+from otel_train.runtime.ranks.meeting import Meeting
+
+if TYPE_CHECKING:
+    from otel_train.runtime.start import Start
 
 Join = Callable[[Callable[[], tuple[Identity, Any]], Callable[[], Any]], None]
 """Calls its first argument in a thread that may block, and its second to replace the connection."""
@@ -25,7 +30,12 @@ class Membership:
     """Fixes this process's rank in `begin`, and then agrees on the ids in the background."""
 
     def __init__(
-        self, settings: Settings, ordinal: int, join: Join, on_settled: Callable[[Identity], None]
+        self,
+        settings: Settings,
+        ordinal: int,
+        join: Join,
+        on_settled: Callable[[Identity], None],
+        start: "Start | None",
     ) -> None:
         """`ordinal` counts the runs that this process has had before."""
         self.proposed: Identity | None = None
@@ -36,11 +46,14 @@ class Membership:
         """The store has no room for a lasting connection of ours."""
         self._settings, self._ordinal = settings, ordinal
         self._join, self._on_settled = join, on_settled
+        self._start = start
+        self._meeting: Meeting | None = None
+        self._keeps_ids = False
         self._lock = threading.RLock()
 
     @property
     def rank(self) -> int:
-        return (self.proposed or identity.propose(self._settings)).rank
+        return (self.proposed or self._of_start() or identity.propose(self._settings)).rank
 
     def begin(self) -> Identity:
         """Fix the ranks, and the ids too if there is no store to ask."""
@@ -48,7 +61,7 @@ class Membership:
             if self.proposed is not None:
                 return self.proposed
             self.address = address = store.find()
-            self.proposed = identity.propose(self._settings)
+            self.proposed = self._propose()
             if address is None:
                 self._settle_alone()
             self._join(self._agree, self._reconnect)
@@ -63,6 +76,20 @@ class Membership:
     def end_launch(self, connection: Any) -> None:
         if self.identity is not None:
             identity.end_launch(self.identity, self._ordinal, connection)
+
+    def _of_start(self) -> Identity | None:
+        return self._start.adapt(self._settings) if self._start else None
+
+    def _propose(self) -> Identity:
+        """Keep the ids of the start-up, under which a peer may have died already."""
+        if self._start is not None and (own := self._of_start()) is not None:
+            self._keeps_ids = not self._start.over
+            return own
+        own = identity.propose(self._settings)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False":
+            # Each launch has a store of its own, which cannot tell it the run.
+            self._meeting = Meeting.of_torchrun(self._ordinal)
+        return self._meeting.join(own, self._settings) if self._meeting else own
 
     def _agree(self) -> tuple[Identity, Any]:
         """Settle through the store, and return the connection too. It blocks."""
@@ -93,6 +120,8 @@ class Membership:
                 raise
             agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
         self._settle(agreed)
+        if self._meeting is not None:
+            self._meeting.remember(agreed)
         return connection
 
     def _reconnect(self) -> Any:
@@ -103,6 +132,8 @@ class Membership:
 
     def _settle_alone(self) -> Identity:
         assert self.proposed is not None
+        if self._keeps_ids:
+            return self._settle(self.proposed)
         return self._settle(identity.from_scheduler(self.proposed, self._settings, self._ordinal))
 
     def _settle(self, settled: Identity) -> Identity:

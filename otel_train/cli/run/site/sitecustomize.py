@@ -1,8 +1,10 @@
 """`otel-train run` puts this folder on PYTHONPATH, so every Python that it leads to runs this.
 
-It may be any Python, with or without otel_train. Nothing happens until it looks for torch.
+It may be any Python, with or without otel_train. One that may be the training job is traced at
+once. In any other, nothing happens until it looks for torch.
 """
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -30,6 +32,30 @@ class _AtTorch:
         return importlib.util.find_spec("torch")
 
 
+def _may_be_the_job() -> bool:
+    """Say whether this is a rank, or a script that no other script of the command has started."""
+    if "_OTEL_TRAIN_SPAWNED" in os.environ:
+        return True
+    program, words = "".join(getattr(sys, "argv", [])[:1]), getattr(sys, "orig_argv", [])
+    if not words or program in ("", "-", "-c"):
+        return False
+    if (seat := os.environ.get("_OTEL_TRAIN_SEAT")) is not None:
+        pairs = (each.partition("=") for each in seat.split())
+        return any(os.environ.get(name, "") != value for name, _, value in pairs)
+    if program == "-m":
+        package = words[-len(sys.argv)].partition(".")[0]
+        return package != "pip" and package not in sys.stdlib_module_names
+    return program.endswith(".py") or "LOCAL_RANK" in os.environ
+
+
+def _follow_from_launch() -> None:
+    # If that fails, `_AtTorch` says so, once it is known to matter.
+    with contextlib.suppress(Exception):
+        from otel_train.cli.run.tracer import follow_process
+
+        follow_process()
+
+
 def _run_the_hidden_one() -> None:
     """Python has only one `sitecustomize`, and this must not take the place of another."""
     spec = PathFinder.find_spec("sitecustomize")
@@ -41,3 +67,5 @@ def _run_the_hidden_one() -> None:
 sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _HERE]
 sys.meta_path.insert(0, _AtTorch())
 _run_the_hidden_one()
+if _may_be_the_job():
+    _follow_from_launch()

@@ -1,0 +1,128 @@
+"""Tells the training job from the launchers and helpers among the processes of one command.
+
+Each process that may be the job begins a journal, and lists it in a file that all of them share.
+What the others then do shows which of those journals are to be removed again.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_train.base.identity import Identity
+from otel_train.export.otlp.early import remove_journal
+from otel_train.runtime import current
+from otel_train.sensors import processes
+
+LIST, ABOVE, SEAT = "_OTEL_TRAIN_STARTS", "_OTEL_TRAIN_ABOVE", "_OTEL_TRAIN_SEAT"
+"""The shared file; the ids of the listed processes that have led to this one; and the values that
+the nearest of those had in `_PLACING`. `sitecustomize` reads the last."""
+_PLACING = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "SLURM_STEP_ID")
+
+
+class _Entry(NamedTuple):
+    pid: int
+    mark: str
+    above: list[int]
+    name: str
+    journal: str
+    trains: bool
+    is_rank: bool
+    has_torch: bool
+
+    @property
+    def is_alive(self) -> bool:
+        return processes.exists(self.pid, self.mark) is not False
+
+
+class Relatives:
+    """Implements `runtime.start.Relatives`."""
+
+    def __init__(self, name: str) -> None:
+        self.has_torch = False
+        self._name, self._above = name, _above()
+        self._own: _Entry | None = None
+        if os.getpid() in self._above:  # The program before an `exec` was a launcher.
+            self._above.remove(os.getpid())
+            for each in _entries():
+                if each.pid == os.getpid() and not each.trains:
+                    remove_journal(Path(each.journal))
+        os.environ[ABOVE] = " ".join(map(str, [*self._above, os.getpid()]))
+        os.environ[SEAT] = _seat()
+
+    def announce(self, own: Identity, journal: Path, *, trains: bool, is_rank: bool) -> None:
+        about = os.getpid(), processes.mark(os.getpid()), self._above, self._name, str(journal)
+        self._list(_Entry(*about, trains, is_rank or own.world_size > 1, self.has_torch))
+        if not trains and current.on_run is not None:
+            current.on_run(own, journal.parent)
+        entries = _entries()
+        for each in entries:
+            # A living process removes its own.
+            if _is_superseded(each, entries) and not each.is_alive:
+                remove_journal(Path(each.journal))
+
+    def have_the_run(self) -> bool:
+        if (own := self._own) is None:
+            return False
+        if own.has_torch != self.has_torch:
+            self._list(own := own._replace(has_torch=self.has_torch))
+        return _is_superseded(own, _entries())
+
+    def _list(self, entry: _Entry) -> None:
+        self._own = entry
+        # On another host, the temporary folder may be missing.
+        with contextlib.suppress(OSError, KeyError), open(os.environ[LIST], "a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+
+def is_helper() -> bool:
+    """Say whether this process was started by a rank, or by a process that trains, and was given
+    no rank of its own."""
+    if os.environ.get(SEAT) != _seat():
+        return False
+    above = (each for each in _entries() if each.pid in _above())
+    return any(each.trains or (each.is_rank and each.pid != os.getpid()) for each in above)
+
+
+def others_have_runs() -> bool:
+    return any(each.pid != os.getpid() and os.path.exists(each.journal) for each in _entries())
+
+
+def _is_superseded(own: _Entry, entries: list[_Entry]) -> bool:
+    if own.trains:
+        return False
+    run, later = os.path.dirname(own.journal), False
+    for other in entries:
+        later |= other == own
+        if os.path.dirname(other.journal) == run or not os.path.exists(other.journal):
+            continue
+        if own.pid in other.above:
+            return True  # It is a launcher.
+        if own.is_rank or not (other.trains or other.is_rank) or other.pid == own.pid:
+            continue
+        # Beside the job, a script without torch is a helper, unless it is the job's own script.
+        beside = not own.has_torch and own.name != other.name and (later or other.is_alive)
+        if beside or other.pid in own.above:
+            return True
+    return False
+
+
+def _entries() -> list[_Entry]:
+    """Return the last entry of each journal, in the order in which those were written."""
+    entries: dict[str, _Entry] = {}
+    with contextlib.suppress(OSError, KeyError), open(os.environ[LIST]) as file:
+        for line in file:
+            with contextlib.suppress(ValueError, TypeError):
+                entry = _Entry(*json.loads(line))
+                entries.pop(entry.journal, None)
+                entries[entry.journal] = entry
+    return list(entries.values())
+
+
+def _above() -> list[int]:
+    return [int(word) for word in os.environ.get(ABOVE, "").split()]
+
+
+def _seat() -> str:
+    return " ".join(f"{name}={os.environ.get(name, '')}" for name in _PLACING)
