@@ -187,7 +187,8 @@ def _completed(
     }
     starts = _starts(inputs, progress)
     progress = starts.progress
-    alarms = starts.alarms([alarm for each in inputs for alarm in each.alarms.values()])
+    raised = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]
+    alarms = starts.alarms(raised)
     failures = [found for each in inputs if (found := _failure(each, offsets_s[each.host]))]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
