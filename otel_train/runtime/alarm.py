@@ -188,7 +188,8 @@ class Alarms:
             self._metrics.send()
             return
         # The ranks may yet meet and agree on ids, so this span gets a journal of its own.
-        alone = identity.from_scheduler(identity.propose(settings), settings, -1)
+        if (alone := self._membership.stand_in()) is None:
+            return
         resource, destinations = Resource(settings, first_in_process=True), Destinations(settings)
         resource.identify(alone)
         destinations.open(alone)

@@ -72,7 +72,7 @@ class Session:
         )
         self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
         self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
-        self._watchdog = Watchdog(settings, self.loops, membership, self._alarms)
+        self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)
         self.sampler: Sampler | None = None
         if settings.sample_stacks:
             self.sampler = Sampler(self._sample, time.monotonic(), thread=metrics.sensor_thread)

@@ -5,6 +5,7 @@ be a launcher or a helper, and is handed to the session otherwise.
 """
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING
 from otel_train.export.otlp.early import EarlyJournal
 from otel_train.record.records import Failure
 from otel_train.runtime.ranks import identity, store
-from otel_train.runtime.ranks.meeting import Meeting
+from otel_train.runtime.ranks.meeting import Meeting, is_restart
 from otel_train.sensors import processes
 from otel_train.sensors.starting import StartNote, StartSensor
 from otel_train.store.journal.frames import Frame
@@ -78,6 +79,8 @@ class Start:
         self._journal: EarlyJournal | None = None
         self._written: StartNote | None = None
         self._warned_s, self._handed_over = 0.0, False
+        self._run_folder: Path | None = None
+        self._touched_ns, self._peer_worked = 0, Deadline(0)
         self._requests: list[Callable[[], None]] = []
         self._job = Background("start", self._work, min(PERIOD_S, self.note.timeout_s / 8))
         self._job.run(Deadline(_DISK_S))
@@ -90,6 +93,11 @@ class Start:
     def is_rank(self) -> bool:
         """Whether a launcher has started this process as one of a job's ranks."""
         return self._spawned is not None or self._meeting is not None
+
+    @property
+    def awaits_working_peer(self) -> bool:
+        """Whether this rank waits for one whose start-up is seen to be at work."""
+        return not self.over and self._peer_worked.left_s > 0
 
     def follow(self, settings: Settings) -> None:
         """The script has settings of its own. A rank stays with those peers that are not so far."""
@@ -111,6 +119,9 @@ class Start:
             own = replace(proposed, run_id=own.run_id, launch_id=own.launch_id)
         elif meeting is None and own.world_size > 1:
             return own  # The scheduler has named the run.
+        if is_restart() and not settings.run_id:
+            return own
+        # The script may have given the run a name.
         return replace(own, run_id=identity.with_suffix(settings, identity.suffix_of(own)))
 
     def claim(self, settled: Identity, settings: Settings) -> Frame | None:
@@ -127,7 +138,7 @@ class Start:
             self._journal = None
             last.append(journal.last)
             if self._meeting is not None:
-                self._meeting.remember(settled)
+                self._meeting.remember(settled, settings)
 
         self._request(hand_over, deadline)
         self._handed_over = True
@@ -189,7 +200,9 @@ class Start:
         try:
             if not self.claimed and (journal := self._current_journal()) is None:
                 return
-            if note.is_overdue() and not note.waits_for_peers and self._warned_s != note.since_s:
+            self._share_work(note)
+            stuck = note.is_overdue() and not (note.waits_for_peers or self.awaits_working_peer)
+            if stuck and self._warned_s != note.since_s:
                 self._warned_s = note.since_s
                 logger.warning(
                     "otel_train: the start-up has been idle for %.0f s, at:\n%s",
@@ -202,6 +215,16 @@ class Start:
                 self._beat(journal)
         finally:
             self._sensor.rest()
+
+    def _share_work(self, note: StartNote) -> None:
+        """A rank that works touches the run's folder, as the ranks may have no store yet."""
+        if self._run_folder is None or (own := self.identity) is None or own.world_size == 1:
+            return
+        if note.waits_in is None and not note.idle_s:
+            os.utime(self._run_folder)
+        before_ns, self._touched_ns = self._touched_ns, self._run_folder.stat().st_mtime_ns
+        if note.waits_in is not None and before_ns != self._touched_ns:
+            self._peer_worked = Deadline(min(note.timeout_s, 3 * PERIOD_S))
 
     def _current_journal(self) -> EarlyJournal | None:
         own = self._identity()
@@ -225,6 +248,7 @@ class Start:
                 own = own if taken else named
             elif meeting := Meeting.named(spawned.job) if spawned else Meeting.find(own, 0):
                 self._meeting, own = meeting, meeting.join(own, settings)
+                self.settings = meeting.with_last_folder(settings)
             self._seated = basis, own
         return self._seated[1]
 
@@ -233,7 +257,7 @@ class Start:
         old, new = self._journal, EarlyJournal(own, settings, self._born_ns)
         moves = old is None or old.folder != new.folder or not old.folder.exists()
         if moves:
-            self._journal = new
+            self._journal, self._run_folder = new, new.folder.parent
             try:
                 self._beat(new)
             finally:

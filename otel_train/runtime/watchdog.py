@@ -17,6 +17,7 @@ from otel_train.runtime.alarm import Alarms
 from otel_train.runtime.loops import Loops
 from otel_train.runtime.ranks import store as stores
 from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.start import Start
 from otel_train.sensors import collectives
 
 PERIOD_S = 1.0
@@ -33,9 +34,15 @@ class Watchdog:
     """Checks once a second how long the training thread has stood still, and sounds the alarm."""
 
     def __init__(
-        self, settings: Settings, loops: Loops, membership: Membership, alarms: Alarms
+        self,
+        settings: Settings,
+        loops: Loops,
+        membership: Membership,
+        alarms: Alarms,
+        start: Start | None,
     ) -> None:
         self._loops, self._membership, self._alarms = loops, membership, alarms
+        self._start = start
         self._timeout_s, self._warm_up_steps = settings.hang_timeout, settings.skip_first_steps
         self._moved_ns = self._since_ns = self._stepped_ns = self._checked_ns = now_ns()
         self._step: int | None = None
@@ -71,6 +78,8 @@ class Watchdog:
             self._alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
         if self._alarms.hung or stepless_s < self._period_s:
             return
+        if self._start is not None and self._start.awaits_working_peer:
+            self._since_ns = now_ns()
         group_s = stores.group_timeout_s()
         usual_s = self._timeout_s or min(LEAST_S, group_s / 2)
         timeout_s = self._timeout_s or min(max(usual_s, PAUSES * self._longest_s), group_s / 2)

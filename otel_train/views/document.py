@@ -5,6 +5,7 @@ from typing import Any
 
 from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
+from otel_train.views import restarts
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status
@@ -44,6 +45,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
             for culprit in hang.culprits
         ],
         "failures": [{k: each[k] for k in PUBLIC_FIELDS} for each in map(asdict, summary.failures)],
+        "restarts": [{k: getattr(r, k) for k in restarts.PUBLIC_FIELDS} for r in summary.restarts],
         "goodput": asdict(summary.goodput) if summary.goodput else None,
         "missing_ranks": summary.missing_ranks,
         "doubts": [*summary.diagnosis.doubts, *doubts],

@@ -16,6 +16,7 @@ from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views.overview import Overview
 from otel_train.views.phases import PhaseTable
+from otel_train.views.restarts import Restart, restart
 
 
 class RunReport:
@@ -31,12 +32,14 @@ class RunReport:
         self.iterations = sum(launch.table.steps for launch in launches)
         self.table = PhaseTable([launch.table for launch in launches])
         self.goodput = goodput.account([x.time for x in launches]) if self.iterations else None
-        self.missing_ranks = sorted(set().union(*map(_missing_ranks, launches)))
+        self.restarts: list[Restart] = []
+        """The earlier launches that ended badly, beginning with the latest."""
         self.endings: list[Ending] = []
         """How each launch ended, beginning with the last."""
         diagnoses: list[Diagnosis] = []
         hangs: list[Hang] = []
-        for launch in launches:
+        missing: set[int] = set()
+        for number, launch in enumerate(launches, 1):
             own = [diagnose(launch.table)] if launch.table.steps else []
             stalls_of_all = find_hangs(launch.alarms, launch.progress, launch.world_size)
             stalls_of_all = list(map(launch.starts.worded, stalls_of_all))
@@ -46,12 +49,19 @@ class RunReport:
             diagnoses, hangs = diagnoses + own, stalls_of_all + hangs
             self.open_hangs = sum(not hang.ended for hang in stalls_of_all)
             """How many hangs of the last launch have not ended. They come first in `hangs`."""
+            if ending.troubled and number < len(launches):
+                stuck = [hang.statement() for hang in stalls_of_all if not hang.ended]
+                cause = (stuck or ending.statements())[0]
+                self.restarts.insert(0, restart(number, launch, launches[number], cause))
+            else:
+                missing |= _missing_ranks(launch)
             if ending.cut_short:
                 ranks = wording.ranks(ending.cut_short)
                 run.notes.append(f"The input of {ranks} ends early, while the others go on.")
             if absent := set(range(launch.world_size)) - launch.progress.keys():
                 hint = "If each host has its own disk, give the report a copy from each."
                 run.notes.append(f"The input has nothing of {wording.ranks(absent)}. {hint}")
+        self.missing_ranks = sorted(missing)
         self.state = self.endings[0].state
         self.failures = [failure for ending in self.endings for failure in ending.failures]
         self.hangs = sorted(hangs, key=lambda hang: hang.ended)

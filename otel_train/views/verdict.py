@@ -6,7 +6,15 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.blame import Hang
-from otel_train.diagnose.findings import FINDING, HANG, HEALTHY, REGRESSION, STATUSES, Statement
+from otel_train.diagnose.findings import (
+    FAILURE,
+    FINDING,
+    HANG,
+    HEALTHY,
+    REGRESSION,
+    STATUSES,
+    Statement,
+)
 from otel_train.diagnose.table.code import sentence
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
@@ -33,12 +41,16 @@ def title(summary: RunReport) -> str:
 
 def statements(summary: RunReport, comparison: Comparison | None = None) -> list[Statement]:
     """Return at least one statement, the gravest first."""
-    deaths = [each for ending in summary.endings for each in ending.statements()][:MOST_OF_A_KIND]
-    hangs, open_hangs = _hangs(summary.hangs), sum(not hang.ended for hang in summary.hangs)
-    if summary.endings[0].failures:
-        # How the last launch ended comes before an earlier one's hang.
-        open_hangs = summary.open_hangs
-    graver = [*_recovery(summary), *hangs[:open_hangs], *deaths, *hangs[open_hangs:]]
+    last, deaths = summary.endings[0], summary.endings[0].statements()[:MOST_OF_A_KIND]
+    stuck, passed = summary.hangs[: summary.open_hangs], [h for h in summary.hangs if h.ended]
+    hangs, earlier = _hangs([*stuck, *passed]), _restarts(summary)
+    graver = [*hangs[: len(stuck)], *deaths, *hangs[len(stuck) :]]
+    verb = {progress.FINISHED: "finished", progress.RUNNING: "is running"}.get(last.state)
+    if earlier and verb and not last.troubled:
+        # The run has got over these, so they only say where its time went.
+        earlier = [replace(each, status=FINDING) for each in earlier]
+        graver.insert(0, _recovery(summary, verb))
+    graver += earlier
     graver += [summary.starting] if summary.starting else []
     diagnosis = summary.diagnosis
     if comparison and comparison.regression:
@@ -70,11 +82,17 @@ def _hangs(hangs: list[Hang]) -> list[Statement]:
     return said
 
 
-def _recovery(summary: RunReport) -> list[Statement]:
+def _restarts(summary: RunReport) -> list[Statement]:
+    said = [restart.statement for restart in summary.restarts]
+    if rest := said[MOST_OF_A_KIND:]:
+        headline = f"The job had failed {wording.count(len(rest), 'more time')}; see --json."
+        return [*said[:MOST_OF_A_KIND], Statement(FAILURE, headline)]
+    return said
+
+
+def _recovery(summary: RunReport, verb: str) -> Statement:
     """Say that the run has recovered, so that an earlier failure is not taken for its end."""
-    last, *earlier = summary.endings
-    verb = {progress.FINISHED: "finished", progress.RUNNING: "is running"}.get(last.state)
-    if not verb or last.troubled or not any(each.troubled for each in earlier):
-        return []
-    restarts = wording.count(len(earlier), "restart")
-    return [Statement(HEALTHY, f"The run {verb}, after {restarts}.", "What follows came before.")]
+    restarts = wording.count(len(summary.endings) - 1, "restart")
+    cost = wording.duration(sum(each.cost_seconds for each in summary.restarts))
+    evidence = f"What went wrong before cost it {cost}."
+    return Statement(HEALTHY, f"The run {verb}, after {restarts}.", evidence)

@@ -8,6 +8,7 @@ from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING, OUTSIDE, UNKNOWN, Alarm
 from otel_train.diagnose.failures.divergence import Divergence, find_divergence
+from otel_train.diagnose.failures.failure import STARTUP
 from otel_train.diagnose.failures.progress import FAILED, RUNNING, ByRank
 from otel_train.diagnose.failures.stalled import step_of
 from otel_train.diagnose.findings import FINDING, HANG, Statement
@@ -166,10 +167,7 @@ class Blame:
         advice = "Look at that rank's own log: it may have crashed, or never started."
         if joining:
             what = "joined late" if self.ended else "never joined"
-            advice += (
-                " Before they meet, ranks cannot agree on a run id: unless run_id is set, one that "
-                "is only waiting may be missing here too."
-            )
+            advice += " A rank on another host may only be waiting, and have a run of its own."
         elif self.ended or least >= max(map(step_of, alarms)):
             what = "held the job up"
             advice = "Look at what that rank was doing at that step; it raised no alarm of its own."
@@ -399,6 +397,7 @@ def _ranks(alarms: list[Alarm]) -> str:
 
 def _where(alarm: Alarm) -> str:
     places = {OUTSIDE: "outside the training loop", UNKNOWN: "outside any collective"}
+    places[STARTUP] = "in start-up"
     return places.get(alarm.phase, f"in {alarm.phase}{_at(alarm)}")
 
 

@@ -8,12 +8,11 @@ from dataclasses import replace
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING, Alarm
 from otel_train.diagnose.failures.blame import WAITING, Hang
+from otel_train.diagnose.failures.failure import STARTUP
 from otel_train.diagnose.failures.progress import FINISHED, RUNNING, ByRank
 from otel_train.diagnose.findings import INCONCLUSIVE, Statement
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.sensors.starting import JOINS, LOCK, StartNote
-
-STARTUP = "startup"
 
 _LOCK_ADVICE = (
     "It waits for the lock file of an extension's build. A build that was killed leaves its lock "

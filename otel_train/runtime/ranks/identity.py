@@ -64,10 +64,10 @@ def with_suffix(settings: Settings, suffix: str) -> str:
     return settings.run_id or f"{name}-{suffix}"
 
 
-def suffix_of(own: Identity, default: str | None = None) -> str:
-    """Return the date, the time and the random part of a run's id. The user's id has none."""
+def suffix_of(own: Identity) -> str:
+    """Return the date, the time and the random part of a run's id. For a user's id, make one up."""
     found = re.search(r"\d{8}-\d{6}-[0-9a-f]{6}$", own.run_id)
-    return found[0] if found else default or _new_suffix()
+    return found[0] if found else _new_suffix()
 
 
 def is_placed_by_scheduler() -> bool:

@@ -17,7 +17,7 @@ import orjson
 
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings
-from otel_train.runtime.ranks.identity import suffix_of, with_suffix
+from otel_train.runtime.ranks.identity import with_suffix
 from otel_train.sensors import processes
 
 AGREED = "_OTEL_TRAIN_AGREED"
@@ -63,7 +63,9 @@ class Meeting:
 
     def join(self, own: Identity, settings: Settings) -> Identity:
         """Take this rank's seat in a launch that has it free, or else begin a new launch."""
-        suffix, launch_id = os.environ.get(AGREED, "").split() or (suffix_of(own), own.launch_id)
+        run_id, launch_id = own.run_id, own.launch_id
+        if agreed := os.environ.get(AGREED, "").split():
+            run_id, launch_id = with_suffix(settings, agreed[0]), agreed[1]
         attempt = [os.environ.get(name) for name in _ATTEMPT] if self.restarts else []
         with contextlib.suppress(OSError), self._opened() as job:
             launches = job.get("launches", []) if job.get("attempt") == attempt else []
@@ -77,23 +79,31 @@ class Meeting:
                 launches += free
             free[0]["seats"][str(own.rank)] = os.getpid(), processes.mark(os.getpid()), _born_s()
             job.update(attempt=attempt, launches=launches)
-            suffix = suffix if AGREED in os.environ else job.setdefault("suffix", suffix)
-            launch_id = free[0]["id"]
+            run_id, launch_id = job.setdefault("run_id", run_id), free[0]["id"]
             if len(free[0]["seats"]) == own.world_size:
                 self._close()
-        return replace(own, run_id=with_suffix(settings, suffix), launch_id=launch_id)
+        return replace(own, run_id=settings.run_id or run_id, launch_id=launch_id)
 
-    def remember(self, agreed: Identity) -> None:
-        """Keep the run that the ranks of all hosts have agreed on, for the next launch."""
+    def remember(self, agreed: Identity, settings: Settings) -> None:
+        """Keep the run that the ranks of all hosts have agreed on, for the next launch. That may
+        die before its script has named the run or its folder."""
         with contextlib.suppress(OSError), self._opened() as job:
-            job["suffix"] = suffix_of(agreed, job.get("suffix"))
+            job.update(run_id=agreed.run_id, dir=str(settings.dir))
             self._close()
+
+    def with_last_folder(self, settings: Settings) -> Settings:
+        """Return the settings with the folder that the launch before this one has used."""
+        if is_restart():
+            with contextlib.suppress(OSError), self._opened() as job:
+                return replace(settings, dir=Path(job.get("dir", settings.dir)))
+        return settings
 
     def leave(self) -> None:
         """Free this process's seat, as it has turned out to be no rank."""
         with contextlib.suppress(OSError), self._opened() as job:
             _stand_up(job.get("launches", []))
-            if not any(launch["seats"] for launch in job.get("launches", [])):
+            if not any(launch["seats"] for launch in job.get("launches", [])) and not is_restart():
+                job.clear()
                 self._close()
 
     def _close(self) -> None:
@@ -120,6 +130,10 @@ class Meeting:
             file.seek(0)
             file.write(orjson.dumps(job))
             file.truncate()
+
+
+def is_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def _stand_up(launches: list[dict[str, Any]]) -> None:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from otel_train.base.background import Deadline
@@ -73,6 +74,17 @@ class Membership:
         if not Deadline(timeout_s).wait_for(lambda: self.identity):
             self._settle_alone()
 
+    def stand_in(self) -> Identity | None:
+        """Return an identity for a rank that is stuck before it has met the others. None if the
+        journal of its start-up tells that already."""
+        if self._start is not None and not self._start.over:
+            return None
+        own = identity.propose(self._settings)
+        if (meeting := Meeting.find(own, -1)) is not None:
+            # A launch of its own, as it may get stuck twice. The reader joins those.
+            own = replace(own, run_id=meeting.join(own, self._settings).run_id)
+        return identity.from_scheduler(own, self._settings, -1)
+
     def end_launch(self, connection: Any) -> None:
         if self.identity is not None:
             identity.end_launch(self.identity, self._ordinal, connection)
@@ -121,7 +133,7 @@ class Membership:
             agreed = identity.from_store(proposed, self._settings, self._ordinal, connection)
         self._settle(agreed)
         if self._meeting is not None:
-            self._meeting.remember(agreed)
+            self._meeting.remember(agreed, self._settings)
         return connection
 
     def _reconnect(self) -> Any:

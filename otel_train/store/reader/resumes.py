@@ -17,11 +17,13 @@ _ROWS_AT_ONCE = 1 << 14
 def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> bool:
     """Say whether the launch of these ranks numbers its steps as the `earlier` launches did."""
     sources = {each.resource.get(schema.FIRST_STEP_SOURCE) for each in inputs}
+    # A launch that died in its start-up has changed nothing.
+    earlier = [launch for launch in earlier if any(each.has_steps for each in launch)]
+    if not earlier:
+        return True
     # The ranks that save do so together, so one of each launch is enough.
     savers = [each for launch in earlier for each in _with(launch, _SAVE)[:1]]
     if schema.FROM_ZERO in sources:
-        if not any(each.has_steps for launch in earlier for each in launch):
-            return True
         # It has begun anew, if the job died and nothing was kept of it.
         died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
         return died and not savers and not _with(inputs, schema.CHECKPOINT_LOAD)
