@@ -20,6 +20,12 @@ now_ns = time.perf_counter_ns
 _MAX_FRAMES = 50
 
 
+class NotedExit(SystemExit):
+    """Stands for a call of `sys.exit`. A real traceback would keep the program's objects alive."""
+
+    stack = ""
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Failure:
     """A failure says why a span ended early, in text: an exception would keep tensors alive."""
@@ -38,7 +44,7 @@ class Failure:
         if isinstance(error, SystemExit) and error.code in (0, None):
             return cls(message="sys.exit", interrupted=True, is_error=False)
         lines = traceback.format_exception(kind, error, error.__traceback__, limit=-_MAX_FRAMES)
-        stack = "".join(lines)
+        stack = error.stack if isinstance(error, NotedExit) else "".join(lines)
         if isinstance(error, KeyboardInterrupt):
             return cls(message=kind.__name__, interrupted=True, stacktrace=stack)
         module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."

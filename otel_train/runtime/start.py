@@ -24,6 +24,7 @@ from otel_train.runtime.ranks import identity, store
 from otel_train.runtime.ranks.meeting import Meeting
 from otel_train.sensors import processes
 from otel_train.sensors.starting import StartNote, StartSensor
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.locations import journal_folder
 
@@ -64,6 +65,7 @@ class Start:
         self, settings: Settings, thread: int, relatives: Relatives, spawned: Spawned | None = None
     ) -> None:
         text.remember_secrets()
+        last_words.prepare()
         self.settings = settings
         self.claimed = False
         """Whether a session has gone on with the journal."""

@@ -14,7 +14,10 @@ MOST_FRAMES = 40
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMO = os.path.join(_PACKAGE, "cli", "demo.py")
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_STANDARD = re.compile(
+    re.escape(sysconfig.get_path("stdlib") + os.sep) + r"|.*/lib/python3\.\d+t?/"
+)
+"""A stack that is read from a journal may be of another machine's Python."""
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"<(?!ipython|stdin|python-input)|.*[/\\]torchinductor_")
 _PLUMBING = re.compile(
@@ -87,7 +90,7 @@ def _origin(file: str) -> _Origin:
         return _Origin.OURS
     if (installed := _INSTALLED.match(file)) and file != _DEMO:
         return _Origin.BASE if file[installed.end() :].startswith("torch/") else _Origin.LIBRARY
-    return _Origin.BASE if file.startswith(_STANDARD) or _GENERATED.match(file) else _Origin.USER
+    return _Origin.BASE if _STANDARD.match(file) or _GENERATED.match(file) else _Origin.USER
 
 
 def _place(frame: FrameType, callee: FrameType | None) -> Place:

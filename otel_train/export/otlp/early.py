@@ -20,6 +20,7 @@ from otel_train.base.settings import Settings, run_folder
 from otel_train.base.text import storable
 from otel_train.record.records import Failure, Record, now_ns
 from otel_train.sensors import processes
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.locations import journal_folder
 from otel_train.store.journal.segments import Journal
@@ -104,7 +105,9 @@ class EarlyJournal:
     def _append(self, payload: bytes, count: int) -> None:
         frame = Frame(payload, self.last.end if self.last else 0, count)
         self._journal.append(frame)
-        self.last = frame
+        first, self.last = self.last is None, frame
+        if first:
+            last_words.keep_in(self.folder)
 
 
 def remove_journal(folder: Path) -> None:
