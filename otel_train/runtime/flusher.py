@@ -129,7 +129,7 @@ class Flusher:
         deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
         metrics.send()
         self._destinations.close(deadline)
-        if not exiting:
+        if not exiting and self._membership.identity is not None:
             last_words.release()
         metrics.close(deadline)
         remote = "://" in (metrics.files.summary_dir or "")

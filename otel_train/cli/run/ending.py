@@ -3,8 +3,12 @@
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+from otel_train.base.guard import contained
+from otel_train.record.records import NotedExit
 
 
 class ExitWatch:
@@ -20,7 +24,10 @@ class ExitWatch:
         @functools.wraps(original)
         def exit(*args: Any) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
-                self._exit = SystemExit(*args), self._step()
+                noted = NotedExit(*args)
+                with contained("noting an exit"):
+                    noted.stack = _stack_text()
+                self._exit = noted, self._step()
             original(*args)
 
         return exit
@@ -31,6 +38,12 @@ class ExitWatch:
         if error is None and self._exit is not None and self._exit[1] == self._step():
             error = cause(self._exit[0])
         self._on_end(error)
+
+
+def _stack_text() -> str:
+    """Return the stack as a traceback would show it, after the exception that is being handled."""
+    handled = traceback.format_exc() if sys.exc_info()[1] else ""
+    return "".join([handled, "Traceback (most recent call last):\n", *traceback.format_stack()])
 
 
 def cause(error: BaseException) -> BaseException | None:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from otel_train.base import settings
 from otel_train.base.guard import contained
 from otel_train.base.identity import Identity
 from otel_train.runtime import current
+from otel_train.runtime.ranks.identity import suffix_of
 from otel_train.store.journal.locations import journal_folder
 
 _DIR, _RUNS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_RUNS"
@@ -34,8 +36,9 @@ _ended: set[int] = set()
 
 class _NotedRun(NamedTuple):
     pid: int
-    rank: int
+    identity: Identity
     journal: Path
+    time_ns: int
 
 
 def begin() -> None:
@@ -72,7 +75,7 @@ def note_run(identity: Identity, folder: Path) -> None:
     if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
         with open(os.environ[_RUNS], "a", encoding="utf-8") as file:
             journal = str(journal_folder(folder, identity))
-            file.write(json.dumps([os.getpid(), identity.rank, journal]) + "\n")
+            file.write(json.dumps([os.getpid(), asdict(identity), journal, time.time_ns()]) + "\n")
 
 
 @contained("noting how a rank ended")
@@ -85,15 +88,18 @@ def note_exits(
     if not new or not has_runs():
         return
     time_ns = time_ns or time.time_ns()
-    from otel_train.export.otlp.stops import append_exit
+    from otel_train.export.otlp import stops
 
     _ended.update(new)
-    journals = {each.pid: each.journal for each in _noted(Path(os.environ[_RUNS]))}
-    for pid in new.keys() & journals.keys():
+    for pid, run in {each.pid: each for each in _noted(Path(os.environ[_RUNS]))}.items():
+        if (status := new.get(pid)) is None:
+            continue
         with contextlib.suppress(OSError):
-            append_exit(
-                journals[pid], new[pid], time_ns, by_launcher=pid in stopped and new[pid] < 0
-            )
+            if status > 0 and run.identity.world_size > 1 and not run.journal.exists():
+                name = run.identity.run_id.removesuffix(f"-{suffix_of(run.identity)}")
+                stops.restore(run.journal, run.identity, name, run.time_ns)
+            by_launcher = pid in stopped and status < 0
+            stops.append_exit(run.journal, status, time_ns, by_launcher=by_launcher)
 
 
 @contained("noting how a rank ended")
@@ -116,7 +122,9 @@ def note_command_exit(pid: int, status: int) -> None:
 
 def _noted(runs: Path) -> list[_NotedRun]:
     lines = runs.read_text(encoding="utf-8").splitlines()
-    return [_NotedRun(pid, rank, Path(journal)) for pid, rank, journal in map(json.loads, lines)]
+    return [
+        _NotedRun(pid, Identity(**own), Path(at), ns) for pid, own, at, ns in map(json.loads, lines)
+    ]
 
 
 def has_runs() -> bool:
@@ -136,7 +144,7 @@ def conclude(*, failed: bool = False) -> None:
     """Print the verdict and the folder of each run, on rank 0's host or where the job `failed`."""
     if _owner is None or os.getpid() != _owner[0] or not (runs := _owner[1]).exists():
         return
-    noted = (each for each in _noted(runs) if failed or each.rank == 0)
+    noted = (each for each in _noted(runs) if failed or each.identity.rank == 0)
     folders = list(dict.fromkeys(each.journal.parent for each in noted))
     runs.unlink()
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):

@@ -98,7 +98,8 @@ class Words:
             return " while Python was exiting" + ", after training had finished" * done
         if known.last_step is not None:
             return f" after step {known.last_step}"
-        return " in start-up" if first.phase == STARTUP else " before it had recorded a step"
+        starting = first.phase == STARTUP or known.starting_at is not None
+        return " in start-up" if starting else " before it had recorded a step"
 
     def _where_to_look(self) -> str:
         exists = self.progress[self.first.rank].exists
@@ -139,7 +140,9 @@ def _place(failure: RankFailure) -> str:
     phases = {schema.OTHER: "outside the phases", OUTSIDE: "outside the training loop"}
     where = phases.get(failure.phase or "", f"in {failure.phase}")
     phase = "" if failure.phase in (None, STARTUP, EXITING) else f"It was {where}."
-    return _joined(phase, *(f"In the code: {each}." for each in failure.code))
+    # Without a stack, the place is the last that its start-up has recorded.
+    label = "In the code:" if failure.stack else "It was last seen at"
+    return _joined(phase, *(f"{label} {each}." for each in failure.code))
 
 
 def _batch(failure: RankFailure) -> str:

@@ -57,7 +57,9 @@ def _from_outside(
 ) -> RankFailure:
     """Place the end of a process that had no time to say where it was."""
     phase, step = failure.phase, None
-    if known.own_state == states.FINISHED:
+    if known.starting_at is not None and waited_at is None:
+        phase = STARTUP
+    elif known.own_state == states.FINISHED:
         # It has shut down, so an exit status only tells how its program had ended.
         phase = None if failure.kind == EXCEPTION else EXITING
     elif known.own_state == states.IDLE and known.last_step is not None:
@@ -66,10 +68,12 @@ def _from_outside(
         step = _likely_step(failure, known, table, waited_at)
     message = failure.message
     if failure.kind in (VANISHED, CRASH) and phase != EXITING:
-        message = f"{_how(failure, known)} {_last_recorded(known, table)}"
+        message = _how(failure, known)
+        message += "" if phase == STARTUP else f" {_last_recorded(known, table)}"
     elif failure.kind == EXCEPTION:
         message = f"Its process ended with exit status {failure.exit_status}."
-    return replace(failure, step=step, phase=phase, message=message)
+    code = failure.code or (known.starting_at if phase == STARTUP else None) or []
+    return replace(failure, step=step, phase=phase, message=message, code=code)
 
 
 def _likely_step(

@@ -89,7 +89,7 @@ class Order:
 
     def _only_stopped(self, failure: RankFailure, deaths: list[RankFailure]) -> bool:
         """Say whether the rank was ended from outside, after the job had gone wrong."""
-        if failure.kind == EXCEPTION:
+        if failure.kind == EXCEPTION and failure.exit_status is None:
             return False
         if failure.by_launcher and any(not each.by_launcher for each in deaths):
             return True
@@ -109,7 +109,7 @@ class Order:
         )
 
     def _ended_by_hang(self, failure: RankFailure) -> bool:
-        """A hung job is killed in the end, or aborted by NCCL. The hang's verdict covers that."""
+        """A hung job is killed in the end, is aborted by NCCL, or exits. That is no news."""
         kinds = {e.kind for hang in self._hangs for e in hang.culprits if e.rank == failure.rank}
         if SILENT in kinds:
             # It may have died first, which is news only once the others have gone too.
@@ -118,6 +118,6 @@ class Order:
         waited = any(failure.rank in hang.waiting for hang in self._hangs)
         if failure.kind == CRASH:
             return waited and failure.may_have_waited
-        if failure.kind == VANISHED:
+        if failure.kind in (VANISHED, EXCEPTION):
             return waited or bool(kinds)
         return failure.signal == schema.SIGTERM

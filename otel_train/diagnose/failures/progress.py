@@ -1,6 +1,10 @@
 """How far a rank got, and how it stood when it last wrote."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # A start-up imports this file, and must not import numpy.
+    from otel_train.diagnose.table.code import CodePlace
 
 RUNNING = "running"
 IDLE = "idle"
@@ -41,6 +45,8 @@ class Progress:
     last_step_s: float = 0.0
     """When its last step ended, by the clock of `written_s`."""
     world_size: int = 1
+    starting_at: "list[CodePlace] | None" = None
+    """Where it was last seen, if it never got past its start-up."""
 
 
 ByRank = dict[int, Progress]

@@ -3,7 +3,10 @@
 import sys
 from pathlib import Path
 
+from otel_train.base.identity import Identity
+from otel_train.base.settings import Settings
 from otel_train.diagnose.failures.progress import FAILED, FINISHED
+from otel_train.export.otlp.early import EarlyJournal
 from otel_train.store.journal import last_words, segments
 from otel_train.store.journal.frames import Frame
 from otel_train.store.otlp import exits, steps
@@ -25,3 +28,14 @@ def append_exit(journal: Path, status: int, time_ns: int, *, by_launcher: bool =
     writer = segments.Journal(journal, sys.maxsize)
     writer.append(Frame.of(request, last_frame.end, last_frame.dropped))
     writer.close()
+
+
+def restore(journal: Path, identity: Identity, run_name: str, born_ns: int) -> None:
+    """Give a rank its journal back, if its peers still have theirs. It has removed it as it left
+    its start-up, because `raise SystemExit(1)` looks like a sound end from the inside."""
+    if any(journal.parent.glob(f"{identity.launch_id}-rank*")):
+        early = EarlyJournal(
+            identity, Settings(dir=journal.parent.parent, run_name=run_name), born_ns
+        )
+        early.beat(FINISHED, "")
+        early.close()

@@ -26,7 +26,7 @@ class Writer(Background):
         self._receipts: Receipts | None = None
         self._frames: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._busy_since: float | None = None
-        self._closing = False
+        self._closing = self._has_last_words = False
         super().__init__("disk", self._write)
 
     @property
@@ -74,8 +74,9 @@ class Writer(Background):
     def _append(self, journal: Journal, frame: Frame) -> None:
         try:
             journal.append(frame)
-            first, self.written = not self.written, self.written + frame.count
-            if first and self.folder is not None:
+            self.written += frame.count
+            if not self._has_last_words and self.folder is not None:
+                self._has_last_words = True
                 last_words.keep_in(self.folder)
         except OSError as error:
             warn_of_disk(self.folder, error.strerror or str(error))

@@ -186,7 +186,10 @@ def _completed(
         for each, last_step in zip(inputs, last_steps, strict=True)
     }
     starts = _starts(inputs, progress)
-    progress = starts.progress
+    progress = starts.progress | {
+        rank: replace(starts.progress[rank], starting_at=starts.place_of(rank))
+        for rank in starts.notes
+    }
     raised = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]
     alarms = starts.alarms(raised)
     failures = [found for each in inputs if (found := _failure(each, offsets_s[each.host]))]
