@@ -10,17 +10,18 @@ from typing import NamedTuple
 import orjson
 import psutil
 
+from otel_train.base.background import Deadline
 from otel_train.base.text import storable
 from otel_train.sensors import processes
-from otel_train.sensors.places import Place, frames_of, place_of
+from otel_train.sensors.places import Place, frames_of, is_our_file, place_of
 
 JOINS, COLLECTIVE, LOCK = "init_process_group", "collective", "lock"
 """What a process can be seen to wait in."""
 SLOW_ALLOWANCE = 10
 """An idle process that holds nobody up is stuck only after this many times the hang timeout."""
 
-_WORKING_CORES, _WORKING_BYTES_PER_S = 0.05, 2000
-"""Both are above what our own threads use, and what a loop that polls does."""
+_WINDOW_S, _NOTHING, _WORK = 1.0, (0.0, 0.0, 0.0), (0.05, 4000, 1 << 20)
+"""To use more within one window is work. Our own threads and a loop that polls use less."""
 _COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
 _BUILD_LOCK = "torch/utils/file_baton.py"
 _LONGEST_STACK = 8 << 10
@@ -67,29 +68,31 @@ class StartNote(NamedTuple):
             return None
 
 
-class _Usage(NamedTuple):
-    cpu_s: float
-    moved_bytes: int
-    held_bytes: int
+_Usage = tuple[float, float, float]
+"""Seconds of CPU time, bytes read and written, and bytes of memory."""
 
 
 class StartSensor:
-    """Call `read` about once a second, and `rest` when your own thread has done its work."""
+    """Call `read` once a second or more often, and `rest` when your own thread is done."""
 
     def __init__(self) -> None:
         self._since_s = time.time()
         self._places: set[Place | None] = set()
         """Where it has been seen since it last worked. A loop that polls comes back to these."""
-        self._children = _Usage(0, 0, 0)
+        self._own = self._children = self._used = _NOTHING
+        self._window = Deadline(_WINDOW_S)
         self.rest()
 
     def rest(self) -> None:
-        self._own, self._rested_s = _usage([psutil.Process()]), time.monotonic()
+        self._own = _usage([psutil.Process()])
 
     def read(self, frame: FrameType | None, timeout_s: float) -> StartNote:
-        place, waits_in, now_s = place_of(frame), _waits_in(frame), time.time()
+        place, waits_in, now_s = _place(frame), _waits_in(frame), time.time()
         # A rank that waits for its peers may spin.
-        if waits_in not in (JOINS, COLLECTIVE) and self._has_worked():
+        worked = waits_in not in (JOINS, COLLECTIVE) and self._has_worked()
+        if worked or not self._window.left_s:
+            self._used, self._window = _NOTHING, Deadline(_WINDOW_S)
+        if worked:
             self._places.clear()
         if place not in self._places:
             self._places.add(place)
@@ -99,33 +102,42 @@ class StartSensor:
         return StartNote(now_s, self._since_s, timeout_s, place, waits_in, stack)
 
     def _has_worked(self) -> bool:
-        own, seconds = psutil.Process(), max(time.monotonic() - self._rested_s, 1.0)
-        if _is_work(self._own, _usage([own]), seconds):
+        own = psutil.Process()
+        if self._add(self._own, _usage([own])):
             return True
         # Such as a compiler. Finding the children is costly, so it comes second.
         before, self._children = self._children, _usage(own.children(recursive=True))
-        return _is_work(before, self._children, seconds)
+        return self._add(before, self._children)
 
-
-def _is_work(before: _Usage, now: _Usage, seconds: float) -> bool:
-    cpu_s, moved, held = (abs(new - old) for old, new in zip(before, now, strict=True))
-    grown = held >= 1 << 20  # What comes from a socket shows only here.
-    return grown or cpu_s > _WORKING_CORES * seconds or moved > _WORKING_BYTES_PER_S * seconds
+    def _add(self, before: _Usage, now: _Usage) -> bool:
+        """Add what has been used, and say whether this window has now seen work."""
+        parts = zip(self._used, before, now, strict=True)
+        cpu_s, moved, held = (used + abs(new - old) for used, old, new in parts)
+        self._used = cpu_s, moved, held
+        return any(used > least for used, least in zip(self._used, _WORK, strict=True))
 
 
 def _usage(group: list[psutil.Process]) -> _Usage:
-    cpu_s, moved, held = 0.0, 0, 0
+    cpu_s, moved, held = _NOTHING
     for process in group:
         with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
             cpu_s += sum(process.cpu_times()[:4])
-            held += process.memory_info().rss
+            held += process.memory_info().rss  # What comes from a socket shows only here.
             counted = process.io_counters()
             moved += counted.read_bytes + counted.read_chars + counted.write_chars
-    return _Usage(cpu_s, moved, held)
+    return cpu_s, moved, held
+
+
+def _place(frame: FrameType | None) -> Place | None:
+    place = place_of(frame)
+    if place is None or place.file.startswith("<frozen"):  # The script has not begun.
+        return None
+    return place._replace(calls="an import") if place.calls == "_find_and_load" else place
 
 
 def _waits_in(frame: FrameType | None) -> str | None:
-    codes = [each.f_code for each, _ in traceback.walk_stack(frame)] if frame else []
+    frames = traceback.walk_stack(frame) if frame else ()
+    codes = [each.f_code for each, _ in frames if not is_our_file(each.f_code.co_filename)]
     if any(code.co_name == JOINS for code in codes):
         return JOINS
     if not codes or codes[0].co_name == "<module>":

@@ -104,14 +104,14 @@ def test_a_subprocess_keeps_its_own_sitecustomize_and_path(monkeypatch, tmp_path
 
 
 @pytest.mark.parametrize("ending", ["raise ValueError", "torch.save(model, 'm.pt')"])
-def test_a_process_that_does_not_train_leaves_no_run(ending):
+def test_a_process_that_does_not_train_leaves_a_run_only_if_it_fails(ending):
     Path("train.py").write_text(
         f"{LOOP}model = torch.nn.Linear(4, 1).eval().requires_grad_(False)\n"
         f"for batch in loader(1200, 1): model(batch)\n{ending}"
     )
     with jobs.Job(forked, 1, "train.py") as job:
         assert job.wait() == [int("raise" in ending)]
-    assert runs() == []
+    assert len(runs()) == ("raise" in ending)
 
 
 def test_validation_before_the_first_update_is_kept():

@@ -81,11 +81,14 @@ def test_the_script_sees_and_ends_as_under_python(target, ending):
     plain, traced = python(*arguments), python(*RUN, *arguments)
     assert "two words" in plain.stdout
     assert (traced.returncode, traced.stdout) == (plain.returncode, plain.stdout)
-    if plain.returncode:
+    if ending == "1 / 0":
+        assert traced.stderr.splitlines()[-2] == plain.stderr.splitlines()[-1]
+        assert "failed in start-up" in traced.stderr.splitlines()[-1]
+    elif plain.returncode:
         assert traced.stderr.splitlines()[-1:] == plain.stderr.splitlines()[-1:]
     else:
         assert "nothing was traced" in traced.stderr
-    assert runs() == []
+    assert len(runs()) == (ending == "1 / 0")
 
 
 @pytest.mark.parametrize(

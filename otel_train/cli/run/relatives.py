@@ -17,7 +17,7 @@ from otel_train.sensors import processes
 
 LIST, ABOVE, SEAT = "_OTEL_TRAIN_STARTS", "_OTEL_TRAIN_ABOVE", "_OTEL_TRAIN_SEAT"
 """The shared file; the ids of the listed processes that have led to this one; and the values that
-the nearest of those had in `_PLACING`. `sitecustomize` reads the last."""
+the nearest of those had in `_PLACING`. `sitecustomize` reads the last two."""
 _PLACING = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "SLURM_STEP_ID")
 
 
@@ -58,8 +58,8 @@ class Relatives:
             current.on_run(own, journal.parent)
         entries = _entries()
         for each in entries:
-            # A living process removes its own.
-            if _is_superseded(each, entries) and not each.is_alive:
+            # A living process removes its own, unless an `exec` has made it another program.
+            if _is_superseded(each, entries) and (trains or not each.is_alive):
                 remove_journal(Path(each.journal))
 
     def have_the_run(self) -> bool:

@@ -39,7 +39,8 @@ def _may_be_the_job() -> bool:
     program, words = "".join(getattr(sys, "argv", [])[:1]), getattr(sys, "orig_argv", [])
     if not words or program in ("", "-", "-c"):
         return False
-    if (seat := os.environ.get("_OTEL_TRAIN_SEAT")) is not None:
+    after_exec = os.environ.get("_OTEL_TRAIN_ABOVE", "").split()[-1:] == [str(os.getpid())]
+    if (seat := os.environ.get("_OTEL_TRAIN_SEAT")) is not None and not after_exec:
         pairs = (each.partition("=") for each in seat.split())
         return any(os.environ.get(name, "") != value for name, _, value in pairs)
     if program == "-m":

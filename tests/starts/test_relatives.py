@@ -1,0 +1,88 @@
+"""Which of a command's processes leave a run."""
+
+import pytest
+
+from tests import jobs
+from tests.diagnose.scenarios import report_of
+from tests.frameworks.test_runner import runs
+from tests.starts.running import command, job, names, write
+
+RANKS = "for r in 0 1; do RANK=$r WORLD_SIZE=2 MASTER_PORT=$$ python train.py & done; wait"
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("python sound.py; python -c 'import absent'; python -m json.tool absent", []),
+        ("python train.py; python train.py", ["train"] * 2),
+        ("python calls.py", ["calls"]),
+        ("python execs.py", ["train"]),
+        ("python launches.py", ["train"]),
+        (f"{RANKS}; {RANKS}", ["train"] * 2),
+        (f"python fails.py; {RANKS}", ["train"]),
+    ],
+)
+def test_scripts_without_torch(line, left):
+    start = "import os, subprocess, sys\nwords = [sys.executable, 'train.py']\n"
+    rank = "os.environ | {'RANK': '1', 'WORLD_SIZE': '2'}"
+    scripts = {
+        "sound": "",
+        "fails": "raise OSError",
+        "train": "import absent",
+        "calls": "subprocess.run(words, check=True)",
+        "execs": "os.execv(sys.executable, words)",
+        "launches": f"subprocess.run(words, env={rank}, check=True)",
+    }
+    for name, text in scripts.items():
+        write(start + text, f"{name}.py", loop=False)
+    done = command("sh", "-c", line)
+    assert (names(), "internal error" in done.stderr) == (left, False), done.stderr
+
+
+def test_helpers_that_fail_or_are_killed_before_and_after_training():
+    text = """
+        import multiprocessing
+        def helpers():
+            for target in (lambda: 1 / 0, lambda: os.kill(os.getpid(), 9)):
+                helper = multiprocessing.get_context("fork").Process(target=target)
+                helper.start()
+                helper.join()
+        helpers(), train(), helpers()
+    """
+    with job(text) as started:
+        assert started.wait() == [0]
+    assert (len(runs()), report_of("otel_runs")["failures"]) == (1, [])
+
+
+def test_ranks_that_train_without_a_group_are_runs_of_their_own():
+    with job("train()", 2) as started:
+        assert started.wait() == [0, 0]
+    assert [len(list(run.glob("*-rank*"))) for run in runs()] == [1, 1]
+
+
+def test_spawned_jobs_without_a_group_are_runs_of_their_own():
+    with job("torch.multiprocessing.start_processes(train, (), 2, start_method='fork')") as started:
+        assert started.wait() == [0]
+    assert [report_of(run)["world_size"] for run in runs()] == [1, 1]
+
+
+def test_the_watch_on_the_start_up_ends_with_the_first_step():
+    text = """
+        import threading
+        from tests.receiver import eventually
+        watched = lambda: any(each.name == "otel_train-start" for each in threading.enumerate())
+        assert watched()
+        train()
+        eventually(lambda: not watched())
+    """
+    with job(text) as started:
+        assert started.wait() == [0], started.output()
+
+
+@pytest.mark.slow
+def test_two_torchruns_in_one_command_are_two_runs():
+    write("import absent", loop=False)
+    line = " ".join(["python", *jobs.torchrun(2), "train.py"])
+    command("sh", "-c", f"{line}; {line}")
+    assert names() == ["train"] * 2
+    assert [report_of(run)["launches"] for run in runs()] == [1, 1]
