@@ -94,7 +94,7 @@ def _how(failure: RankFailure, known: Progress) -> str:
         return f"It died of {failure.signal}."
     return {
         True: "Its process is there, but has stopped writing: it is frozen, native code holds "
-        "the GIL, or its disk is full.",
+        "the GIL, its disk is full, or this input is a copy.",
         False: "Its process is gone, and did not shut down.",
         None: "It stopped writing, and did not shut down.",
     }[known.exists]
