@@ -130,7 +130,8 @@ def _usage(group: list[psutil.Process]) -> _Usage:
 
 def _place(frame: FrameType | None) -> Place | None:
     place = place_of(frame)
-    if place is None or place.file.startswith("<frozen"):  # The script has not begun.
+    # Python has not begun the script, or is importing us.
+    if place is None or place.file.startswith("<frozen") or "/wrapt/" in place.file:
         return None
     return place._replace(calls="an import") if place.calls == "_find_and_load" else place
 

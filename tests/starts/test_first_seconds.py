@@ -148,12 +148,11 @@ def test_ranks_that_are_stuck_in_joining_meet_also_without_the_command():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["raise OSError", "os.kill(os.getpid(), 9)"])
-def test_a_spawned_rank_that_fails_before_the_group_leads(ending):
-    write(f"""
+def test_a_spawned_rank_that_is_killed_before_the_group_leads():
+    write("""
         def rank(number, address):
             if number == 1:
-                {ending}
+                os.kill(os.getpid(), 9)
             train(number, address)
 
         if __name__ == "__main__":

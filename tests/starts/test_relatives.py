@@ -1,8 +1,12 @@
 """Which of a command's processes leave a run."""
 
+import os
+
 import pytest
 
-from tests import jobs
+from otel_train.base import settings
+from otel_train.runtime.ranks import identity
+from otel_train.runtime.ranks.meeting import Meeting
 from tests.diagnose.scenarios import report_of
 from tests.frameworks.test_runner import runs
 from tests.starts.running import command, job, names, write
@@ -10,6 +14,7 @@ from tests.starts.running import command, job, names, write
 RANKS = "for r in 0 1; do RANK=$r WORLD_SIZE=2 MASTER_PORT=$$ python train.py & done; wait"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "left"),
     [
@@ -79,10 +84,13 @@ def test_the_watch_on_the_start_up_ends_with_the_first_step():
         assert started.wait() == [0], started.output()
 
 
-@pytest.mark.slow
-def test_two_torchruns_in_one_command_are_two_runs():
-    write("import absent", loop=False)
-    line = " ".join(["python", *jobs.torchrun(2), "train.py"])
-    command("sh", "-c", f"{line}; {line}")
-    assert names() == ["train"] * 2
-    assert [report_of(run)["launches"] for run in runs()] == [1, 1]
+def test_the_launches_of_two_torchruns_are_two_runs(monkeypatch):
+    loaded, ids = settings.load({}), set()
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    for agent in ("first", "second", "first"):
+        os.makedirs(agent, exist_ok=True)
+        error_file = os.path.abspath(f"{agent}/attempt_0/0/error.json")
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", error_file)
+        own = identity.propose(loaded)
+        ids.add((agent, Meeting.find(own, 0).join(own, loaded).run_id))
+    assert len(ids) == len({run_id for _, run_id in ids}) == 2

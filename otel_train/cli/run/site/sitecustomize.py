@@ -35,7 +35,8 @@ class _AtTorch:
 def _may_be_the_job() -> bool:
     """Say whether this is a rank, or a script that no other script of the command has started."""
     if "_OTEL_TRAIN_SPAWNED" in os.environ:
-        return True
+        # multiprocessing starts its resource tracker together with the first rank.
+        return "--multiprocessing-fork" in getattr(sys, "argv", [])
     program, words = "".join(getattr(sys, "argv", [])[:1]), getattr(sys, "orig_argv", [])
     if not words or program in ("", "-", "-c"):
         return False
