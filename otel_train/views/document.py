@@ -3,7 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
+from otel_train.views import restarts
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status
@@ -42,7 +44,8 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
             for hang in summary.hangs
             for culprit in hang.culprits
         ],
-        "failures": [asdict(failure) for failure in summary.failures],
+        "failures": [{k: each[k] for k in PUBLIC_FIELDS} for each in map(asdict, summary.failures)],
+        "restarts": [{k: getattr(r, k) for k in restarts.PUBLIC_FIELDS} for r in summary.restarts],
         "goodput": asdict(summary.goodput) if summary.goodput else None,
         "missing_ranks": summary.missing_ranks,
         "doubts": [*summary.diagnosis.doubts, *doubts],
