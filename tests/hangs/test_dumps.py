@@ -170,6 +170,7 @@ def test_a_rank_is_not_blamed_for_a_damaged_dump(report, absent):
 
 
 @needs_recorder
+@pytest.mark.slow
 def test_changed_bytes_never_crash_the_report(report, absent):
     rng, sound = random.Random(0), (absent / "trace_0").read_bytes()
     for _ in range(150):

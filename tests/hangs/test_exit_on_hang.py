@@ -46,6 +46,7 @@ def test_all_ranks_exit_once_the_verdict_is_stored_and_sent(receiver):
     assert_the_hang_leads(f"Rank 1 got stuck in iteration at step {AT}", 1, "stuck")
 
 
+@pytest.mark.slow
 def test_the_stuck_child_goes_too_and_a_collector_that_is_down_delays_no_exit():
     with jobs.Job(stalls, 1, 0, by_subprocess, {"endpoint": f"127.0.0.1:{free_port()}"}) as job:
         child = psutil.Process(childs_pid())

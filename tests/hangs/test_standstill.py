@@ -89,7 +89,7 @@ def waits_for_a_child(rank, may_read):
     traced(train)(lambda step: step == AT and by_subprocess())
 
 
-@pytest.mark.parametrize("may_read", [True, False])
+@pytest.mark.parametrize("may_read", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_verdict_has_the_childs_stack_or_says_how_to_get_it(may_read):
     with jobs.Job(waits_for_a_child, 1, may_read) as job:
         text, report = verdict_of(job)
@@ -116,7 +116,7 @@ def loads(rank, workers):
     ot.instrument(hang_timeout=4)(Net().fit)(DataLoader(Filtered(), batch_size=None, **options))
 
 
-@pytest.mark.parametrize("workers", [False, True])
+@pytest.mark.parametrize("workers", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_dataset_that_skips_many_samples_is_not_called_stuck(workers):
     with jobs.Job(loads, 1, workers) as job:
         text, report = verdict_of(job)
