@@ -93,6 +93,11 @@ class LoopMachine:
     def dormant(self) -> bool:
         return self._startup.dormant
 
+    @property
+    def paused(self) -> list[Record]:
+        """The forward or rollout that has ended, and is kept back in case it goes on."""
+        return [record] if (record := self._paused.record) is not None else []
+
     def inside(self) -> str | None:
         """Return the outermost open phase that hides what torch does inside it."""
         return self.recorder.inside
@@ -253,6 +258,7 @@ class LoopMachine:
         calls = paused.count_call(module, builds_graph or learns, without_grad)
         if learns:
             iteration.rollout = None
+            iteration.learning_calls += 1
         many = calls and looks_like_rollout(calls, paused.record, on_a_batch=iteration.fetched)
         if many and (trained or not self._steps.updates) and self._samples_to_learn():
             return self._open_rollout(iteration)
@@ -342,7 +348,7 @@ class LoopMachine:
         if not self.recorder.clock.is_sharing:
             self.recorder.clock.with_shared_event(self.end_backward, backward, wait, error)
         else:
-            self._rules.end(wait)
+            self._rules.end(wait, error)
             self._rules.end(backward, error)
 
     def watch_weights(self, moved: Callable[[], bool]) -> None:

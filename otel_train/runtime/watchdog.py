@@ -1,4 +1,4 @@
-"""Notices that a rank is stuck, well before the process group's timeout does. It never kills.
+"""Notices that a rank is stuck, well before the process group's timeout does.
 
 The watchdog never waits long for the store or for another rank, as those may be what is stuck.
 """
@@ -17,6 +17,7 @@ from otel_train.runtime.alarm import Alarms
 from otel_train.runtime.loops import Loops
 from otel_train.runtime.ranks import store as stores
 from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.start import Start
 from otel_train.sensors import collectives
 
 PERIOD_S = 1.0
@@ -25,15 +26,23 @@ PAUSES = 10
 """By default a hang is this many times the longest pause so far, and at least LEAST_S."""
 SLOW_ALLOWANCE = 10
 """The warm-up, and phases that may take long, get this many times the usual timeout."""
+_GLANCE_S = 0.25
+"""A fetch is looked at once it has taken this long."""
 
 
 class Watchdog:
     """Checks once a second how long the training thread has stood still, and sounds the alarm."""
 
     def __init__(
-        self, settings: Settings, loops: Loops, membership: Membership, alarms: Alarms
+        self,
+        settings: Settings,
+        loops: Loops,
+        membership: Membership,
+        alarms: Alarms,
+        start: Start | None,
     ) -> None:
         self._loops, self._membership, self._alarms = loops, membership, alarms
+        self._start = start
         self._timeout_s, self._warm_up_steps = settings.hang_timeout, settings.skip_first_steps
         self._moved_ns = self._since_ns = self._stepped_ns = self._checked_ns = now_ns()
         self._step: int | None = None
@@ -61,10 +70,16 @@ class Watchdog:
         self._follow(machine, stack)
         self._was_slow = slow = self._is_slow(machine, stack)
         stepless_s = _seconds_since(self._stepped_ns)
+        if self._alarms.hung:
+            self._alarms.exit_if_due()
+        elif machine.inside() == schema.DATALOADING and _seconds_since(self._moved_ns) > _GLANCE_S:
+            self._alarms.standstill.glance(machine)
         if self._alarms.hung and self._alarms.listen()[0]:
             self._alarms.sound(machine, _phase(machine, stack), self._moved_ns, overdue=False)
         if self._alarms.hung or stepless_s < self._period_s:
             return
+        if self._start is not None and self._start.awaits_working_peer:
+            self._since_ns = now_ns()
         group_s = stores.group_timeout_s()
         usual_s = self._timeout_s or min(LEAST_S, group_s / 2)
         timeout_s = self._timeout_s or min(max(usual_s, PAUSES * self._longest_s), group_s / 2)

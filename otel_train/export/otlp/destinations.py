@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_train.base.background import Deadline, yield_gil
-from otel_train.base.guard import warn_once
+from otel_train.base.guard import contained, warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
 from otel_train.export.metrics.journal_rows import JournalRows
@@ -14,14 +14,12 @@ from otel_train.export.otlp import endpoint
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import Exporters
 from otel_train.export.otlp.shipper import Shipper
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
+from otel_train.store.journal.locations import journal_folder
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.writer import Writer
 from otel_train.store.otlp.steps import Heartbeat
-
-
-def journal_folder(run: Path, identity: Identity) -> Path:
-    return run / f"{identity.launch_id}-rank{identity.rank:05d}"
 
 
 class Destinations:
@@ -36,6 +34,8 @@ class Destinations:
         self._spans = self._overflow = 0
         self._run_folder = Path()
         self._warns_for_host = True
+        with contained("preparing for a crash"):
+            last_words.prepare()
 
     @property
     def dropped(self) -> int:
@@ -47,7 +47,8 @@ class Destinations:
     def backlog(self) -> int:
         return self._shipper.backlog if self._shipper else 0
 
-    def open(self, identity: Identity) -> None:
+    def open(self, identity: Identity, last: Frame | None = None) -> None:
+        """`last` is the last frame that the journal already has, from the start-up."""
         self._run_folder = run_folder(self._settings.dir, identity.run_id)
         # A thousand ranks need not all say that the collector is down; one for each host does.
         self._warns_for_host = identity.local_rank == 0
@@ -55,6 +56,10 @@ class Destinations:
         if self._shipper is not None:
             self._shipper.receipts = Receipts(folder, str(self._shipper.endpoint))
         self._writer.open(folder, self._shipper.receipts if self._shipper else None)
+        if last is not None:
+            self._spans = self._writer.written = self._writer.end = last.end
+            if self._shipper is not None:
+                self._shipper.put(last)
 
     def put(
         self,
@@ -88,6 +93,12 @@ class Destinations:
         done += [taker.flush(deadline) for taker in (self._exporters, self._shipper) if taker]
         self._writer.wake()
         return all(done)
+
+    def is_stored(self, deadline: Deadline) -> bool:
+        """Wait until the journal has all frames, or else the collector."""
+        if self._writer.flush(deadline) and self._writer.written == self._writer.end:
+            return True
+        return self._shipper is not None and self._shipper.flush(deadline) and not self.backlog
 
     def close(self, deadline: Deadline) -> None:
         if self._shipper is not None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from otel_train.base.background import Background, Backlog, Deadline
 from otel_train.base.guard import warn_of_disk
+from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.receipts import Receipts
 from otel_train.store.journal.segments import Journal
@@ -25,7 +26,7 @@ class Writer(Background):
         self._receipts: Receipts | None = None
         self._frames: Backlog[Frame] = Backlog(BUFFER_BYTES, lambda frame: len(frame.payload))
         self._busy_since: float | None = None
-        self._closing = False
+        self._closing = self._has_last_words = False
         super().__init__("disk", self._write)
 
     @property
@@ -74,6 +75,9 @@ class Writer(Background):
         try:
             journal.append(frame)
             self.written += frame.count
+            if not self._has_last_words and self.folder is not None:
+                self._has_last_words = True
+                last_words.keep_in(self.folder)
         except OSError as error:
             warn_of_disk(self.folder, error.strerror or str(error))
         self.end = frame.end

@@ -1,19 +1,21 @@
 """Builds the table of steps of one launch, and keeps it up to date as the ranks write more."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.deaths import RankFailure
-from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.failure import RankFailure
+from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.starts import Starts
 from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Ranks
+from otel_train.sensors.starting import StartNote
 from otel_train.store.reader.collect import MOST_RANKS, RankInput
 from otel_train.store.reader.rows import NO_KEY, Key, Rows, StoredRows
 
@@ -39,6 +41,7 @@ class Launch:
     failures: list[RankFailure]
     resources: list[dict[str, Any]]
     """For each rank of the table."""
+    starts: Starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ class LaunchBuilder:
     ) -> Launch:
         """Take the ranks in ascending order; all have rows. A later launch began at the step
         `resumed_at`. If nothing has changed, this returns the same object as before."""
-        news = [(each.requests, each.silent, each.exists, each.stack) for each in inputs]
+        news = [(e.requests, e.state, e.silent, e.exists, e.stack) for e in inputs]
         state = news, cells, resumed_at, [offsets_s[each.host] for each in inputs]
         if self._built is None or self._built[0] != state:
             table = self._filled_table(inputs, max(cells // len(inputs), LEAST_COLUMNS), resumed_at)
@@ -182,11 +185,24 @@ def _completed(
         each.rank: _progress(each, last_step, offsets_s[each.host])
         for each, last_step in zip(inputs, last_steps, strict=True)
     }
-    alarms = [alarm for each in inputs for alarm in each.alarms.values()]
-    failures = [each.failure for each in inputs if each.failure]
+    starts = _starts(inputs, progress)
+    progress = starts.progress | {
+        rank: replace(starts.progress[rank], starting_at=starts.place_of(rank))
+        for rank in starts.notes
+    }
+    raised = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]
+    alarms = starts.alarms(raised)
+    failures = [found for each in inputs if (found := _failure(each, offsets_s[each.host]))]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
-    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources)
+    return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources, starts)
+
+
+def _starts(inputs: list[RankInput], progress: dict[int, Progress]) -> Starts:
+    read = {each: StartNote.loads(each.startup.startup) for each in inputs if each.startup}
+    notes = {each: note for each, note in read.items() if note}
+    unready = {each.rank for each in notes if each.heartbeat is each.startup and not each.has_steps}
+    return Starts({each.rank: note for each, note in notes.items()}, unready, progress)
 
 
 def _ranks(inputs: list[RankInput]) -> Ranks:
@@ -201,18 +217,30 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
+    written_s = each.written_ns / 1e9 - offset_s
     return Progress(
         host=each.host,
         last_step=None if last_step < 0 else last_step,
         on_gpu=str(each.resource.get(schema.DEVICE, "cpu")) != "cpu",
         loop_end_s=each.loop_end_s,
         state=each.state,
-        written_s=each.written_ns / 1e9 - offset_s,
+        written_s=written_s,
         silent=each.silent,
         exists=each.exists,
         pid=each.setting(schema.PROCESS_PID, 0),
         stack=each.stack,
+        own_state=each.own_state,
+        last_step_s=written_s - (each.rows.since_step_s(each.written_ns) if each.rows else 0),
+        world_size=each.setting(schema.WORLD_SIZE, 1),
     )
+
+
+def _failure(each: RankInput, offset_s: float) -> RankFailure | None:
+    """Return what the rank has died of, or else an exception that it has survived."""
+    raised, seen = each.failed.raised, each.failed.exit
+    explained = raised is not None and each.own_state == FAILED
+    failure = seen if seen and seen.exit_status and not explained else raised
+    return failure and replace(failure, time_s=(failure.time_s or 0) - offset_s)
 
 
 def _stored(inputs: list[RankInput]) -> list[StoredRows]:
