@@ -199,24 +199,18 @@ class Start:
     def _watch(self) -> None:
         timeout_s = self.settings.hang_timeout or TIMEOUT_S
         self.note = note = self._sensor.read(sys._current_frames().get(self._thread), timeout_s)
-        try:
-            if not self.claimed and (journal := self._current_journal()) is None:
+        if not self.claimed:
+            if (journal := self._current_journal()) is None:
                 return
-            self._share_work(note)
-            stuck = note.is_overdue() and not (note.waits_for_peers or self.awaits_working_peer)
-            if stuck and self._warned_s != note.since_s:
-                self._warned_s = note.since_s
-                logger.warning(
-                    "otel_train: the start-up has been idle for %.0f s, at:\n%s",
-                    *(note.idle_s, note.stack.rstrip()),
-                )
             last = self._written or note
             news = (note.place, note.is_overdue()) != (last.place, last.is_overdue())
-            if not self.claimed and (news or note.time_s - last.time_s >= HEARTBEAT_S - PERIOD_S):
-                assert journal is not None
+            if news or note.time_s - last.time_s >= min(HEARTBEAT_S - PERIOD_S, timeout_s):
                 self._beat(journal)
-        finally:
-            self._sensor.rest()
+        self._share_work(note)
+        stuck = note.is_overdue() and not (note.waits_for_peers or self.awaits_working_peer)
+        if stuck and self._warned_s != note.since_s:
+            self._warned_s, idle = note.since_s, f"has been idle for {note.idle_s:.0f} s"
+            logger.warning("otel_train: the start-up %s, at:\n%s", idle, note.stack.rstrip())
 
     def _share_work(self, note: StartNote) -> None:
         """A rank that works touches the run's folder, as the ranks may have no store yet."""

@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import re
+import threading
 import time
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 import orjson
 import psutil
 
-from otel_train.base.background import Deadline
+from otel_train.base.background import Deadline, is_ours
 from otel_train.base.text import storable
 from otel_train.sensors import processes
 from otel_train.sensors.places import Place, frames_of, is_our_file, place_of
@@ -20,8 +23,8 @@ JOINS, COLLECTIVE, LOCK = "init_process_group", "collective", "lock"
 SLOW_ALLOWANCE = 10
 """An idle process that holds nobody up is stuck only after this many times the hang timeout."""
 
-_WINDOW_S, _NOTHING, _WORK = 1.0, (0.0, 0.0, 0.0), (0.05, 4000, 1 << 20)
-"""To use more within one window is work. Our own threads and a loop that polls use less."""
+_WINDOW_S, _NOTHING, _IDLE = 1.0, (0.0, 0.0, 0.0), (0.05, 4000, 1 << 20)
+"""To use more within one window is work. A loop that polls uses less."""
 _COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
 _BUILD_LOCK = "torch/utils/file_baton.py"
 _LONGEST_STACK = 8 << 10
@@ -73,26 +76,20 @@ _Usage = tuple[float, float, float]
 
 
 class StartSensor:
-    """Call `read` once a second or more often, and `rest` when your own thread is done."""
+    """Call `read` once a second, or more often."""
 
     def __init__(self) -> None:
         self._since_s = time.time()
         self._places: set[Place | None] = set()
         """Where it has been seen since it last worked. A loop that polls comes back to these."""
-        self._own = self._children = self._used = _NOTHING
-        self._window = Deadline(_WINDOW_S)
-        self.rest()
-
-    def rest(self) -> None:
-        self._own = _usage([psutil.Process()])
+        self._own = self._children = _NOTHING
+        """What had been used when the window began."""
+        self._window = Deadline(0)
 
     def read(self, frame: FrameType | None, timeout_s: float) -> StartNote:
         place, waits_in, now_s = _place(frame), _waits_in(frame), time.time()
         # A rank that waits for its peers may spin.
-        worked = waits_in not in (JOINS, COLLECTIVE) and self._has_worked()
-        if worked or not self._window.left_s:
-            self._used, self._window = _NOTHING, Deadline(_WINDOW_S)
-        if worked:
+        if waits_in not in (JOINS, COLLECTIVE) and self._has_worked():
             self._places.clear()
         if place not in self._places:
             self._places.add(place)
@@ -102,19 +99,31 @@ class StartSensor:
         return StartNote(now_s, self._since_s, timeout_s, place, waits_in, stack)
 
     def _has_worked(self) -> bool:
-        own = psutil.Process()
-        if self._add(self._own, _usage([own])):
-            return True
-        # Such as a compiler. Finding the children is costly, so it comes second.
-        before, self._children = self._children, _usage(own.children(recursive=True))
-        return self._add(before, self._children)
+        own, children = _own_usage(), self._children
+        if not (worked := _is_work(self._own, own)):
+            # Such as a compiler. Finding the children is costly, so it comes second.
+            children = _usage(psutil.Process().children(recursive=True))
+            worked = _is_work(self._children, children)
+        if worked or not self._window.left_s:
+            self._own, self._children, self._window = own, children, Deadline(_WINDOW_S)
+        return worked
 
-    def _add(self, before: _Usage, now: _Usage) -> bool:
-        """Add what has been used, and say whether this window has now seen work."""
-        parts = zip(self._used, before, now, strict=True)
-        cpu_s, moved, held = (used + abs(new - old) for used, old, new in parts)
-        self._used = cpu_s, moved, held
-        return any(used > least for used, least in zip(self._used, _WORK, strict=True))
+
+def _is_work(before: _Usage, now: _Usage) -> bool:
+    return any(abs(new - old) > most for old, new, most in zip(before, now, _IDLE, strict=True))
+
+
+def _own_usage() -> _Usage:
+    """Leave out what our own threads use."""
+    ours = {thread.native_id for thread in threading.enumerate() if is_ours(thread)}
+    threads = [each for each in psutil.Process().threads() if each.id in ours]
+    cpu_s, moved, held = _usage([psutil.Process()])
+    for thread in threads:
+        cpu_s -= thread.user_time + thread.system_time
+        with contextlib.suppress(OSError):
+            counts = Path(f"/proc/self/task/{thread.id}/io").read_text()
+            moved -= sum(map(int, re.findall(r"(?:rchar|wchar|read_bytes): (\d+)", counts)))
+    return cpu_s, moved, held
 
 
 def _usage(group: list[psutil.Process]) -> _Usage:

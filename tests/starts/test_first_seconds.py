@@ -78,7 +78,7 @@ def test_a_stale_lock_is_a_hang_in_start_up():
     Path("lock").touch()
     with job(text, env=PATIENT) as started:
         report = report_when(lambda report: report["hangs"])
-        assert "in load_extension" in started.output()
+        eventually(lambda: "in load_extension" in started.output())
     assert report["verdict"] == ["Rank 0 got stuck in start-up."]
     assert places(report["hangs"]) == [(0, "startup", "load_extension")]
     assert report_of("otel_runs")["status"] == "hang"
