@@ -8,7 +8,6 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
 from otel_train.store.journal import last_words, reader
 from otel_train.store.journal.limits import Unreadable
@@ -39,7 +38,7 @@ class Input:
         """False for a pipe, which can be read only once."""
         self._requests, self._unread = requests, iter(requests)
         self._by_owner: dict[tuple[str, int] | None, list[Tail]] = {}
-        self._last_words = _LastWords()
+        self._last_words: dict[Path, last_words.LastWords] = {}
         self._notes: list[str] = []
         self._empty = True
         self.add_journals(journals)
@@ -78,7 +77,7 @@ class Input:
     def read(self, *, heads: bool = False, skipped_launches: Collection[str] = ()) -> Requests:
         """With `heads`, a journal gives only what the verdict needs."""
         journals = (
-            self._last_words.after(_requests_of(tail, heads), tail.folder)
+            self._with_last_words(tail, heads)
             for owner, tails in self._by_owner.items()
             if owner is None or owner[0] not in skipped_launches
             for tail in tails
@@ -106,6 +105,16 @@ class Input:
         tails: list[Tail | _FileTail] = [*own, *unnamed, *self.files]
         return max((each.changed_s for each in tails), default=0.0)
 
+    def _with_last_words(self, journal: Tail, heads: bool) -> Requests:
+        """Yield what is new, and a span if the process has crashed or has exited with an error."""
+        # First, so that we get all that the rank has written before them.
+        words = last_words.read(folder := journal.folder)
+        yield from _requests_of(journal, heads)
+        if words and words.status and words != self._last_words.get(folder):
+            self._last_words[folder] = words
+            if (end := exits.JournalEnd.of(folder)) is not None:
+                yield end.exit_span(words.status, end.time_of(words), words)
+
 
 def read(path: Path, notes: list[str]) -> Requests:
     """Yield all requests at `path`, and add to `notes` what was left out. Raises Unreadable."""
@@ -122,27 +131,6 @@ def _requests_of(journal: Tail, heads: bool) -> Requests:
                 yield frame.request()
         except DecodeError:
             journal.note(f"{journal.folder.name} has a frame that is not OTLP.")
-
-
-class _LastWords:
-    """Adds a span to each journal whose process has crashed, or has exited with an error."""
-
-    def __init__(self) -> None:
-        self._tables: dict[Path, bytes] = {}
-        """The latest part of each table of steps, which says whose journal it is."""
-        self._given: dict[Path, last_words.LastWords] = {}
-
-    def after(self, requests: Requests, folder: Path) -> Requests:
-        # Before the journal, so that we have all that the rank wrote before them.
-        words, table = last_words.read(folder), None
-        for request in requests:
-            table = exits.table_in(request) or table
-            yield request
-        if table is not None:
-            self._tables[folder] = table.SerializeToString()
-        if words and words.status and words != self._given.get(folder) and folder in self._tables:
-            self._given[folder], table = words, ResourceSpans.FromString(self._tables[folder])
-            yield exits.encode(table, words.status, exits.time_of(words, table), words)
 
 
 class _FileTail:
