@@ -5,6 +5,7 @@ import faulthandler
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -136,6 +137,46 @@ def test_what_happens_after_our_exit_handler_is_seen(first, last, status, headli
     report = report_of("otel_runs")
     assert report["state"] == ("failed" if headline else "finished")
     assert headline is None or report["verdict"][0].endswith(headline)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "after", "headline"),
+    [
+        ("raise SystemExit('diverged')", "| cat", "Rank 0 failed after step 2."),
+        ("os.kill(os.getpid(), 9)", "; exit", "was killed by SIGKILL after step 2."),
+        ("pass", "&& false", "Too few steps to judge"),
+    ],
+)
+def test_a_shell_neither_hides_an_ending_nor_adds_its_own(ending, after, headline):
+    shell = ["-m", "otel_train", "run", "sh", "-c", f"{sys.executable} script.py {after}"]
+    text = f"""
+        import os, otel_train as ot
+
+        with ot.training_loop():
+            list(ot.iterations(range(3)))
+        ot.flush(60)
+        {ending}
+    """
+    assert headline in jobs.script(text, launcher=shell).stderr.splitlines()[-1]
+
+
+def is_killed_as_it_cleans_up(rank):
+    with ot.training_loop():
+        try:
+            with ot.iteration():
+                raise KeyError("first")
+        finally:
+            ot.flush(60)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_an_exception_stays_the_cause_if_a_kill_follows_it():
+    with jobs.Job(is_killed_as_it_cleans_up) as job:
+        job.wait()
+    assert only_failure()[0]["message"] == "KeyError: 'first'"
+    stops.append_exit(journal(), -signal.SIGKILL, time.time_ns())
+    assert only_failure()[0]["message"] == "KeyError: 'first'"
 
 
 def rests_between_loops(rank):

@@ -1,6 +1,8 @@
 """Which of several failures leads: times and waits decide, and no message does."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -86,6 +88,14 @@ def test_a_rank_that_raises_a_networks_error_of_its_own_is_the_cause():
         f"Rank 0 failed in a collective at step {AT}.",
     ]
     assert [each["phase"] for each in report["failures"]] == ["other", "gradient_sync"]
+
+    # As if rank 1 had been killed before its first frame.
+    shutil.rmtree(next(Path().glob("otel_runs/*/*-rank00001")))
+    failures = report_of("otel_runs")["failures"]
+    assert [(each["rank"], each["kind"]) for each in failures] == [
+        (1, "vanished"),
+        (0, "exception"),
+    ]
 
 
 def has_fewer_batches(rank):

@@ -109,7 +109,8 @@ def note_command_exit(pid: int, status: int) -> None:
 
     from otel_train.store.journal import last_words
 
-    runs = _noted(Path(os.environ[_RUNS])) if has_runs() else []
+    noted = _noted(Path(os.environ[_RUNS])) if has_runs() else []
+    runs = [each for each in noted if each.journal.exists()]
     if runs and all(each.pid != pid for each in runs):
         last = runs[-1]
         ranks = {each.pid for each in runs if each.journal.parent == last.journal.parent}
@@ -153,6 +154,7 @@ def conclude(*, failed: bool = False) -> None:
 
 
 def _verdict(folder: Path) -> str:
+    from otel_train.diagnose.failures.progress import RUNNING
     from otel_train.diagnose.findings import FAILURE
     from otel_train.store.journal.segments import Unreadable
     from otel_train.store.reader.run import read_run
@@ -163,12 +165,13 @@ def _verdict(folder: Path) -> str:
     if _hurried or sum(file.stat().st_size for file in folder.rglob("*")) > MOST_BYTES:
         return "For the verdict, use `otel-train report`. "
     try:
-        first, *more = statements(RunReport(read_run(folder, progress=False)))
+        first, *more = statements(summary := RunReport(read_run(folder, progress=False)))
     except Unreadable:
         return ""
     words = [first.headline]
     if first.status == FAILURE:
         evidence = first.evidence.partition("\n")[0].rstrip(".")
         words += [evidence and f"{evidence}.", first.code]
+    words += ["The run has not ended."] if summary.state == RUNNING else []
     words += [f"The report has {len(more)} more."] if more else []
     return "".join(f"{printable(each)} " for each in words if each)

@@ -28,19 +28,21 @@ class Ending:
         hangs: list[Hang],
         findings: list[Finding],
     ) -> None:
-        self._progress, self._table, self._findings = progress, table, findings
-        self._shortages: dict[tuple[int, str], memory.Shortage] = {}
-        open_hangs = [hang for hang in hangs if not hang.ended]
         self.cut_short = endings.cut_short(written, progress, table)
         """Ranks that must have gone on after their input ends."""
+        open_hangs = [hang for hang in hangs if not hang.ended]
+        world_size = max(each.world_size for each in progress.values())
+        if not open_hangs:
+            progress = progress | endings.lost_unrecorded(written, progress, world_size)
+        self._progress, self._table, self._findings = progress, table, findings
+        self._shortages: dict[tuple[int, str], memory.Shortage] = {}
         silent = [r for r, each in progress.items() if each.silent and r not in self.cut_short]
         found = list(map(self._with_cause, endings.of_ranks(written, silent, progress, table)))
-        world_size = max(each.world_size for each in progress.values())
         self._order = Order(progress, open_hangs, world_size)
         self.failures = self._order.of(found)
         """The failures in order of blame, so the culprit is first."""
         self.troubled = bool(self.failures or open_hangs)
-        unseen = any(each.time_s is None for each in self.failures)
+        unseen = not {each.rank for each in self.failures}.isdisjoint(silent)
         self.state = states.SILENT if unseen or (silent and open_hangs) else self._written_state()
 
     def statements(self) -> list[Statement]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from otel_train.base.phases import STEP_PHASES, WAIT_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress as states
-from otel_train.diagnose.failures.alarms import OUTSIDE
+from otel_train.diagnose.failures.alarms import OUTSIDE, UNKNOWN
 from otel_train.diagnose.failures.failure import (
     CRASH,
     EXCEPTION,
@@ -14,7 +14,9 @@ from otel_train.diagnose.failures.failure import (
     STARTUP,
     VANISHED,
     RankFailure,
+    trained_on,
 )
+from otel_train.diagnose.failures.order import LONG_WAIT_S
 from otel_train.diagnose.failures.progress import ByRank, Progress
 from otel_train.diagnose.table.table import StepTable
 
@@ -36,13 +38,26 @@ def cut_short(written: list[RankFailure], progress: ByRank, table: StepTable) ->
     return [] if unexplained and outlived == silent else outlived
 
 
+def lost_unrecorded(written: list[RankFailure], progress: ByRank, world_size: int) -> ByRank:
+    """Return the only rank without a journal, if the others have lost it. Without `otel-train
+    run`, a rank that is killed in its first second leaves none."""
+    lost = written and all(each.in_collective and each.phase_s < LONG_WAIT_S for each in written)
+    if not lost or len(progress) != world_size - 1:
+        return {}
+    absent = set(range(world_size)) - progress.keys()
+    return {rank: Progress(f"an {UNKNOWN} host", None, silent=True) for rank in absent}
+
+
 def of_ranks(
     written: list[RankFailure], silent: list[int], progress: ByRank, table: StepTable
 ) -> Iterator[RankFailure]:
     """Yield each failure with its host, step and phase. The `silent` ranks have vanished."""
     # A rank loses its last second, so those that waited for it know its step better.
     waited_at = [e.step for e in written if e.may_have_waited and e.step is not None]
-    for failure in [*written, *(RankFailure(rank, None, "", VANISHED) for rank in silent)]:
+    # One that is killed as it cleans up after an exception has died of that exception.
+    explained = {each.rank for each in written if not trained_on(each, progress[each.rank])}
+    vanished = (RankFailure(rank, None, "", VANISHED) for rank in silent if rank not in explained)
+    for failure in [*written, *vanished]:
         known = progress[failure.rank]
         failure = replace(failure, host=known.host)
         if failure.exit_status is not None or failure.kind == VANISHED:
@@ -69,7 +84,9 @@ def _from_outside(
     message = failure.message
     if failure.kind in (VANISHED, CRASH) and phase != EXITING:
         message = _how(failure, known)
-        message += "" if phase == STARTUP else f" {_last_recorded(known, table)}"
+        message += (
+            "" if phase == STARTUP or known.pid is None else f" {_last_recorded(known, table)}"
+        )
     elif failure.kind == EXCEPTION:
         message = f"Its process ended with exit status {failure.exit_status}."
     code = failure.code or (known.starting_at if phase == STARTUP else None) or []
@@ -92,6 +109,8 @@ def _likely_step(
 def _how(failure: RankFailure, known: Progress) -> str:
     if failure.signal is not None:
         return f"It died of {failure.signal}."
+    if known.pid is None:
+        return "The others have lost it. It has no journal here: that may be on another disk."
     return {
         True: "Its process is there, but has stopped writing: it is frozen, native code holds "
         "the GIL, its disk is full, or this input is a copy.",

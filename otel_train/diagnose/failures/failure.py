@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from otel_train.diagnose.failures.progress import FAILED, FINISHED, Progress
 from otel_train.diagnose.table.code import CodePlace
 
 EXCEPTION, SIGNAL, CRASH, VANISHED = "exception", "signal", "crash", "vanished"
@@ -45,3 +46,10 @@ class RankFailure:
     """For how long it had been in its phase."""
     lost_peer: bool = False
     """It failed only because another rank had. `order.py` decides that."""
+
+
+def trained_on(failure: RankFailure, known: Progress) -> bool:
+    """Say whether the program has caught this exception, and has made steps or shut down since."""
+    if failure.exit_status is not None or failure.time_s is None or known.own_state == FAILED:
+        return False
+    return known.last_step_s > failure.time_s or known.own_state == FINISHED

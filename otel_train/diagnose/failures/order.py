@@ -5,7 +5,14 @@ from dataclasses import replace
 from otel_train.base import schema
 from otel_train.diagnose.failures import progress as states
 from otel_train.diagnose.failures.blame import SILENT, Hang
-from otel_train.diagnose.failures.failure import CRASH, EXCEPTION, SIGNAL, VANISHED, RankFailure
+from otel_train.diagnose.failures.failure import (
+    CRASH,
+    EXCEPTION,
+    SIGNAL,
+    VANISHED,
+    RankFailure,
+    trained_on,
+)
 from otel_train.diagnose.failures.progress import ByRank
 
 TOGETHER_S = states.HEARTBEAT_S + 2
@@ -45,7 +52,7 @@ class Order:
     def _survived(self, failure: RankFailure) -> bool:
         """Say whether the program caught this exception."""
         known = self._progress[failure.rank]
-        return failure.kind != VANISHED and known.state != states.FAILED
+        return trained_on(failure, known) or not (known.silent or known.state == states.FAILED)
 
     def _earliest_s(self, failure: RankFailure) -> float:
         if failure.time_s is None:

@@ -9,24 +9,21 @@ from otel_train.diagnose.failures.progress import FAILED, FINISHED
 from otel_train.export.otlp.early import EarlyJournal
 from otel_train.store.journal import last_words, segments
 from otel_train.store.journal.frames import Frame
-from otel_train.store.otlp import exits, steps
+from otel_train.store.otlp.exits import JournalEnd
 
 
 def append_exit(journal: Path, status: int, time_ns: int, *, by_launcher: bool = False) -> None:
     """Write a `failure` span, unless the rank has no journal or has said it all itself."""
-    last_frame, table = None, None
-    for last_frame in segments.read(journal, lambda note: None, sys.maxsize, heads=True):
-        table = exits.table_in(last_frame.request()) or table
-    if last_frame is None or table is None:
+    if (end := JournalEnd.of(journal)) is None:
         return
-    state = steps.heartbeat_of(table.scope_spans[0].spans[-1])[0].state
-    if state in (FINISHED, FAILED) and (status == 0 or by_launcher):
+    # The launcher may have stopped a rank that had crashed, and was still dumping its core.
+    if (words := last_words.read(journal)) is not None and words.status:
+        status, time_ns, by_launcher = words.status, end.time_of(words), False
+    if end.heartbeat.state in (FINISHED, FAILED) and (status == 0 or by_launcher):
         return
-    if (words := last_words.read(journal)) is not None and words.status == status:
-        time_ns = exits.time_of(words, table)
-    request = exits.encode(table, status, time_ns, words, by_launcher=by_launcher)
+    request = end.exit_span(status, time_ns, words, by_launcher=by_launcher)
     writer = segments.Journal(journal, sys.maxsize)
-    writer.append(Frame.of(request, last_frame.end, last_frame.dropped))
+    writer.append(Frame.of(request, end.frame.end, end.frame.dropped))
     writer.close()
 
 

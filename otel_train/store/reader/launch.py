@@ -8,8 +8,8 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.failure import RankFailure
-from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.failure import RankFailure, trained_on
+from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
 from otel_train.diagnose.failures.starts import Starts
 from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
@@ -192,7 +192,7 @@ def _completed(
     }
     raised = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]
     alarms = starts.alarms(raised)
-    failures = [found for each in inputs if (found := _failure(each, offsets_s[each.host]))]
+    failures = [found for each in inputs if (found := _failure(each, progress[each.rank]))]
     time = goodput.launch_time(table, _first_steps(inputs)[0])
     world_size, resources = min(world_size, MOST_RANKS), [each.resource for each in inputs]
     return Launch(launch_id, world_size, table, time, progress, alarms, failures, resources, starts)
@@ -235,12 +235,15 @@ def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
     )
 
 
-def _failure(each: RankInput, offset_s: float) -> RankFailure | None:
+def _failure(each: RankInput, known: Progress) -> RankFailure | None:
     """Return what the rank has died of, or else an exception that it has survived."""
-    raised, seen = each.failed.raised, each.failed.exit
-    explained = raised is not None and each.own_state == FAILED
-    failure = seen if seen and seen.exit_status and not explained else raised
-    return failure and replace(failure, time_s=(failure.time_s or 0) - offset_s)
+    offset_s = each.written_ns / 1e9 - known.written_s
+    raised, seen = (
+        one and replace(one, time_s=(one.time_s or 0) - offset_s)
+        for one in (each.failed.raised, each.failed.exit)
+    )
+    died_of_it = raised is not None and not trained_on(raised, known)
+    return seen if seen and seen.exit_status and not died_of_it else raised
 
 
 def _stored(inputs: list[RankInput]) -> list[StoredRows]:
