@@ -99,8 +99,9 @@ def _likely_step(
     step = 0 if known.last_step is None else known.last_step + 1
     if waited_at is not None:
         return max(step, waited_at)
-    if failure.time_s is None or table.steps <= table.warm_up.columns:
+    if failure.kind != CRASH or failure.time_s is None or table.steps <= table.warm_up.columns:
         return step
+    # Until it crashed, it has most likely gone on at its usual speed.
     step_s = robust.median(table.recent().total(STEP_PHASES))
     unwritten_s = failure.time_s - known.last_step_s
     return step + (round(unwritten_s / step_s) - 1 if 0 < step_s < unwritten_s < UNWRITTEN_S else 0)
