@@ -35,11 +35,13 @@ class _AtTorch:
 def _may_be_the_job() -> bool:
     """Say whether this is a rank, or a script that no other script of the command has started."""
     if "_OTEL_TRAIN_SPAWNED" in os.environ:
-        return True
+        # multiprocessing starts its resource tracker together with the first rank.
+        return "--multiprocessing-fork" in getattr(sys, "argv", [])
     program, words = "".join(getattr(sys, "argv", [])[:1]), getattr(sys, "orig_argv", [])
     if not words or program in ("", "-", "-c"):
         return False
-    if (seat := os.environ.get("_OTEL_TRAIN_SEAT")) is not None:
+    after_exec = os.environ.get("_OTEL_TRAIN_ABOVE", "").split()[-1:] == [str(os.getpid())]
+    if (seat := os.environ.get("_OTEL_TRAIN_SEAT")) is not None and not after_exec:
         pairs = (each.partition("=") for each in seat.split())
         return any(os.environ.get(name, "") != value for name, _, value in pairs)
     if program == "-m":
