@@ -17,7 +17,7 @@ from otel_train.export.resource import Resource
 from otel_train.export.wandb.sink import WandbSink
 from otel_train.record.records import now_ns
 from otel_train.runtime.ranks.exchange import Exchange
-from otel_train.sensors.host import HostSensors
+from otel_train.sensors.host import HostReading, HostSensors
 from otel_train.sensors.nvml import GpuSensors
 
 MAX_EVENTS = MAX_EVENT_KEYS = 128
@@ -42,7 +42,9 @@ class MetricsPipeline:
         self.meter = Meter(settings, resource, totals, self.exchange.put)
         self.sensor_thread = JobThread("sensors")
         self.gpu_sensors = GpuSensors(self.sensor_thread, self.meter.readings.add_gpu)
-        self.host_sensors = HostSensors(self.sensor_thread, self.meter.readings.add_host)
+        self.host_sensors = HostSensors(self.sensor_thread, self._add_host)
+        self.write_soon: Callable[[], None] = lambda: None
+        """Gets what is known into the journal, without waiting for that."""
         self.wandb: WandbSink | None = None
         self._otlp: OtlpSink | None = None
         if target := endpoint.resolve(settings.endpoint, "metrics"):
@@ -69,6 +71,11 @@ class MetricsPipeline:
             self._otlp.close(deadline)
         self.gpu_sensors.stop()
         self.host_sensors.stop()
+
+    def _add_host(self, reading: HostReading) -> None:
+        self.meter.readings.add_host(reading)
+        if reading.runs_out:
+            self.write_soon()
 
     def _publish(self, row: Row) -> None:
         self.events.append((now_ns(), dict(list(row.values.items())[:MAX_EVENT_KEYS])))

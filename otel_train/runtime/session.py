@@ -70,6 +70,7 @@ class Session:
         self.worker = worker = Worker(
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
+        metrics.write_soon = worker.wake
         self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
         self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)

@@ -62,6 +62,9 @@ class Worker:
         self._requests.append(then)
         return self._job.run(Deadline(timeout_s))
 
+    def wake(self) -> None:
+        self._job.wake()
+
     def flush(self, timeout_s: float = WAIT_S) -> bool:
         """Hand all that has ended to the destinations."""
         return self.catch_up(self._add_last_roots, timeout_s)

@@ -7,7 +7,7 @@ import pytest
 
 from otel_train.base import schema
 from otel_train.diagnose.checks.memory import LEAK, WORKERS_LEAK
-from otel_train.diagnose.failures.shortages import gpu, host
+from otel_train.diagnose.failures.memory import gpu, host
 from otel_train.diagnose.table import rows
 from tests.diagnose.synthetic import Job, diagnose, table_of
 

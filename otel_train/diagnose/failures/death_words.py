@@ -13,7 +13,7 @@ from otel_train.diagnose.failures.failure import (
     STARTUP,
     RankFailure,
 )
-from otel_train.diagnose.failures.memory import Shortage
+from otel_train.diagnose.failures.memory.shortage import Shortage
 from otel_train.diagnose.failures.progress import ByRank
 from otel_train.diagnose.findings import FAILURE, Statement
 

@@ -6,11 +6,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from otel_train.diagnose.failures import endings, memory
+from otel_train.diagnose.failures import endings
 from otel_train.diagnose.failures import progress as states
 from otel_train.diagnose.failures.blame import Hang
 from otel_train.diagnose.failures.death_words import Words
 from otel_train.diagnose.failures.failure import EXCEPTION, VANISHED, RankFailure
+from otel_train.diagnose.failures.memory.explain import shortage_of
+from otel_train.diagnose.failures.memory.shortage import Shortage
 from otel_train.diagnose.failures.order import TOGETHER_S, Order
 from otel_train.diagnose.failures.progress import ByRank
 from otel_train.diagnose.findings import Finding, Statement
@@ -35,7 +37,7 @@ class Ending:
         if not open_hangs:
             progress = progress | endings.lost_unrecorded(written, progress, world_size)
         self._progress, self._table, self._findings = progress, table, findings
-        self._shortages: dict[tuple[int, str], memory.Shortage] = {}
+        self._shortages: dict[tuple[int, str], Shortage] = {}
         silent = [r for r, each in progress.items() if each.silent and r not in self.cut_short]
         found = list(map(self._with_cause, endings.of_ranks(written, silent, progress, table)))
         self._order = Order(progress, open_hangs, world_size)
@@ -70,7 +72,7 @@ class Ending:
 
     def _with_cause(self, failure: RankFailure) -> RankFailure:
         frozen = failure.time_s is None and self._progress[failure.rank].exists
-        if frozen or not (shortage := memory.shortage(failure, self._table, self._findings)):
+        if frozen or not (shortage := shortage_of(failure, self._table, self._findings)):
             return failure
         self._shortages[failure.rank, failure.kind] = shortage
         if failure.kind == VANISHED:

@@ -8,7 +8,8 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.checks.memory import LEAK
-from otel_train.diagnose.failures.shortages import shortage
+from otel_train.diagnose.failures.failure import STARTUP
+from otel_train.diagnose.failures.memory import shortage
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_RETRIES
 
@@ -74,7 +75,7 @@ def explain(
     advice = [LEAK] if growth else []
     advice += [] if figures is None else _advice(figures)
     if not advice:
-        has_begun = phase not in (None, "startup") or table.steps_by_rank[place]
+        has_begun = phase not in (None, STARTUP) or table.steps_by_rank[place]
         advice = [_BY_PHASE.get(phase or "", _SMALLER_STEP if has_begun else _BEFORE_TRAINING)]
     return shortage.Shortage(shortage.GPU_MEMORY, " ".join(evidence), " ".join(advice))
 

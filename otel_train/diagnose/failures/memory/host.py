@@ -8,7 +8,7 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.checks.memory import LEAK, WORKERS_LEAK
-from otel_train.diagnose.failures.shortages import shortage
+from otel_train.diagnose.failures.memory import shortage
 from otel_train.diagnose.findings import Finding, HostMemoryGrowth
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.table import StepTable
@@ -55,6 +55,8 @@ def explain(
         sign = "The memory in use had grown steadily."
     else:
         return None
+    if _WORKER_KILLED.search(message):
+        sign += " So the worker was probably killed for lack of memory."
     held = np.array([np.where(neighbours, table.last_reading(name), 0) for name in _HOLDERS])
     evidence, advice = _holders(table, held, place, leaks=bool(leaks))
     return shortage.Shortage(shortage.HOST_MEMORY, f"{sign} {evidence}".strip(), advice)
