@@ -70,6 +70,8 @@ class Start:
         self.settings = settings
         self.claimed = False
         """Whether a session has gone on with the journal."""
+        self.failing = False
+        """Whether the program is ending with an error."""
         self.over = False
         """Whether the process has begun to train, or has ended."""
         self.note = StartNote(time.time(), time.time(), settings.hang_timeout or TIMEOUT_S)
@@ -119,6 +121,8 @@ class Start:
             if not together or (own.rank, own.world_size) != (proposed.rank, proposed.world_size):
                 return None
             own = replace(proposed, run_id=own.run_id, launch_id=own.launch_id)
+        elif self._spawned and not (self.failing or sys.exc_info()[1] or self.note.waits_in):
+            return None  # `mp.spawn` also starts jobs that have nothing to do with each other.
         elif meeting is None and own.world_size > 1:
             return own  # The scheduler has named the run.
         if is_restart() and not settings.run_id:
@@ -223,8 +227,9 @@ class Start:
             self._peer_worked = Deadline(min(note.timeout_s, 3 * PERIOD_S))
 
     def _current_journal(self) -> EarlyJournal | None:
-        own = self._identity()
-        if self._seated is not None and self._relatives.have_the_run():
+        # A launcher may become a rank, as Lightning's does.
+        before, own = self.identity, self._identity()
+        if own is before and self._relatives.have_the_run():
             self._remove()
             return None
         return self._place(own, self.settings, trains=False)

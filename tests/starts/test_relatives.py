@@ -59,6 +59,21 @@ def test_helpers_that_fail_or_are_killed_before_and_after_training():
     assert (len(runs()), report_of("otel_runs")["failures"]) == (1, [])
 
 
+def test_a_script_whose_pool_trains_is_a_launcher():
+    text = """
+        import multiprocessing, otel_train as ot
+        from tests.receiver import eventually
+        def trial():
+            ot.instrument(run_name="trial")(train)()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(trial)
+        eventually(lambda: len(os.listdir("otel_runs")) == 1)
+    """
+    with job(text) as started:
+        assert started.wait() == [0], started.output()
+    assert names() == ["trial"]
+
+
 def test_ranks_that_train_without_a_group_are_runs_of_their_own():
     with job("train()", 2) as started:
         assert started.wait() == [0, 0]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otel_train.base.identity import Identity
+from otel_train.cli.run import launch
 from otel_train.export.otlp.early import remove_journal
-from otel_train.runtime import current
 from otel_train.sensors import processes
 
 LIST, ABOVE, SEAT = "_OTEL_TRAIN_STARTS", "_OTEL_TRAIN_ABOVE", "_OTEL_TRAIN_SEAT"
@@ -54,13 +54,9 @@ class Relatives:
     def announce(self, own: Identity, journal: Path, *, trains: bool, is_rank: bool) -> None:
         about = os.getpid(), processes.mark(os.getpid()), self._above, self._name, str(journal)
         self._list(_Entry(*about, trains, is_rank or own.world_size > 1, self.has_torch))
-        if not trains and current.on_run is not None:
-            current.on_run(own, journal.parent)
-        entries = _entries()
-        for each in entries:
-            # A living process removes its own, unless an `exec` has made it another program.
-            if _is_superseded(each, entries) and (trains or not each.is_alive):
-                remove_journal(Path(each.journal))
+        if not trains:
+            launch.note_run(own, journal.parent)
+        _remove_superseded(also_living=trains)
 
     def have_the_run(self) -> bool:
         if (own := self._own) is None:
@@ -71,9 +67,13 @@ class Relatives:
 
     def _list(self, entry: _Entry) -> None:
         self._own = entry
-        # On another host, the temporary folder may be missing.
-        with contextlib.suppress(OSError, KeyError), open(os.environ[LIST], "a") as file:
-            file.write(json.dumps(entry) + "\n")
+        _append(entry)
+
+
+def note_training(journal: Path) -> None:
+    """List a process that trains, and had no journal before: a pool's worker, for one."""
+    about = os.getpid(), processes.mark(os.getpid()), _above(), "", str(journal)
+    _append(_Entry(*about, trains=True, is_rank=False, has_torch=True))
 
 
 def is_helper() -> bool:
@@ -86,7 +86,21 @@ def is_helper() -> bool:
 
 
 def others_have_runs() -> bool:
-    return any(each.pid != os.getpid() and os.path.exists(each.journal) for each in _entries())
+    others = (each for each in _entries() if each.pid != os.getpid() and each.pid not in _above())
+    return any(each.trains or os.path.exists(each.journal) for each in others)
+
+
+def _append(entry: _Entry) -> None:
+    # On another host, the temporary folder may be missing.
+    with contextlib.suppress(OSError, KeyError), open(os.environ[LIST], "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def _remove_superseded(*, also_living: bool) -> None:
+    """A living process removes its own journal, unless an `exec` has made it another program."""
+    for each in (entries := _entries()):
+        if _is_superseded(each, entries) and (also_living or not each.is_alive):
+            remove_journal(Path(each.journal))
 
 
 def _is_superseded(own: _Entry, entries: list[_Entry]) -> bool:
@@ -95,7 +109,8 @@ def _is_superseded(own: _Entry, entries: list[_Entry]) -> bool:
     run, later = os.path.dirname(own.journal), False
     for other in entries:
         later |= other == own
-        if os.path.dirname(other.journal) == run or not os.path.exists(other.journal):
+        has_journal = other.trains or os.path.exists(other.journal)
+        if os.path.dirname(other.journal) == run or not has_journal:
             continue
         if own.pid in other.above:
             return True  # It is a launcher.

@@ -19,11 +19,13 @@ import wrapt
 
 from otel_train.base import imports, settings
 from otel_train.base.guard import contained
-from otel_train.cli.run import children, relatives
+from otel_train.base.identity import Identity
+from otel_train.cli.run import children, launch, relatives
 from otel_train.record.records import Failure
 from otel_train.runtime import current
 from otel_train.runtime.ranks import identity, meeting
 from otel_train.runtime.start import Spawned, Start
+from otel_train.store.journal.locations import journal_folder
 
 SPAWNED = "_OTEL_TRAIN_SPAWNED"
 """Tells a child of `mp.spawn` its rank, before it has imported the script."""
@@ -71,6 +73,7 @@ def finish(error: BaseException | None) -> None:
     if (start := current.starting) is None:
         return
     failure = Failure.of(error)
+    start.failing = failure is not None
     if failure is not None and current.session is not None and current.session.loops.used:
         return
     # Such as a wrong argument, of a script that may have nothing to do with training.
@@ -79,6 +82,14 @@ def finish(error: BaseException | None) -> None:
         start.withdraw()
     else:
         start.fail(failure)
+
+
+def note_run(own: Identity, folder: Path) -> None:
+    """A process has a run. If it had no start-up of its own, its launcher must still learn that."""
+    launch.note_run(own, folder)
+    if current.starting is None:
+        with contained("noting the run"):
+            relatives.note_training(journal_folder(folder, own))
 
 
 def install() -> None:

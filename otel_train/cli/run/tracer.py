@@ -55,7 +55,6 @@ def follow_process() -> None:
     end = next((at for at, word in enumerate(words) if not word.startswith("-")), len(words))
     if starts.SPAWNED in os.environ:
         launch.join()
-        current.on_run = launch.note_run
         starts.begin("")  # `_run_child` does the rest, unless importing the script fails.
         atexit.register(lambda: starts.finish(getattr(sys, "last_value", None)))
     if _tracer is not None or _NOT_FOLLOWED.search(" ".join(words[: end + 1])):
@@ -76,7 +75,7 @@ def _begin(thread: int, program: str | None, told: str | None = None) -> "_Trace
     global _tracer
     first, _tracer = _tracer is None, _Tracer(thread)
     with contained("starting to trace"):
-        current.watcher, current.on_run = _tracer.follow, launch.note_run
+        current.watcher, current.on_run = _tracer.follow, starts.note_run
         if program is not None:
             starts.begin(program, told)
         if first:
@@ -166,6 +165,7 @@ class _FrameworkLaunch:
         imports.after_import(module, contained(f"the hooks for {module}")(attach))
 
     def traced_in_worker(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        starts.finish(None)  # This process is a launcher, whose workers may be on other hosts.
         with contained("tracing a worker"):
             name = {f"{settings.PREFIX}RUN_NAME": settings.load(current.defaults).run_name}
             return functools.partial(_in_worker, function, launch.variables() | name)
