@@ -186,7 +186,7 @@ def test_it_waits_for_a_run_and_follows_its_restart_and_then_the_next_run(clock)
     assert (status.state, status.title) == ("finished", "3 ranks, launch 2, run run, simulated")
     assert headlines(status)[:2] == [
         "The run finished, after 1 restart.",
-        "All 4 ranks vanished at about step 20.",
+        "All 4 ranks vanished at about step 20. That ended launch 1, and cost 56.9 s.",
     ]
     assert status.statements == reported()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests import jobs
 from tests.frameworks.test_runner import LOOP, RUN, forked
 
-PATIENT = {"OTEL_TRAIN_HANG_TIMEOUT": "1"}
+SHORT_TIMEOUT = {"OTEL_TRAIN_HANG_TIMEOUT": "1"}
 WORKS = """
 def tokenize():
     while not os.path.exists("go"):

@@ -11,10 +11,10 @@ from otel_train.sensors.places import Place
 from otel_train.sensors.starting import StartNote
 from tests import jobs
 from tests.diagnose.scenarios import report_of
-from tests.frameworks.test_runner import runs
+from tests.frameworks.test_runner import forked, runs
 from tests.hangs.running import report_when
 from tests.receiver import eventually
-from tests.starts.running import PATIENT, WORKS, command, job, names, places, write
+from tests.starts.running import SHORT_TIMEOUT, WORKS, command, job, names, places, write
 
 DIRECT, IN_A_SHELL = ["train.py"], ["sh", "-c", "python train.py"]
 JOIN = "torch.distributed.init_process_group('gloo')"
@@ -76,7 +76,7 @@ def test_a_stale_lock_is_a_hang_in_start_up():
         load_extension()
     """
     Path("lock").touch()
-    with job(text, env=PATIENT) as started:
+    with job(text, env=SHORT_TIMEOUT) as started:
         report = report_when(lambda report: report["hangs"])
         eventually(lambda: "in load_extension" in started.output())
     assert report["verdict"] == ["Rank 0 got stuck in start-up."]
@@ -104,7 +104,7 @@ def test_a_start_up_that_works_is_never_stuck(work):
 def test_a_rank_that_waits_for_a_working_one_raises_no_alarm(before):
     wait = "torch.distributed.barrier()" if before else JOIN
     text = f"{WORKS}\n{before}\nif os.environ['RANK'] == '1': tokenize()\n{wait}\ntrain()"
-    with job(text, 2, PATIENT) as started:
+    with job(text, 2, SHORT_TIMEOUT) as started:
         report_when(lambda report: "Rank 1 is still starting, at tokenize" in report["verdict"][0])
         time.sleep(3)
         assert report_of("otel_runs")["hangs"] == []
@@ -118,7 +118,7 @@ def test_a_rank_that_waits_for_a_working_one_raises_no_alarm(before):
 def test_an_idle_rank_that_the_others_wait_for_is_stuck(before):
     wait = "torch.distributed.barrier()" if before else JOIN
     text = f"import time\ndef load(): time.sleep(600)\n{before}\n"
-    with job(f"{text}if os.environ['RANK'] == '1': load()\n{wait}", 2, PATIENT):
+    with job(f"{text}if os.environ['RANK'] == '1': load()\n{wait}", 2, SHORT_TIMEOUT):
         report = report_when(lambda report: "while rank 0 waits" in report["verdict"][0])
     assert report["verdict"][0].startswith("Rank 1 got stuck in start-up")
     assert (places(report["hangs"]), len(runs())) == ([(1, "startup", "load")], 1)
@@ -126,10 +126,21 @@ def test_an_idle_rank_that_the_others_wait_for_is_stuck(before):
 
 def test_a_rank_that_fails_before_the_group_leads():
     text = f"def load(): open('absent')\nif os.environ['RANK'] == '1': load()\n{JOIN}"
-    with job(text, 2, PATIENT):
+    with job(text, 2, SHORT_TIMEOUT):
         report = report_when(lambda report: report["failures"] and not report["notes"])
     assert report["verdict"][0] == "Rank 1 failed in start-up."
     assert (places(report["failures"]), len(runs())) == ([(1, "startup", "load")], 1)
+
+
+def test_hosts_that_never_met_are_one_launch_of_a_run_with_an_id():
+    for rank in (1, 0):
+        env = {"OTEL_TRAIN_RUN_ID": "given", "MASTER_ADDR": f"host{rank}"}
+        write(f"import os\nos.environ.update(RANK='{rank}', WORLD_SIZE='2')\n1 / 0", loop=False)
+        with jobs.Job(forked, 1, "train.py", env=env) as started:
+            assert started.wait() == [1]
+    assert len({each.name[:16] for each in Path("otel_runs/given").iterdir()}) == 2
+    report = report_of("otel_runs")
+    assert (report["launches"], [each["rank"] for each in report["failures"]]) == (1, [1, 0])
 
 
 @ot.instrument(hang_timeout=1)

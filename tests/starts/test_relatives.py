@@ -44,7 +44,8 @@ def test_scripts_without_torch(line, left):
     assert (names(), "internal error" in done.stderr) == (left, False), done.stderr
 
 
-def test_helpers_that_fail_or_are_killed_before_and_after_training():
+@pytest.mark.parametrize("env", [{}, {"OTEL_TRAIN_RUN_ID": "given"}])
+def test_helpers_that_fail_or_are_killed_before_and_after_training(env):
     text = """
         import multiprocessing
         def helpers():
@@ -54,9 +55,10 @@ def test_helpers_that_fail_or_are_killed_before_and_after_training():
                 helper.join()
         helpers(), train(), helpers()
     """
-    with job(text) as started:
+    with job(text, env=env) as started:
         assert started.wait() == [0]
-    assert (len(runs()), report_of("otel_runs")["failures"]) == (1, [])
+    report = report_of("otel_runs")
+    assert (len(runs()), report["launches"], report["failures"]) == (1, 1, [])
 
 
 def test_a_script_whose_pool_trains_is_a_launcher():

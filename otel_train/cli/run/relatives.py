@@ -32,6 +32,10 @@ class _Entry(NamedTuple):
     has_torch: bool
 
     @property
+    def launch(self) -> str:
+        return self.journal.rpartition("-rank")[0]
+
+    @property
     def is_alive(self) -> bool:
         return processes.exists(self.pid, self.mark) is not False
 
@@ -106,11 +110,11 @@ def _remove_superseded(*, also_living: bool) -> None:
 def _is_superseded(own: _Entry, entries: list[_Entry]) -> bool:
     if own.trains:
         return False
-    run, later = os.path.dirname(own.journal), False
+    later = False
     for other in entries:
         later |= other == own
         has_journal = other.trains or os.path.exists(other.journal)
-        if os.path.dirname(other.journal) == run or not has_journal:
+        if other.launch == own.launch or not has_journal:
             continue
         if own.pid in other.above:
             return True  # It is a launcher.

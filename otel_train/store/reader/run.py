@@ -236,17 +236,18 @@ def _last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:
 
 
 def _join_unmet_ranks(by_launch: dict[str, list[RankInput]]) -> dict[str, list[RankInput]]:
-    """Join the ranks that are stuck in `init_process_group`: each has made up a launch id."""
+    """Join the ranks that never met: each of them, or each host, has made up a launch id."""
     joined: dict[str, list[RankInput]] = {}
     unmet: list[RankInput] = []
     ends = {id_: max(each.end_ns for each in inputs) for id_, inputs in by_launch.items() if inputs}
     for launch_id in sorted(ends, key=ends.__getitem__):
         first, *others = inputs = by_launch[launch_id]
-        stuck = any(alarm.phase == JOINING for alarm in first.alarms.values())
-        if others or not stuck or first.has_steps:
-            joined[launch_id] = inputs
-        elif unmet and all(each.rank != first.rank for each in unmet):
-            unmet.append(first)
+        stuck = not others and any(alarm.phase == JOINING for alarm in first.alarms.values())
+        starting = all(each.startup and each.setting(schema.WORLD_SIZE, 1) > 1 for each in inputs)
+        if not (stuck or starting) or any(each.has_steps for each in inputs):
+            joined[launch_id], unmet = inputs, []
+        elif unmet and {each.rank for each in unmet}.isdisjoint(each.rank for each in inputs):
+            unmet += inputs
         else:
             joined[launch_id] = unmet = inputs
     return joined
