@@ -51,7 +51,7 @@ class LoopMachine:
     """
 
     def __init__(self, session: SessionLink, recorder: Recorder, first_step: int) -> None:
-        self.recorder = recorder
+        self.recorder, self._session = recorder, session
         self.hooked = False
         """Hooks report to it, so it looks for the iterations that nobody places."""
         self.busy_ns = 0
@@ -669,7 +669,13 @@ class LoopMachine:
     def end_program(self, error: BaseException | None = None) -> None:
         """The program ends. Without an error, the user's open blocks are left for `interrupt`."""
         stack = self.recorder.stack
-        if Failure.of(error) is not None or all(record.auto for record in stack):
+        failure = Failure.of(error)
+        if failure is not None and not stack:
+            # Between two loops that the script has marked itself.
+            if failure.is_error and self._startup.preparations and not self._loops.has_failed:
+                self.fail_outside(failure)
+                self._session.loop_ended(failed=True)
+        elif failure is not None or all(record.auto for record in stack):
             for record in stack[:]:
                 self._rules.end(record, error)
 

@@ -255,16 +255,19 @@ def test_an_error_in_a_loaders_worker_points_at_the_workers_line():
     assert (failure["phase"], failure["code"]) == ("dataloading", ["__getitem__"])
 
 
-def test_an_exception_that_was_caught_does_not_hide_the_one_that_ended_the_run():
-    with pytest.raises(KeyError), ot.training_loop():
+def test_neither_a_caught_exception_nor_a_later_one_hides_the_one_that_ended_training():
+    with pytest.raises(OSError), ot.training_loop():
         for step in range(6):
             try:
                 with ot.iteration(), ot.forward():
                     1 / (step - 1)
             except ZeroDivisionError:
                 continue
-        with ot.iteration(), ot.backward():
-            raise KeyError("fatal")
+        try:
+            with ot.iteration(), ot.backward():
+                raise KeyError("fatal")
+        except KeyError:
+            raise OSError("while cleaning up") from None
     ot.shutdown()
     failure, _ = only_failure()
     assert (failure["message"], failure["phase"]) == ("KeyError: 'fatal'", "backward")

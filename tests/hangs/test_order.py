@@ -49,7 +49,11 @@ UNSEEN = RankFailure(0, 5, "", "vanished")
         ([died(700, "SIGABRT", may_have_waited=True), waited(100)], "gpu", [(1, False), (0, True)]),
         # One that has waited for minutes is no cause.
         ([waited(100, phase_s=600), died(101, "SIGTERM", by_launcher=True)], "", [(0, True)]),
-        ([died(100, "SIGTERM", by_launcher=True), died(100, "SIGTERM")], "", [(1, False)]),
+        (
+            [died(100, "SIGTERM", by_launcher=True), died(100, "SIGTERM")],
+            "",
+            [(1, False), (0, False)],
+        ),
         ([died(100, "SIGTERM"), died(100, "SIGTERM")], "", [(0, False), (1, False)]),
         ([UNSEEN, died(100, "SIGSEGV")], "", [(1, False)]),
     ],

@@ -74,6 +74,8 @@ class Words:
             return f"{ranks} failed in a collective{when}.", message, self._whom_it_lost()
         if first.kind == EXCEPTION:
             return f"{ranks} failed{when}.", message, self._host()
+        if first.by_launcher:
+            return f"{ranks} {self._was()} then stopped by the launcher.", "", ""
         if first.kind == SIGNAL:
             name = "Ctrl-C" if first.message == schema.CTRL_C else first.message
             return f"{ranks} {self._was()} stopped by {name}{when}.", "", self._host()

@@ -50,14 +50,16 @@ class Ending:
         for each in self.failures:
             step = each.step if each.kind == EXCEPTION else None
             way = each.message if each.kind == EXCEPTION else each.signal
-            alike[each.kind, step, each.lost_peer or way, self._went_later(each)].append(each)
+            later = each.by_launcher or self._went_later(each)
+            alike[each.kind, step, each.lost_peer or way, later].append(each)
         return [self._words(group).statement() for group in alike.values()]
 
     def culprits(self, world_size: int) -> set[int]:
         """Return the rank that failed first, unless it only lost a peer or all failed alike."""
         if not self.failures or (first := self.failures[0]).lost_peer:
             return set()
-        alike = sum(each.kind == first.kind and not each.lost_peer for each in self.failures)
+        own = (each for each in self.failures if not (each.lost_peer or each.by_launcher))
+        alike = sum(each.kind == first.kind for each in own)
         return {first.rank} if alike < world_size else set()
 
     def _written_state(self) -> str:

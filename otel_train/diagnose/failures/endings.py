@@ -11,17 +11,38 @@ from otel_train.diagnose.failures.failure import (
     CRASH,
     EXCEPTION,
     EXITING,
+    SIGNAL,
     STARTUP,
     VANISHED,
     RankFailure,
     trained_on,
 )
-from otel_train.diagnose.failures.order import LONG_WAIT_S
+from otel_train.diagnose.failures.order import CLEAN_UP_S, LONG_WAIT_S
 from otel_train.diagnose.failures.progress import ByRank, Progress
 from otel_train.diagnose.table.table import StepTable
 
 UNWRITTEN_S = 2.0
 """A rank that makes steps writes them within this time."""
+
+_UNSEEN = {
+    True: "Its process is there, but has stopped writing: it is frozen, native code holds the GIL, "
+    "its disk is full, or this input is a copy.",
+    False: "Its process is gone, and did not shut down.",
+    None: "It stopped writing, and did not shut down.",
+}
+"""By whether the process still exists."""
+
+
+def fatal_one(
+    raised: list[RankFailure], seen: RankFailure | None, known: Progress
+) -> RankFailure | None:
+    """Return what a rank has died of, or else the last exception that it has survived. It has
+    `raised` these in turn, and the end of its process may have been `seen`."""
+    if not raised or trained_on(raised[-1], known):
+        return seen if seen and seen.exit_status else next(reversed(raised), None)
+    # Cleaning up after one exception often raises another.
+    since_s = max(known.last_step_s, (raised[-1].time_s or 0) - CLEAN_UP_S)
+    return next((each for each in raised if (each.time_s or 0) >= since_s), raised[-1])
 
 
 def cut_short(written: list[RankFailure], progress: ByRank, table: StepTable) -> list[int]:
@@ -81,16 +102,14 @@ def _from_outside(
         phase = phase or OUTSIDE
     elif known.last_step is not None or waited_at is not None:
         step = _likely_step(failure, known, table, waited_at)
-    message = failure.message
-    if failure.kind in (VANISHED, CRASH) and phase != EXITING:
-        message = _how(failure, known)
-        message += (
-            "" if phase == STARTUP or known.pid is None else f" {_last_recorded(known, table)}"
-        )
-    elif failure.kind == EXCEPTION:
-        message = f"Its process ended with exit status {failure.exit_status}."
-    code = failure.code or (known.starting_at if phase == STARTUP else None) or []
-    return replace(failure, step=step, phase=phase, message=message, code=code)
+    return replace(
+        failure,
+        step=step,
+        phase=phase,
+        message=_message(failure, phase, known, table),
+        code=failure.code or (phase == STARTUP and known.starting_at) or [],
+        may_have_waited=failure.may_have_waited and phase != EXITING,
+    )
 
 
 def _likely_step(
@@ -107,17 +126,15 @@ def _likely_step(
     return step + (round(unwritten_s / step_s) - 1 if 0 < step_s < unwritten_s < UNWRITTEN_S else 0)
 
 
-def _how(failure: RankFailure, known: Progress) -> str:
-    if failure.signal is not None:
-        return f"It died of {failure.signal}."
+def _message(failure: RankFailure, phase: str | None, known: Progress, table: StepTable) -> str:
+    if failure.kind == EXCEPTION:
+        return f"Its process ended with exit status {failure.exit_status}."
+    if failure.kind == SIGNAL:
+        return failure.message
     if known.pid is None:
         return "The others have lost it. It has no journal here: that may be on another disk."
-    return {
-        True: "Its process is there, but has stopped writing: it is frozen, native code holds "
-        "the GIL, its disk is full, or this input is a copy.",
-        False: "Its process is gone, and did not shut down.",
-        None: "It stopped writing, and did not shut down.",
-    }[known.exists]
+    how = f"It died of {failure.signal}." if failure.signal else _UNSEEN[known.exists]
+    return how if phase in (STARTUP, EXITING) else f"{how} {_last_recorded(known, table)}"
 
 
 def _last_recorded(known: Progress, table: StepTable) -> str:

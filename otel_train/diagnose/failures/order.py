@@ -1,5 +1,6 @@
 """Puts a launch's failures in order of blame: by their times, and by who was waiting for whom."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from otel_train.base import schema
@@ -29,25 +30,38 @@ class Order:
     """Orders the failures of one launch. `hangs` are those that never ended."""
 
     def __init__(self, progress: ByRank, hangs: list[Hang], world_size: int) -> None:
-        self._progress, self._hangs = progress, hangs
+        self._progress, self._hung = progress, bool(hangs)
+        self._waiting = {rank for hang in hangs for rank in hang.waiting}
+        self._culprits = {each.rank: each.kind for hang in hangs for each in hang.culprits}
+        self._finished = [r for r, each in progress.items() if each.state == states.FINISHED]
+        self._goes_on = any(p.state == states.RUNNING and not p.silent for p in progress.values())
         self._has_all_ranks = len(progress) >= world_size
 
     def of(self, failures: list[RankFailure]) -> list[RankFailure]:
         """Return the culprit first. Ranks that were only stopped afterwards are left out."""
-        deaths = [each for each in failures if not self._survived(each)]
+        deaths = self._first_deaths(failures)
         marked = [replace(each, lost_peer=self._lost_peer(each, deaths)) for each in failures]
-        deaths = [each for each in marked if not self._survived(each)]
+        deaths = self._first_deaths(marked)
         kept = [each for each in marked if not self._only_stopped(each, deaths)]
-        return sorted(kept, key=lambda e: (e.lost_peer, self._survived(e), self._latest_s(e)))
+        kept.sort(key=lambda each: (self._latest_s(each), each.by_launcher))
+        return sorted(kept, key=lambda each: (each.lost_peer, self._survived(each)))
 
     def left_before(self, failure: RankFailure) -> list[int]:
         """Return the ranks that had shut down without an error by then."""
-        return [
-            rank
-            for rank, each in self._progress.items()
-            if each.state == states.FINISHED
-            and each.written_s <= self._latest_s(failure) + self._slack_s(rank, failure.rank)
-        ]
+        return [rank for rank in self._finished if self._had_left(rank, failure)]
+
+    def _had_left(self, rank: int, failure: RankFailure) -> bool:
+        until_s = self._latest_s(failure) + self._slack_s(rank, failure.rank)
+        return self._progress[rank].written_s <= until_s
+
+    def _first_deaths(self, failures: list[RankFailure]) -> list[RankFailure]:
+        """Return the first two of each sort. Comparing with all would be slow in a large job."""
+        sorts: dict[tuple[object, ...], list[RankFailure]] = defaultdict(list)
+        for each in sorted(failures, key=self._earliest_s):
+            waits = each.may_have_waited, each.lost_peer
+            if not self._survived(each):
+                sorts[each.kind, waits, each.by_launcher, each.time_s is None].append(each)
+        return [each for alike in sorts.values() for each in alike[:2]]
 
     def _survived(self, failure: RankFailure) -> bool:
         """Say whether the program caught this exception."""
@@ -76,7 +90,7 @@ class Order:
             return False
         if failure.in_collective and self._waited_in_vain(failure):
             return True
-        if any(failure.rank in hang.waiting for hang in self._hangs):
+        if failure.rank in self._waiting:
             return True
         own = self._progress[failure.rank]
         # Under NCCL a wait does not fail when a peer dies. There, one rank that raises alone is
@@ -92,15 +106,16 @@ class Order:
 
     def _waited_in_vain(self, failure: RankFailure) -> bool:
         long = failure.phase_s >= LONG_WAIT_S
-        return long or not self._has_all_ranks or bool(self.left_before(failure))
+        left = (self._had_left(rank, failure) for rank in self._finished)
+        return long or not self._has_all_ranks or any(left)
 
     def _only_stopped(self, failure: RankFailure, deaths: list[RankFailure]) -> bool:
         """Say whether the rank was ended from outside, after the job had gone wrong."""
         if failure.kind == EXCEPTION and failure.exit_status is None:
             return False
-        if failure.by_launcher and any(not each.by_launcher for each in deaths):
+        if failure.by_launcher and any(e.kind != SIGNAL and not e.by_launcher for e in deaths):
             return True
-        if self._hangs and self._ended_by_hang(failure):
+        if self._hung and self._ended_by_hang(failure):
             return True
         others = [each for each in deaths if self._may_precede(each, failure)]
         if failure.signal == schema.SIGTERM:
@@ -117,14 +132,12 @@ class Order:
 
     def _ended_by_hang(self, failure: RankFailure) -> bool:
         """A hung job is killed in the end, is aborted by NCCL, or exits. That is no news."""
-        kinds = {e.kind for hang in self._hangs for e in hang.culprits if e.rank == failure.rank}
-        if SILENT in kinds:
+        waited, blamed = failure.rank in self._waiting, self._culprits.get(failure.rank)
+        if blamed == SILENT:
             # It may have died first, which is news only once the others have gone too.
-            alive = (each for each in self._progress.values() if not each.silent)
-            return failure.time_s is None and any(each.state == states.RUNNING for each in alive)
-        waited = any(failure.rank in hang.waiting for hang in self._hangs)
+            return failure.time_s is None and self._goes_on
         if failure.kind == CRASH:
             return waited and failure.may_have_waited
         if failure.kind in (VANISHED, EXCEPTION):
-            return waited or bool(kinds)
+            return waited or blamed is not None
         return failure.signal == schema.SIGTERM

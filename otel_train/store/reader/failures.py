@@ -15,19 +15,19 @@ from otel_train.store.journal.last_words import CRASH_SIGNALS
 from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.reader.spans import whole_number
 
-CLEAN_UP_S = 60.0
-"""An exception this soon after another, with no step between, comes from cleaning up after it."""
+MOST_EXCEPTIONS = 8
 
 _SIGTERM_STATUS = -15
 _OF_TORCH_DISTRIBUTED = "torch.distributed.Dist"
 
 
 class FailedSpans:
-    """An exception fails each span that it leaves, the innermost first. It is the rank's failure
+    """An exception fails each span that it leaves, the innermost first. It counts
     once it has left an iteration or the loop."""
 
     def __init__(self) -> None:
-        self.raised: RankFailure | None = None
+        self.raised: tuple[RankFailure, ...] = ()
+        """The last few exceptions, as the program may catch some."""
         self.exit: RankFailure | None = None
         """How its process ended, if that was seen. The status may be 0."""
         self._unwinding: RankFailure | None = None
@@ -50,7 +50,8 @@ class FailedSpans:
         elif span.status.code == span.status.STATUS_CODE_ERROR:
             failure = self._unwinding = self._unwound(rank, span, values, is_mark)
             if ends_loop or (name == schema.ITERATION and not cut_short):
-                self._keep(failure)
+                others = [each for each in self.raised if each.time_s != failure.time_s]
+                self.raised = (*others, _with_stack(failure))[-MOST_EXCEPTIONS:]
 
     def _unwound(
         self, rank: int, span: Span, values: Mapping[str, Any], is_mark: bool
@@ -76,14 +77,6 @@ class FailedSpans:
                 batch, usual = str(values[schema.BATCH_SHAPE]), str(values.get(schema.BATCH_USUAL))
                 failure = replace(failure, batch=batch, usual_batch=usual)
         return failure
-
-    def _keep(self, failure: RankFailure) -> None:
-        earlier = self.raised
-        if earlier is not None and earlier.time_s != failure.time_s:
-            trained_on = earlier.step is not None and (failure.step or 0) > earlier.step
-            if not trained_on and (failure.time_s or 0) - (earlier.time_s or 0) < CLEAN_UP_S:
-                return
-        self.raised = _with_stack(failure)
 
 
 def _raised(rank: int, span: Span, values: Mapping[str, Any]) -> RankFailure:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from otel_train.base import schema
+from otel_train.diagnose.failures import endings
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.failure import RankFailure, trained_on
+from otel_train.diagnose.failures.failure import RankFailure
 from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
 from otel_train.diagnose.failures.starts import Starts
 from otel_train.diagnose.robust import Ints
@@ -236,14 +237,13 @@ def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:
 
 
 def _failure(each: RankInput, known: Progress) -> RankFailure | None:
-    """Return what the rank has died of, or else an exception that it has survived."""
     offset_s = each.written_ns / 1e9 - known.written_s
-    raised, seen = (
-        one and replace(one, time_s=(one.time_s or 0) - offset_s)
-        for one in (each.failed.raised, each.failed.exit)
-    )
-    died_of_it = raised is not None and not trained_on(raised, known)
-    return seen if seen and seen.exit_status and not died_of_it else raised
+
+    def aligned(failure: RankFailure) -> RankFailure:
+        return replace(failure, time_s=(failure.time_s or 0) - offset_s)
+
+    seen = each.failed.exit
+    return endings.fatal_one(list(map(aligned, each.failed.raised)), seen and aligned(seen), known)
 
 
 def _stored(inputs: list[RankInput]) -> list[StoredRows]:
