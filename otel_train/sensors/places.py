@@ -18,7 +18,7 @@ _STANDARD = re.compile(
     re.escape(sysconfig.get_path("stdlib") + os.sep) + r"|.*/lib/python3\.\d+t?/"
 )
 """A stack that is read from a journal may be of another machine's Python."""
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_INSTALLED = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"<(?!ipython|stdin|python-input)|.*[/\\]torchinductor_")
 _PLUMBING = re.compile(
     r"(_wrapped)?_call_impl|decorate_context|_use_grad|\w*wrap(ped|per)(_f\w*)?|inner(_func)?|_fn"
