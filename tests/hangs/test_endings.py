@@ -208,6 +208,30 @@ def test_a_journal_with_a_torn_end_has_not_finished(torn):
     assert (report["state"], report["status"]) == ("silent", "failure")
 
 
+def fails_after_its_loop(rank):
+    with ot.training_loop():
+        list(ot.iterations(range(AT)))
+        raise KeyError("upload")
+
+
+def test_a_failure_stays_one_wherever_its_journal_is_cut():
+    with jobs.Job(fails_after_its_loop) as job:
+        job.wait()
+    data = (segment := max(journal().glob("*.journal"))).read_bytes()
+    ends = [at for at in range(1, len(data)) if data.startswith(b"\x89OTJ", at)] + [len(data)]
+    for size in [*ends, *(end - 20 for end in ends[1:])]:
+        segment.write_bytes(data[:size])
+        assert report_of("otel_runs")["status"] == "failure"
+
+
+def test_sys_exit_0_in_the_loop_is_a_sound_end():
+    with pytest.raises(SystemExit):
+        ot.instrument(train)(lambda step: step == AT and sys.exit(0))
+    ot.shutdown()
+    report = report_of("otel_runs")
+    assert (report["state"], report["failures"]) == ("finished", [])
+
+
 def finishes(rank):
     ot.instrument(train)(lambda step: None, AT)
 

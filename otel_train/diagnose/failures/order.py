@@ -66,7 +66,8 @@ class Order:
     def _survived(self, failure: RankFailure) -> bool:
         """Say whether the program caught this exception."""
         known = self._progress[failure.rank]
-        return trained_on(failure, known) or not (known.silent or known.state == states.FAILED)
+        ended = known.silent or known.state in (states.FAILED, states.UNKNOWN)
+        return trained_on(failure, known) or not ended
 
     def _earliest_s(self, failure: RankFailure) -> float:
         if failure.time_s is None:

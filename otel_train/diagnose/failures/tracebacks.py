@@ -12,6 +12,8 @@ Frames = list[tuple[str, int, str]]
 """File, line and function, the outermost first."""
 
 _FRAME = re.compile(r'File "([^"\n]{1,999})", line (\d{1,9}),? in (\S+)')
+_OURS = re.compile(r"/otel_train/(api|cli/run|hooks|integrations|record)/")
+"""The job may have had our package in another place than the reader has."""
 _TRACEBACK = "Traceback (most recent call last):"
 _BACKWARD = re.compile(r"/torch/autograd/\w+\.py:(backward|_engine_run_backward)$")
 _COLLECTIVE = re.compile(
@@ -32,7 +34,9 @@ _PHASES = {
 def frames_in(text: str) -> Frames:
     """Return the frames in the order of the text, without ours."""
     found = ((file, int(line), function) for file, line, function in _FRAME.findall(text))
-    return [frame for frame in found if not places.is_our_file(frame[0])]
+    return [
+        frame for frame in found if not (places.is_our_file(frame[0]) or _OURS.search(frame[0]))
+    ]
 
 
 def users_line(text: str) -> list[CodePlace]:

@@ -90,7 +90,9 @@ class RankInput:
     @property
     def own_state(self) -> str:
         if self.heartbeat and self.mark is not None and self.heartbeat.state in progress.WRITTEN:
-            return self.heartbeat.state
+            # A rank writes `failed` after any loop that was cut short.
+            sound = self.heartbeat.state == progress.FAILED and self.failed.left_loop
+            return progress.FINISHED if sound else self.heartbeat.state
         return progress.UNKNOWN
 
     @property
@@ -212,13 +214,13 @@ def _address(resource: dict[str, Any]) -> Address | None:
 def _note_event(target: RankInput, span: Span) -> None:
     """Keep hangs, failures and the ends of loops. A span of the user's can have our names too."""
     name = span.name
-    if name == schema.FAILURE or span.status.code == Status.STATUS_CODE_ERROR:
+    failed = span.status.code == Status.STATUS_CODE_ERROR
+    if failed or name in (schema.FAILURE, schema.TRAINING_LOOP):
         target.failed.add(target.rank, span)
     if name not in (schema.TRAINING_LOOP, schema.HANG):
         return
     values = as_dict(span.attributes)
     since_s, end_s = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
-    failed = span.status.code == Status.STATUS_CODE_ERROR
     if name == schema.TRAINING_LOOP and not (failed or values.get(schema.INTERRUPTED)):
         target.loop_end_s = max(target.loop_end_s, end_s)
     elif name == schema.HANG and schema.HANG_PHASE in values:

@@ -10,6 +10,7 @@ from otel_train.base import schema
 from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose.failures import tracebacks
 from otel_train.diagnose.failures.failure import CRASH, EXCEPTION, SIGNAL, VANISHED, RankFailure
+from otel_train.diagnose.failures.progress import SILENT_S
 from otel_train.sensors import processes
 from otel_train.store.journal.last_words import CRASH_SIGNALS
 from otel_train.store.otlp.attributes import as_dict
@@ -30,10 +31,12 @@ class FailedSpans:
         """The last few exceptions, as the program may catch some."""
         self.exit: RankFailure | None = None
         """How its process ended, if that was seen. The status may be 0."""
+        self.left_loop = False
+        """The last loop that was cut short ended without an error, as by `sys.exit(0)`."""
         self._unwinding: RankFailure | None = None
 
     def add(self, rank: int, span: Span) -> None:
-        """Take a span that has failed, or that has our name `failure`."""
+        """Take a span that has failed, or that may end a loop."""
         values, name = as_dict(span.attributes), span.name
         cut_short = bool(values.get(schema.INTERRUPTED))
         # Our `failure` marks a moment, and has no length. A span of the user's may have its name.
@@ -52,6 +55,15 @@ class FailedSpans:
             if ends_loop or (name == schema.ITERATION and not cut_short):
                 others = [each for each in self.raised if each.time_s != failure.time_s]
                 self.raised = (*others, _with_stack(failure))[-MOST_EXCEPTIONS:]
+                self.left_loop = False
+        elif ends_loop and cut_short:
+            self.left_loop = True
+
+    def untold(self, rank: int, time_s: float) -> RankFailure:
+        """Return the failure of a rank that has failed, where the input lacks the span for that."""
+        if self._unwinding is not None and time_s - (self._unwinding.time_s or 0) < SILENT_S:
+            return _with_stack(self._unwinding)
+        return RankFailure(rank, None, "The input lacks the span that says why.", time_s=time_s)
 
     def _unwound(
         self, rank: int, span: Span, values: Mapping[str, Any], is_mark: bool

@@ -10,7 +10,7 @@ from otel_train.base import schema
 from otel_train.diagnose.failures import endings
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.diagnose.failures.failure import RankFailure
-from otel_train.diagnose.failures.progress import HEARTBEAT_S, RUNNING, Progress
+from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING, Progress
 from otel_train.diagnose.failures.starts import Starts
 from otel_train.diagnose.robust import Ints
 from otel_train.diagnose.table import goodput, rows
@@ -242,8 +242,10 @@ def _failure(each: RankInput, known: Progress) -> RankFailure | None:
     def aligned(failure: RankFailure) -> RankFailure:
         return replace(failure, time_s=(failure.time_s or 0) - offset_s)
 
-    seen = each.failed.exit
-    return endings.fatal_one(list(map(aligned, each.failed.raised)), seen and aligned(seen), known)
+    raised, seen = each.failed.raised, each.failed.exit
+    if each.own_state == FAILED and not (raised or (seen and seen.signal)):
+        raised = (each.failed.untold(each.rank, each.written_ns / 1e9),)
+    return endings.fatal_one(list(map(aligned, raised)), seen and aligned(seen), known)
 
 
 def _stored(inputs: list[RankInput]) -> list[StoredRows]:
