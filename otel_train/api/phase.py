@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from otel_train.base import dynamo
 from otel_train.base.guard import contain, contained
-from otel_train.runtime import current
+from otel_train.runtime import current, saves
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = TypeVar("P", bound="Phase")
@@ -73,6 +73,29 @@ class Phase:
                 return function(*args, **kwargs)
 
         return cast(F, traced)
+
+
+class Save(Phase):
+    """A save in another thread than the loop's is no pause of the training."""
+
+    __slots__ = ()
+
+    def __enter__(self: P) -> P:
+        with contained(self.name):
+            if saves.begin(self._attributes or {}):
+                return self
+        return Phase.__enter__(self)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with contained(self.name):
+            if saves.end(error):
+                return
+        super().__exit__(kind, error, traceback)
 
 
 class _Off(Phase):

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Literal, TypeVar
 
 from otel_train.api.batches import Iterations
-from otel_train.api.phase import OFF, Phase
+from otel_train.api.phase import OFF, Phase, Save
 from otel_train.api.run import whole_number
 from otel_train.base import dynamo, schema
 from otel_train.base.text import storable
@@ -117,7 +117,7 @@ def checkpoint_save(
     if word not in ("sync", "async"):
         raise ValueError(f"mode must be 'sync' or 'async', not {mode!r}")
     attributes[schema.CHECKPOINT_MODE] = word
-    return Phase(schema.CHECKPOINT_SAVE, _with_path(attributes, path))
+    return Save(schema.CHECKPOINT_SAVE, _with_path(attributes, path))
 
 
 def checkpoint_load(path: PathLike | None = None, **attributes: Any) -> Phase:

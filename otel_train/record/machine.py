@@ -150,6 +150,7 @@ class LoopMachine:
 
     def hooks_on(self, *, opens_loop: bool = False) -> None:
         self.hooked, self._opens_loop, self._step_at_hooks_on = True, opens_loop, self._steps.next
+        self._updates.forget_turns()
         self._updates.seen = self._rules.saw_forward = self._loops.has_looped = False
         self._epochs.is_told = False
         self._rollouts.forget()
@@ -188,7 +189,7 @@ class LoopMachine:
         self._rules.end(record)
         if (iteration := self._loops.iteration) is not None:
             iteration.fetched = iteration.unused_batch = True
-            iteration.count_batch(batch)
+            iteration.count_batch(batch, self.recorder.clock.read)
 
     def begin_guessed_fetch(self) -> Record | None:
         """A function or a queue seems to bring a batch.
@@ -214,7 +215,7 @@ class LoopMachine:
         """A guessed fetch has returned this batch, and knows only now if it was the `first`."""
         if (iteration := self._loops.iteration) is not None:
             iteration.new_pass |= first
-            iteration.count_batch(batch)
+            iteration.count_batch(batch, self.recorder.clock.read)
 
     def loader_made(self) -> None:
         """A loader is made. If that follows a rollout, it hands out what was collected."""
@@ -343,6 +344,14 @@ class LoopMachine:
             )
         return record
 
+    def begin_gradient(self) -> Record | None:
+        """A gradient is computed for the program's own use, as for a penalty or an attack. That is
+        a backward pass, but no sign of training."""
+        if self.recorder.inside is not None or self._loops.iteration is None:
+            return None
+        self._paused.end()
+        return self.recorder.open(Record(), schema.BACKWARD, auto=True)
+
     def end_backward(self, backward: Record, wait: Record, error: BaseException | None) -> None:
         """A backward pass ends, together with its wait for the gradients."""
         if not self.recorder.clock.is_sharing:
@@ -390,6 +399,11 @@ class LoopMachine:
             iteration.scaled = scales
         return self._open_step(optimizer, {schema.SKIPPED: True})
 
+    def may_skip_step(self, overflowed: Any) -> None:
+        """A fused optimizer skips the open step, on the device, if this tensor is not 0."""
+        if (step := self.recorder.innermost(schema.OPTIMIZER_STEP)) is not None:
+            step.set(schema.SKIPPED, self.recorder.clock.read(overflowed, step))
+
     def end_compiled_step(self, function: int, forward: Record | None) -> None:
         """A compiled function has returned, and has stepped an optimizer."""
         if forward is not None and forward in self.recorder.stack:
@@ -426,6 +440,7 @@ class LoopMachine:
         record = recorder.open(Record(), schema.OPTIMIZER_STEP, attributes, True)
         if self._loops.iteration is not None:
             self._loops.iteration.stepped = record
+            self._loops.iteration.takes_turns = self._updates.note_step(optimizer)
         return record
 
     # Checkpoints

@@ -191,7 +191,7 @@ class ManualPhases:
             return
         loader.batches += 1
         if self._loops.iteration is not None:
-            self._loops.iteration.count_batch(batch)
+            self._loops.iteration.count_batch(batch, self._recorder.clock.read)
         if iteration is not None and not iteration.decided:
             self._loops.make_training(iteration)
         self._rules.end(fetch if error is None else iteration or fetch, error)

@@ -5,7 +5,7 @@ Records have class-level defaults and no `__init__`, which halves the cost of ma
 
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -160,8 +160,12 @@ class Iteration(Record):
     """The shape of its last batch."""
     fetched_tokens: int = 0
     """The length of its batches, where each is one row of packed tokens."""
+    unpadded_tokens: tuple[Any, ...] = ()
+    """What the attention mask of each of its batches counts, or marks of that."""
     roots: tuple[Any, ...] = ()
     """The values of the tensors that its backward passes began at, or marks of them."""
+    takes_turns: bool = False
+    """The loop has several optimizers with losses of their own, so the roots must not be added."""
     scaled: bool = False
     """A `GradScaler` has multiplied the roots."""
     recompiles: tuple[tuple[Place, str], ...] = ()
@@ -204,7 +208,11 @@ class Iteration(Record):
         """An iteration's times mean nothing if the GPU was not seen to finish it."""
         return self.attributes is None or schema.UNTIMED not in self.attributes
 
-    def count_batch(self, batch: object) -> None:
+    def count_batch(self, batch: object, read: Callable[[Any, Record], Any]) -> None:
+        """`read` gives a tensor's one number, or a mark of it."""
+        if (mask := values.attention_mask(batch)) is not None:
+            # Not a sum, because packed batches number their sequences in the mask.
+            self.unpadded_tokens += (read(mask.count_nonzero(), self),)
         if (count := values.count_packed_tokens(batch)) is not None:
             self.fetched_tokens += count
         elif (shape := values.batch_shape(batch)) is not None:
@@ -215,6 +223,8 @@ class Iteration(Record):
         self.worked |= inner.worked
         self.shape = inner.shape or self.shape
         self.fetched_tokens += inner.fetched_tokens
+        self.unpadded_tokens += inner.unpadded_tokens
+        self.awaited += inner.awaited
         if inner.fetched_samples is not None:
             self.fetched_samples = (self.fetched_samples or 0) + inner.fetched_samples
 

@@ -3,6 +3,7 @@
 import numbers
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
@@ -76,6 +77,20 @@ def count_packed_tokens(batch: Any, depth: int = 3) -> int | None:
         return None
     shape: Any = getattr(batch.get("positions"), "shape", ())
     return int(shape[0]) if len(shape) == 1 else None
+
+
+def attention_mask(batch: Any) -> Any:
+    """Return the plain tensor that marks a batch's real tokens, with a row for each sample."""
+    if isinstance(batch, (list, tuple)) and batch:
+        batch = batch[0]
+    if not isinstance(batch, (dict, UserDict)) or (mask := batch.get("attention_mask")) is None:
+        return None
+    is_plain = type(mask) is getattr(sys.modules.get("torch"), "Tensor", None)
+    usable = is_plain and mask.ndim == 2 and not (mask.is_nested or mask.is_sparse)
+    # In a mask of floats, 0 often marks the real tokens.
+    return (
+        mask if usable and (mask.is_cpu or mask.is_cuda) and not mask.is_floating_point() else None
+    )
 
 
 def _bounded(text: str) -> str:

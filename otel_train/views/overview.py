@@ -53,6 +53,7 @@ class Overview:
         self.on_gpu = any(schema.GPU_UUID in each for each in launch.resources)
         ranks = table.ranks.numbers.tolist()
         self.loss = _loss(table.code.of(ranks))
+        self.remarks = {r for kept in table.code.of(ranks) for each in kept for r in each.remarks}
         if table.steps > table.warm_up.columns:
             timings = table.whole()
             self.throughput, self.memory = throughput(launch, timings), memory(launch, timings)

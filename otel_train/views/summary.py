@@ -10,13 +10,20 @@ from otel_train.diagnose.failures.blame import Hang
 from otel_train.diagnose.failures.deaths import Ending
 from otel_train.diagnose.failures.hangs import find_hangs
 from otel_train.diagnose.findings import Found, Straggler
-from otel_train.diagnose.table import goodput
+from otel_train.diagnose.table import goodput, notes
 from otel_train.diagnose.table.table import StepTable
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views.overview import Overview
 from otel_train.views.phases import PhaseTable
 from otel_train.views.restarts import Restart, restart
+
+_REMARKS = {
+    notes.SEVERAL_LOSSES: "Several optimizers have losses of their own, so none is shown. To see "
+    "one, call ot.log(loss=...).",
+    notes.TURNS_ARE_STEPS: "The optimizers take turns and there is no loader, so a step here is "
+    "one optimizer's update. To count whole rounds, put each in `with ot.iteration():`.",
+}
 
 
 class RunReport:
@@ -80,8 +87,9 @@ class RunReport:
             doubts = [f"No steps were recorded for {wording.ranks(self.missing_ranks)}.", *doubts]
         found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]
         last = diagnoses[-1] if diagnoses else Diagnosis()
-        self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked)
+        self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked, last.trifles)
         self.overview = Overview(next((x for x in launches[::-1] if x.table.steps), launches[-1]))
+        run.notes.extend(text for name, text in _REMARKS.items() if name in self.overview.remarks)
 
     def blamed_ranks(self, since_step: int) -> set[int]:
         """Return the ranks that stop the last launch, or else those that slow it since a step."""

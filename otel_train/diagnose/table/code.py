@@ -3,12 +3,12 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from otel_train.base import schema
 from otel_train.diagnose import wording
-from otel_train.diagnose.table.notes import WORKERS, Notes
+from otel_train.diagnose.table.notes import SEVERAL_LOSSES, WORKERS, Notes
 from otel_train.sensors.places import Place
 
 MOST_PLACES = 5
@@ -60,7 +60,10 @@ class KeptNotes:
 
     def __iter__(self) -> Iterator[Notes]:
         parts = sorted((self._parts | dict([self._latest])).items())
-        return filter(None, (_loaded(text) for _, text in parts if text))
+        loaded = list(filter(None, (_loaded(text) for _, text in parts if text)))
+        # The first losses were noted before the second optimizer showed itself.
+        mixed = any(SEVERAL_LOSSES in each.remarks for each in loaded)
+        return (replace(each, losses=[]) if mixed else each for each in loaded)
 
     def __bool__(self) -> bool:
         return bool(self._parts)

@@ -12,6 +12,8 @@ from otel_train.sensors.places import Place
 
 WORKERS = "loader_workers"
 """In place of a phase: the sample is from a loader's worker."""
+SEVERAL_LOSSES, TURNS_ARE_STEPS = "several_losses", "turns_are_steps"
+"""The remarks, on a loop in which several optimizers have backward passes of their own."""
 MOST_SAMPLES, MOST_MERGED_SAMPLES, MOST_PLACES = 1000, 12, 100
 MOST_NAMES = 16
 LONGEST_TEXT = 300
@@ -30,6 +32,7 @@ class StepNotes:
     spans: dict[str, float] = field(default_factory=dict)
     """The seconds in the user's own spans."""
     loss: float | None = None
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -46,6 +49,7 @@ class Notes:
     spans: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     """The first and the last finite loss."""
+    remarks: set[str] = field(default_factory=set)
 
     def add(self, step: int, notes: StepNotes, *, timed: bool) -> None:
         if not self.steps or step < self.first_step:
@@ -58,6 +62,7 @@ class Notes:
             self.samples[key] = self.samples.get(key, 0.0) + seconds
         if notes.loss is not None and math.isfinite(notes.loss):
             self.losses = [self.losses[0] if self.losses else notes.loss, notes.loss]
+        self.remarks.update(notes.remarks)
         if timed:
             self.timed_steps += 1
             if notes.recompiles:
@@ -79,12 +84,13 @@ class Notes:
         self.recompiles.update(later.recompiles)
         for name, seconds in later.spans.items():
             self.spans[name] = self.spans.get(name, 0.0) + seconds
+        self.remarks |= later.remarks
         if later.losses:
             self.losses = [(self.losses or later.losses)[0], later.losses[-1]]
 
     def dumps(self) -> str:
         """Keep the costliest of each kind, so that the size is bounded."""
-        if not (self.samples or self.recompiles or self.spans or self.losses):
+        if not (self.samples or self.recompiles or self.spans or self.losses or self.remarks):
             return ""
         merged = any(step is None for step, _, _ in self.samples)
         places: dict[Place, int] = {}
@@ -104,6 +110,7 @@ class Notes:
             "recompiles": [[*_texts((*each.place, each.guard)), n] for each, n in recompiles],
             "spans": [_texts((name, _ms(seconds))) for name, seconds in spans],
             "losses": self.losses,
+            "remarks": sorted(self.remarks),
         }
         return orjson.dumps({name: value for name, value in fields.items() if value}).decode()
 
@@ -122,6 +129,7 @@ class Notes:
                 notes.recompiles[Recompile(Place.of(*place), str(guard))] = int(count)
             notes.spans = {str(name): _seconds(ms) for name, ms in fields.get("spans", ())}
             notes.losses = [float(loss) for loss in fields.get("losses", ())]
+            notes.remarks = set(map(str, fields.get("remarks", ())))
         except (ValueError, TypeError, LookupError, AttributeError):
             return None
         return notes if first <= last and steps > 0 else None

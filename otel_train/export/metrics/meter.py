@@ -32,6 +32,7 @@ from otel_train.export.metrics.window import (
 )
 from otel_train.export.resource import Resource
 from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
+from otel_train.record.values import arrived
 from otel_train.sensors import checkpoints
 from otel_train.views.live import RankRows
 
@@ -87,6 +88,8 @@ class Meter:
         self._accounting.add(record)
         if record.name in _IN_EVERY_STEP and not (record.gaps or record.attributes):
             return
+        if record.attributes and record.name is schema.OPTIMIZER_STEP:
+            _settle_skip(record.attributes)
         if record.gaps:
             between_ns = sum(gap.end_ns - gap.start_ns for gap in record.gaps)
             record.set(schema.BETWEEN_CALLS, between_ns / 1e9)
@@ -341,6 +344,12 @@ class Meter:
             self._publish(summary)
 
 
+def _settle_skip(attributes: dict[str, Any]) -> None:
+    """A fused optimizer's step has the number of overflows here, or a mark of it."""
+    if arrived(attributes.pop(schema.SKIPPED, None)):
+        attributes[schema.SKIPPED] = True
+
+
 def _set_attributes(iteration: Iteration, batches: list[logged.Batch]) -> None:
     """Give the iteration what was logged. The hooks' counts fill in for those that were not."""
     values = logged.span_attributes(batches) if batches else {}
@@ -349,5 +358,7 @@ def _set_attributes(iteration: Iteration, batches: list[logged.Batch]) -> None:
             values.setdefault(schema.SAMPLES, iteration.fetched_samples)
         if iteration.fetched_tokens:
             values.setdefault(schema.TOKENS, iteration.fetched_tokens)
+        if (counts := list(map(arrived, iteration.unpadded_tokens))) and None not in counts:
+            values.setdefault(schema.TOKENS, sum(counts))
     if values:
         iteration.attributes = values | iteration.attributes if iteration.attributes else values

@@ -7,7 +7,13 @@ from otel_train.base import schema
 from otel_train.base.phases import PAUSES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.accounting import StepAccount
-from otel_train.diagnose.table.notes import WORKERS, Recompile, StepNotes
+from otel_train.diagnose.table.notes import (
+    SEVERAL_LOSSES,
+    TURNS_ARE_STEPS,
+    WORKERS,
+    Recompile,
+    StepNotes,
+)
 from otel_train.diagnose.table.timings import NONFINITE
 from otel_train.record.records import Iteration
 from otel_train.record.samples import Sample
@@ -26,7 +32,7 @@ class Observations:
         """The sampler's thread appends them."""
         self._of_workers: list[tuple[str, Place, float]] = []
         self._nonfinite_steps = 0
-        self._first = True
+        self._first, self._logs_loss = True, False
 
     def receive_worker_samples(self) -> None:
         heard = [(WORKERS, place, seconds) for place, seconds in workers.received()]
@@ -44,6 +50,12 @@ class Observations:
                 notes.samples.append((phase, sample.place, sample.seconds))
         notes.recompiles = [Recompile(*each) for each in iteration.recompiles]
         notes.loss, self._first = self._loss(iteration, account), False
+        self._logs_loss |= schema.LOSS in (iteration.attributes or ())
+        if iteration.takes_turns:
+            notes.loss = (iteration.attributes or {}).get(schema.LOSS) and notes.loss
+            notes.remarks = () if self._logs_loss else (SEVERAL_LOSSES,)
+            if iteration.found and not iteration.fetched:
+                notes.remarks += (TURNS_ARE_STEPS,)
         return notes
 
     def _loss(self, iteration: Iteration, account: StepAccount) -> float | None:

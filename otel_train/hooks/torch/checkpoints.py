@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +18,7 @@ from otel_train.hooks.patching import Begin, Patches, followed, safely, threads,
 from otel_train.record import checkpoints
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record
+from otel_train.runtime import saves
 
 _SAVE, _LOAD = schema.CHECKPOINT_SAVE, schema.CHECKPOINT_LOAD
 
@@ -30,10 +32,36 @@ def install(patches: Patches) -> None:
 
 def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> Record | None:
     attributes = {schema.CHECKPOINT_MODE: mode} if name is _SAVE else {}
-    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-    if isinstance(path, str | os.PathLike):
-        attributes[schema.CHECKPOINT_PATH] = os.fsdecode(path)
+    if (path := _path_of(target)) is not None:
+        attributes[schema.CHECKPOINT_PATH] = path
     return machine.begin_checkpoint(name, attributes)
+
+
+def _path_of(target: Any) -> str | None:
+    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+    return os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
+
+
+@contextmanager
+def _in_other_thread(target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
+    has_begun, error = safely(_begin_in_other_thread, target), None
+    try:
+        with opener() as file:
+            yield file
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if has_begun:
+            safely(saves.end, error)
+
+
+def _begin_in_other_thread(target: Any) -> bool:
+    callers = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(None))
+    # `async_save` already has its spans.
+    if any(name.startswith("torch.distributed.checkpoint") for name in callers):
+        return False
+    return saves.begin({schema.CHECKPOINT_PATH: _path_of(target)})
 
 
 @contextmanager
@@ -55,7 +83,9 @@ def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[A
 def _zip_writer(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
     def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
         opener = functools.partial(original, target, *args, **kwargs)
-        return _while_open(_SAVE, target, opener) if threads.machine else opener()
+        if threads.machine is not None:
+            return _while_open(_SAVE, target, opener)
+        return opener() if _path_of(target) is None else _in_other_thread(target, opener)
 
     return open_writer
 

@@ -86,6 +86,9 @@ def _begin_step(
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):
         return (args[0], _Closure(args[1], machine, optimizer)), kwargs
     machine.begin_step(id(optimizer))
+    # `GradScaler` sets this for the time of the step.
+    if type(overflowed := vars(optimizer).get("found_inf")) is torch.Tensor:
+        machine.may_skip_step(overflowed)
     return None
 
 

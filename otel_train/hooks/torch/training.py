@@ -9,11 +9,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train.base import schema
-from otel_train.base.guard import contained
 from otel_train.base.phases import WORK_PHASES
 from otel_train.hooks import missing
 from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
-from otel_train.hooks.torch import batches, compiled, distributed, updates
+from otel_train.hooks.torch import batches, compiled, distributed, gradient_sync, updates
 from otel_train.hooks.torch.modules import modules
 from otel_train.hooks.torch.unseen import watch
 from otel_train.record.machine import LoopMachine
@@ -25,6 +24,7 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.nn.Module, "__call__", _outermost_call)
     patches.wrap(torch.autograd.profiler, "_enable_profiler", _with_torchs_call)
     patches.wrap(torch.autograd, "backward", _backward)
+    patches.time(torch.autograd, "grad", lambda machine, /, *_, **__: machine.begin_gradient())
 
 
 def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,11 +72,18 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def backward(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (machine := threads.machine) is None or machine in in_backward:
+        if is_dynamo_compiling():
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
+        if (machine := threads.machine) is None or machine in in_backward:
+            inner = safely(gradient_sync.in_inner_pass, roots)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if inner is not None:
+                    safely(inner.end_inner_pass)
         record = safely(begin_backward, machine, roots)
-        sync = safely(_GradientSync, machine, roots) if modules.will_sync else None
+        sync = safely(gradient_sync.in_outer_pass, machine, roots) if modules.will_sync else None
         # DDP's own collectives are unseen too, but `gradient_sync` is the wait for them.
         if watch.has_met_any and sync is None and safely(watch.begin_backward, sys._getframe()):
             safely(machine.hide_waits)
@@ -99,12 +106,12 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
 def _end_backward(
     machine: LoopMachine,
     record: Record | None,
-    sync: "_GradientSync | None",
+    sync: gradient_sync.GradientSync | None,
     error: BaseException | None,
 ) -> None:
     if watch.frame is not None and watch.frame is sys._getframe(2) and watch.end_call():
         machine.hide_waits()
-    wait = sync.stop() if sync is not None else None
+    wait = sync.end_outer_pass() if sync is not None else None
     if wait is not None and record is not None:
         machine.end_backward(record, wait, error)
     elif (only := wait or record) is not None:
@@ -127,33 +134,3 @@ def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
     # Reading a subclass could run code of the user's, or wait for a collective.
     readable = type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda)
     return machine.begin_backward(loss if readable else None)
-
-
-class _GradientSync:
-    """This hook splits DDP's wait for the other ranks off this rank's own backward pass.
-
-    The engine runs its callbacks in order once the graph is done. Ours is queued from the loss, so
-    before the one in which DDP waits.
-    """
-
-    def __init__(self, machine: LoopMachine, roots: Any) -> None:
-        modules.will_sync = False
-        self._machine = machine
-        self._record: Record | None = None
-        roots = roots if isinstance(roots, list | tuple) else [roots]
-        losses = [root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad]
-        self._handles = [loss.register_hook(self._queue) for loss in losses[:1]]
-
-    def _queue(self, gradient: torch.Tensor) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._begin)
-
-    def _begin(self) -> None:
-        # On a GPU this is one of the engine's threads, while the training thread waits for it.
-        with contained("a torch hook"):
-            self._record = self._machine.begin(schema.GRADIENT_SYNC)
-
-    def stop(self) -> Record | None:
-        """Return the wait's record, which is still open, if it has begun."""
-        for handle in self._handles:
-            handle.remove()
-        return self._record
