@@ -208,7 +208,11 @@ class Start:
                 return
             last = self._written or note
             news = (note.place, note.is_overdue()) != (last.place, last.is_overdue())
-            if news or note.time_s - last.time_s >= min(HEARTBEAT_S - PERIOD_S, timeout_s):
+            if (
+                news
+                or note.last_memory
+                or note.time_s - last.time_s >= min(HEARTBEAT_S - PERIOD_S, timeout_s)
+            ):
                 self._beat(journal)
         self._share_work(note)
         stuck = note.is_overdue() and not (note.waits_for_peers or self.awaits_working_peer)

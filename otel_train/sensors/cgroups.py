@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+LITTLE_BYTES = 500e6
+"""With less free memory, a process that is killed was probably killed for that."""
+
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "(?:in)?active_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),

@@ -16,6 +16,7 @@ import psutil
 from otel_train.base.background import Deadline, is_ours
 from otel_train.base.text import storable
 from otel_train.sensors import processes
+from otel_train.sensors.cgroups import LITTLE_BYTES, Limits
 from otel_train.sensors.places import Place, frames_of, is_our_file, place_of
 
 JOINS, COLLECTIVE, LOCK = "init_process_group", "collective", "lock"
@@ -27,6 +28,8 @@ _WINDOW_S, _NOTHING, _IDLE = 1.0, (0.0, 0.0, 0.0), (0.05, 4000, 1 << 20)
 """To use more within one window is work. A loop that polls uses less."""
 _COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
 _BUILD_LOCK = "torch/utils/file_baton.py"
+_LOOK_AHEAD = 2
+"""Memory runs out if it would last for only so many more readings."""
 _LONGEST_STACK = 8 << 10
 
 
@@ -42,6 +45,8 @@ class StartNote(NamedTuple):
     waits_in: str | None = None
     stack: str = ""
     """It is left out until the rank has stood still for a while."""
+    last_memory: tuple[int, int] | None = None
+    """The bytes that it holds and those that are free, if those are about to run out."""
 
     @property
     def idle_s(self) -> float:
@@ -66,8 +71,10 @@ class StartNote(NamedTuple):
             values = orjson.loads(text)
             times = (float(values[name]) for name in ("time_s", "since_s", "timeout_s"))
             place, waits_in = values["place"] and Place.of(*values["place"]), values["waits_in"]
-            return cls(*times, place or None, waits_in and str(waits_in), str(values["stack"]))  # type: ignore[arg-type,call-arg]
-        except (ValueError, TypeError, KeyError):
+            note = cls(*times, place or None, waits_in and str(waits_in), str(values["stack"]))  # type: ignore[arg-type,call-arg]
+            sizes = values.get("last_memory")
+            return note._replace(last_memory=(int(sizes[0]), int(sizes[1])) if sizes else None)
+        except (ValueError, TypeError, LookupError):
             return None
 
 
@@ -85,6 +92,8 @@ class StartSensor:
         self._own = self._children = _NOTHING
         """What had been used when the window began."""
         self._window = Deadline(0)
+        self._limits: Limits | None = None
+        self._free_bytes = 0
 
     def read(self, frame: FrameType | None, timeout_s: float) -> StartNote:
         place, waits_in, now_s = _place(frame), _waits_in(frame), time.time()
@@ -96,7 +105,16 @@ class StartSensor:
             self._since_s = now_s
         still = now_s - self._since_s >= timeout_s / 2
         stack = processes.formatted(frames_of(frame)) if still else ""
-        return StartNote(now_s, self._since_s, timeout_s, place, waits_in, stack)
+        return StartNote(
+            now_s, self._since_s, timeout_s, place, waits_in, stack, self._last_memory()
+        )
+
+    def _last_memory(self) -> tuple[int, int] | None:
+        self._limits = self._limits or Limits()
+        before, self._free_bytes = self._free_bytes, self._limits.free_bytes()
+        if self._free_bytes >= max(LITTLE_BYTES, _LOOK_AHEAD * (before - self._free_bytes)):
+            return None
+        return psutil.Process().memory_info().rss, self._free_bytes
 
     def _has_worked(self) -> bool:
         own, children = _own_usage(), self._children

@@ -56,7 +56,11 @@ class Words:
         first, shortage = self.first, self.shortage
         headline, evidence, advice = self._texts()
         if shortage is not None and first.kind == EXCEPTION:
-            evidence = _joined(evidence, shortage.evidence)
+            # The rest of torch's message gives the same figures, and advice that may not fit.
+            told = (
+                evidence.partition(". Tried to allocate")[0] if shortage.has_figures else evidence
+            )
+            evidence = _joined(f"{told.rstrip('. ')}.", shortage.evidence)
         if shortage is not None and shortage.advice:
             advice = _joined(self._host() if first.kind == EXCEPTION else "", shortage.advice)
         # Python has printed an exception's stack. No log may have a crash's.

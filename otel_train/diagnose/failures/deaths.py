@@ -73,8 +73,9 @@ class Ending:
         return states.UNKNOWN if states.UNKNOWN in seen else states.FINISHED
 
     def _with_cause(self, failure: RankFailure) -> RankFailure:
-        frozen = failure.time_s is None and self._progress[failure.rank].exists
-        if frozen or not (shortage := shortage_of(failure, self._table, self._findings)):
+        known = self._progress[failure.rank]
+        frozen = failure.time_s is None and known.exists
+        if frozen or not (shortage := shortage_of(failure, known, self._table, self._findings)):
             return failure
         self._shortages[failure.rank, failure.kind] = shortage
         if failure.kind == VANISHED:

@@ -45,6 +45,8 @@ class Progress:
     last_step_s: float = 0.0
     """When its last step ended, by the clock of `written_s`."""
     world_size: int = 1
+    starting_memory: tuple[int, int] | None = None
+    """What it held and what was free, if its start-up was running out of memory."""
     starting_at: "list[CodePlace] | None" = None
     """Where it was last seen, if it never got past its start-up."""
 

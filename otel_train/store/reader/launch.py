@@ -188,7 +188,11 @@ def _completed(
     }
     starts = _starts(inputs, progress)
     progress = starts.progress | {
-        rank: replace(starts.progress[rank], starting_at=starts.place_of(rank))
+        rank: replace(
+            starts.progress[rank],
+            starting_at=starts.place_of(rank),
+            starting_memory=starts.notes[rank].last_memory,
+        )
         for rank in starts.notes
     }
     raised = [replace(a, heard_s=e.written_ns / 1e9) for e in inputs for a in e.alarms.values()]

@@ -2,15 +2,20 @@
 
 import numpy as np
 
-from otel_train.diagnose.failures.failure import EXCEPTION, VANISHED, RankFailure
+from otel_train.diagnose.failures.failure import EXCEPTION, STARTUP, VANISHED, RankFailure
 from otel_train.diagnose.failures.memory import gpu, host
 from otel_train.diagnose.failures.memory.shortage import Shortage
+from otel_train.diagnose.failures.progress import Progress
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table.table import StepTable
 
 
-def shortage_of(failure: RankFailure, table: StepTable, findings: list[Finding]) -> Shortage | None:
+def shortage_of(
+    failure: RankFailure, known: Progress, table: StepTable, findings: list[Finding]
+) -> Shortage | None:
     """Return None unless memory ran out. A rank that has vanished is known to be gone."""
+    if failure.kind == VANISHED and failure.phase == STARTUP and known.starting_memory:
+        return host.in_start_up(*known.starting_memory)
     places = np.flatnonzero(table.ranks.numbers == failure.rank)
     if failure.kind not in (EXCEPTION, VANISHED) or not places.size:
         return None

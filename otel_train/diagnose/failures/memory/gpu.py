@@ -77,7 +77,8 @@ def explain(
     if not advice:
         has_begun = phase not in (None, STARTUP) or table.steps_by_rank[place]
         advice = [_BY_PHASE.get(phase or "", _SMALLER_STEP if has_begun else _BEFORE_TRAINING)]
-    return shortage.Shortage(shortage.GPU_MEMORY, " ".join(evidence), " ".join(advice))
+    words = " ".join(evidence), " ".join(advice)
+    return shortage.Shortage(shortage.GPU_MEMORY, *words, has_figures=figures is not None)
 
 
 def _figures(message: str) -> _Figures | None:

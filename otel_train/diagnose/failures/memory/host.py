@@ -12,8 +12,8 @@ from otel_train.diagnose.failures.memory import shortage
 from otel_train.diagnose.findings import Finding, HostMemoryGrowth
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.table import StepTable
+from otel_train.sensors.cgroups import LITTLE_BYTES
 
-LITTLE_BYTES = 500e6
 TORCH_BYTES = 1e9
 """Python and torch take about this much of a rank's memory, whatever the job does."""
 
@@ -60,6 +60,15 @@ def explain(
     held = np.array([np.where(neighbours, table.last_reading(name), 0) for name in _HOLDERS])
     evidence, advice = _holders(table, held, place, leaks=bool(leaks))
     return shortage.Shortage(shortage.HOST_MEMORY, f"{sign} {evidence}".strip(), advice)
+
+
+def in_start_up(held_bytes: int, free_bytes: int) -> shortage.Shortage:
+    """Explain the kill of a rank whose start-up was seen to be running out of memory."""
+    evidence = (
+        f"Memory was running out: {wording.size(free_bytes)} were left under its limit, and the "
+        f"rank held {wording.size(held_bytes)}."
+    )
+    return shortage.Shortage(shortage.HOST_MEMORY, evidence, _SMALLER_RANK)
 
 
 def _holders(table: StepTable, held: Floats, place: int, *, leaks: bool) -> tuple[str, str]:

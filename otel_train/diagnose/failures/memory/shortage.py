@@ -9,3 +9,5 @@ class Shortage(NamedTuple):
     cause: str
     evidence: str
     advice: str
+    has_figures: bool = False
+    """The evidence has all the figures of torch's message."""
