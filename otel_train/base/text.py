@@ -6,6 +6,8 @@ All text that comes from the user's program goes through `storable`, before it i
 import functools
 import os
 import re
+import shlex
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 MAX_TEXT = 4096
@@ -26,6 +28,8 @@ _SECRET_VARIABLE = re.compile(
 _KEY_VARIABLE = re.compile(r"(?:^|_)keys?(?:_|$)", re.I)
 """KEY can also mean the key of a dictionary, so only a long value counts as a secret."""
 _NOT_A_SECRET_VARIABLE = re.compile(r"_(?:path|file|dir|sock|len|length|limit|count)$", re.I)
+
+_RANDOM_WORD = re.compile(r"(?<![\w/.-])(?=[A-Za-z]{0,99}\d)[A-Za-z0-9]{32,999}(?![\w/.-])")
 
 # Every repetition that can fail is bounded, so that the time grows only with the text's length.
 _RULES = [
@@ -61,6 +65,26 @@ _secrets: tuple[str, ...] = ()
 def storable(text: str, limit: int = MAX_TEXT) -> str:
     """Return `text` without credentials and source lines, and visibly cut if over the limit."""
     return _cached(text, limit) if len(text) <= _LONGEST_CACHED else _storable(text, limit)
+
+
+def command_line(words: Iterable[object]) -> str:
+    """Return arguments as one text, without the values of those with a secret's name."""
+    shown, least = [], None
+    for word in map(str, words):
+        name, equals, value = word.partition("=")
+        if least and not word.startswith("--"):
+            name, equals, value = "", "", word
+        else:
+            is_name = re.fullmatch(r"[\w.+@-]{1,200}", name)
+            least = _least_length(re.sub(r"\W", "_", name)) if is_name else None
+        # Unlike in other text, even a short value is known to be the secret here.
+        if value and least and (least == _SHORTEST_SECRET or len(value) >= least):
+            shown.append(storable(name) + equals + HIDDEN)
+        else:
+            word = _RANDOM_WORD.sub(HIDDEN, storable(word))
+            shown.append(shlex.quote(word) if " " in word else word)
+        least = None if value else least
+    return storable(" ".join(shown))
 
 
 def remember_secrets() -> tuple[str, ...]:

@@ -215,7 +215,7 @@ class OpenLoops:
             self._paused.end()
         if self._steps.arriving:
             self._steps.receive()
-        if clock.timeline is not None:
+        if clock.timeline is not None or clock.untimed_device:
             clock.describe(iteration, now_ns(), self._startup.world_size)
         above = stack[stack.index(iteration) + 1 :] if stack[-1] is not iteration else None
         recorder.close(iteration, publish=False)

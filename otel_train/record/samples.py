@@ -9,9 +9,11 @@ from otel_train.base import schema
 from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.record.records import Iteration, Record
 from otel_train.sensors.cuda import Mark
-from otel_train.sensors.places import Place
+from otel_train.sensors.places import COPIES, Place
 
 _READS_A_RESULT = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
+_CALL = re.compile(r"(\w+)\(")
+_FREE_CALLS = {"items", "values", "detach", "tuple", "list"}
 
 
 class Sample(NamedTuple):
@@ -48,6 +50,17 @@ class Sample(NamedTuple):
         if self.mark is None:
             return False
         return (self.mark.time_ns or 0) > self.time_ns or _reads_a_result(self.place)
+
+    def place_with_copy(self) -> Place:
+        """Return the place. On a GPU, name the copy that its line calls, which has no frame."""
+        return self.place if self.mark is None or self.place.calls else _with_copy(self.place)
+
+
+@functools.lru_cache(4096)
+def _with_copy(place: Place) -> Place:
+    called = set(_CALL.findall(linecache.getline(place.file, place.line))) - _FREE_CALLS
+    names = {f"Tensor.{name}" for name in called}
+    return place._replace(calls=min(names)) if names and names <= COPIES else place
 
 
 @functools.lru_cache(4096)

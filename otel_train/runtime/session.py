@@ -132,6 +132,8 @@ class Session:
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
             self.resource.attributes.update(cuda.describe(timeline.index))
             self.metrics.gpu_sensors.watch(self.resource.attributes[schema.GPU_UUID])
+        if recorder.clock.untimed_device:
+            self.resource.attributes[schema.DEVICE] = recorder.clock.untimed_device
         return world_size
 
     def loop_ended(self, failed: bool) -> None:

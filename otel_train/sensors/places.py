@@ -11,6 +11,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 MOST_FRAMES = 40
+COPIES = frozenset({"Tensor.to", "Tensor.cuda", "Tensor.copy_", "Tensor.pin_memory"})
+"""A place that calls one of these moves data between the host and a GPU."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMO = os.path.join(_PACKAGE, "cli", "demo.py")

@@ -15,7 +15,13 @@ from otel_train.base.phases import (
 from otel_train.diagnose import robust
 from otel_train.diagnose.robust import Flags, Floats, Ints
 
-SPAN_READINGS = (schema.TOKENS, schema.SAMPLES, schema.GPU_TEMPERATURE, schema.GPU_UTILIZATION)
+SPAN_READINGS = (
+    schema.TOKENS,
+    schema.SAMPLES,
+    schema.GPU_TEMPERATURE,
+    schema.GPU_UTILIZATION,
+    schema.UNTIMED_DEVICE,
+)
 """An iteration's span has these readings too."""
 NONFINITE = "train.nonfinite_steps"
 """For how many steps in a row, up to this one, the loss has been NaN or infinite."""

@@ -47,7 +47,7 @@ class Observations:
             phase = sample.phase()
             if phase in PAUSES or not sample.waits_for_gpu():
                 phase = rows.STARTUP if self._first and phase == schema.BETWEEN else phase
-                notes.samples.append((phase, sample.place, sample.seconds))
+                notes.samples.append((phase, sample.place_with_copy(), sample.seconds))
         notes.recompiles = [Recompile(*each) for each in iteration.recompiles]
         notes.loss, self._first = self._loss(iteration, account), False
         self._logs_loss |= schema.LOSS in (iteration.attributes or ())

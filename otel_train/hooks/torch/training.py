@@ -132,5 +132,5 @@ def _end_backward(
 def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
     loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
     # Reading a subclass could run code of the user's, or wait for a collective.
-    readable = type(loss) is torch.Tensor and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda)
+    readable = type(loss) is torch.Tensor and loss.numel() == 1
     return machine.begin_backward(loss if readable else None)
