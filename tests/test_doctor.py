@@ -56,6 +56,12 @@ def test_the_checks_of_one_gpu(kind):
     assert re.match(r"temperature \d+ C, power \d+ W, utilisation \d+%", sensors.detail)
 
 
+def test_rocm_needs_no_nvml(monkeypatch):
+    monkeypatch.setattr("torch.version.hip", "6.4")
+    with devices.simulator.SimulatedGpu().installed(nvml=False):
+        assert surroundings.sensors(Hardware(gpu=True)).grade is Grade.REMARK
+
+
 def test_a_gpu_without_nvml_fails():
     with devices.simulator.SimulatedGpu().installed(nvml=False):
         assert surroundings.sensors(Hardware(gpu=True)).grade is Grade.FAILED

@@ -90,6 +90,13 @@ CHECKS = {
 """Maps each kind of finding to its check. Rank 0 and the report both run these checks."""
 
 MOST_OF_A_KIND = 5
+_WITHOUT_TIMES = ("nonfinite_loss", "memory_growth")
+"""The checks that hold even if the device was not timed."""
+_UNTIMED = (
+    "The device was not timed, as we can time only CUDA and ROCm devices. The mean step is right, "
+    "but each phase shows when the host launched work or waited for it, so nothing is blamed. "
+    "The loss and other tensors on that device were not read."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +178,9 @@ def diagnose(table: StepTable) -> Diagnosis:
     evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
     possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]
     checked = [kind for kind in possible if CHECKS[kind].has_data(evidence)]
+    if whole.recorded((schema.UNTIMED_DEVICE,)):
+        checked = [kind for kind in checked if kind in _WITHOUT_TIMES]
+        return Diagnosis(_check(evidence, checked), [*version_doubts(table), _UNTIMED], checked)
     seen = _check(evidence, checked)
     found = weight.without_trifles(seen, whole)
     if pooled or whole.columns > 2 * RECENT_STEPS:

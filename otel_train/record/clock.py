@@ -34,6 +34,8 @@ class GpuClock:
     def __init__(self) -> None:
         self.timeline: cuda.DeviceTimeline | None = None
         self.times_spans = False
+        self.untimed_device: str | None = None
+        """An accelerator without CUDA, such as `xpu:0` or `mps:0`, that a value has come from."""
         self.is_sharing = False
         """No code of the user's can run now, so none can give the device work."""
         self.shared_cuda_event: Mark | None = None
@@ -117,6 +119,9 @@ class GpuClock:
     def describe(self, iteration: Iteration, now_ns: int, world_size: int) -> None:
         """Tell an ending iteration the device's memory, and the phases whose waits went unseen."""
         if (timeline := self.timeline) is None:
+            if self.untimed_device:
+                iteration.set(schema.UNTIMED_DEVICE, True)
+                iteration.hide_waits(WORK_PHASES if world_size > 1 else ())
             return
         self._iterations += 1
         is_due = now_ns - self._read_memory_ns >= _READ_MEMORY_EVERY_NS
@@ -149,6 +154,14 @@ class GpuClock:
         return values.copy_tensor(number, 1, partial(self._fetch, record))
 
     def _fetch(self, record: Record | None, tensor: Any) -> Mark | None:
+        if not (tensor.is_cuda or tensor.is_meta):
+            self.untimed_device = str(tensor.device)
+            warn_once(
+                "device",
+                f"{self.untimed_device} is not timed, so spans have the host's times. Its tensors "
+                "are not read, as training would have to wait: give ot.log numbers, from .item()",
+            )
+            return Mark()
         timeline, mark = self.timeline or self.start(timed=False), None
         try:
             mark = timeline.fetch(tensor) if timeline else None

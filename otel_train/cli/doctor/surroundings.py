@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pynvml
+import torch
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.api.decorator import hooked
@@ -31,7 +32,9 @@ def hooks() -> Result:
 
 def sensors(hardware: Hardware) -> Result:
     if not hardware.gpu:
-        return Result(Grade.REMARK, "not checked: no GPU is in use")
+        return Result(Grade.REMARK, "not checked: no CUDA or ROCm device is in use")
+    if torch.version.hip:
+        return Result(Grade.REMARK, "ROCm has no NVML, so utilisation and throttling are not read")
     try:
         reading = nvml.read(
             nvml.find(cuda.describe(cuda.driver().current_device())[schema.GPU_UUID])
