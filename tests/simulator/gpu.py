@@ -1,8 +1,10 @@
 """One process's simulated GPU, and the places where it is put in."""
 
 import contextlib
+import functools
 import os
 import threading
+import time
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest import mock
@@ -55,6 +57,12 @@ class SimulatedGpu:
     def offload(self, seconds):
         """Start a copy to the host that takes that long, on a stream of its own."""
         cuda.Stream().launch(Op(round(seconds * 1e9), to_host=True))
+
+    def pageable(self, seconds):
+        """Return a tensor whose `to()` and `cuda()` take that long. Such a copy blocks the host in
+        native code, and runs no kernel. [Runtime, "API synchronization behavior"]"""
+        copy = functools.partial(time.sleep, seconds)
+        return SimpleNamespace(to=copy, cuda=copy)
 
     @contextlib.contextmanager
     def installed(self, nvml=True):

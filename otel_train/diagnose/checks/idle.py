@@ -1,7 +1,8 @@
 """The check for a GPU that waits for the host.
 
 CUDA events show when the device had caught up with the host. Then it was idle, or the host was
-waiting for it, as in `loss.item()`. The GPU's utilisation tells the two apart.
+waiting for it, as in `loss.item()`. The GPU's utilisation tells the two apart. It counts only
+kernels, so a copy looks like idle time, and only the code's place can show that it is one.
 """
 
 import math
@@ -16,16 +17,23 @@ from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.stragglers.causes import ADVICE
+from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.timings import Timings
+from otel_train.sensors.places import COPIES
 
 IDLE_SHARE = 0.2
 MIN_READINGS = 3
 UNSURE_SHARE = 0.5
 
+COPYING = (
+    "Copy less, or earlier: keep on the GPU what every step needs, and send small types such as "
+    "uint8. Use pin_memory=True and non_blocking=True, on a second stream for the next batch."
+)
 _LAUNCHES = (
-    "The host launches kernels more slowly than the GPU runs them, or waits for results. Use a "
-    "larger batch, torch.compile or CUDA graphs, and remove .item() and .cpu() from that code."
+    "If that code launches many small kernels, use a larger batch, torch.compile or CUDA graphs. "
+    "If it reads results or copies between the host and the GPU, as .item(), .cpu() and "
+    "offloading do, do less of that. torch.profiler shows which it is."
 )
 _OUTSIDE = (
     "Move that host work to the loader's workers, or do it less often. Read results such as "
@@ -78,16 +86,37 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
         text += f" It shows on rank {ranks[0]}, whose host is last; the others may be as slow."
     elif measured and len(steps) == 1:
         text += f" Its utilisation is {busy:.0%}."
+    code = evidence.places(phases, idle_s, ranks=ranks)
+    cause, advice = "the host", " ".join(dict.fromkeys(_ADVICE.get(n, _LAUNCHES) for n in phases))
+    if mostly_copies(code):
+        cause, advice = "copies", COPYING
     yield Finding(
         kind="gpu_idle",
-        summary=f"The GPU waits for the host, mostly in {' or '.join(phases)}.",
+        summary=f"The GPU waits for {cause}, mostly in {' or '.join(phases)}.",
         evidence=text,
-        advice=" ".join(dict.fromkeys(_ADVICE.get(name, _LAUNCHES) for name in phases)),
+        advice=advice,
         seconds_per_step=idle_s,
         ranks=ranks,
         phase=phases[0] if len(phases) == 1 else None,
-        code=evidence.places(phases, idle_s, ranks=ranks),
+        code=code,
     )
+
+
+def mostly_copies(code: list[CodePlace]) -> bool:
+    copying_s = sum(each.seconds_per_step for each in code if each.calls in COPIES)
+    return 2 * copying_s > sum(each.seconds_per_step for each in code)
+
+
+def idle_share(timings: Timings, phases: tuple[str, ...]) -> tuple[float, float]:
+    """Return the least and the most of these phases' time in which the GPUs ran no kernel."""
+    limits = {name: robust.mean(table) for name, table in _limits(timings)}
+    least_s, most_s = 0.0, sum(limits[name] for name in phases)
+    if not math.isnan(busy := _utilization(timings)[0]):
+        idle_s = (1 - busy) * robust.mean(timings.total(STEP_PHASES))
+        least_s = idle_s - (sum(limits.values()) - most_s)
+        most_s = min(most_s, idle_s - limits[schema.DATALOADING])
+    whole_s = robust.mean(timings.total(phases))
+    return least_s / whole_s, most_s / whole_s
 
 
 def cannot_tell(timings: Timings) -> bool:

@@ -8,11 +8,13 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import INTERRUPTIONS, WAIT_PHASES
 from otel_train.diagnose import robust, wording
+from otel_train.diagnose.checks import idle
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table import sparse
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.notes import Recompile
+from otel_train.diagnose.table.rows import ON_HOST
 
 OUTSIDE_SHARE = 0.3
 COMMUNICATION_SHARE = 0.3
@@ -20,6 +22,19 @@ COMPILE_SHARE = 0.05
 ROLLOUT_SHARE = 0.5
 
 _OUTSIDE = (schema.OTHER, schema.BETWEEN)
+_HOST_WORK = (
+    "Run it less often, or move it to a background thread or the loader's workers. If it is the "
+    "training itself, mark it with ot.dataloading() or ot.forward()."
+)
+_GPU_WORK = (
+    "Make those kernels cheaper: compile the loss with torch.compile, clip and average the weights "
+    "with torch's foreach functions, or update an EMA less often. If it is the training itself, "
+    "mark it with ot.forward() or ot.optimizer_step()."
+)
+_UNKNOWN_WORK = (
+    "If it is the GPU's work, such as a loss, clipping or an EMA, compile it or run it less often. "
+    "If it is the host's, such as logging, run it less often, or outside the training thread."
+)
 
 
 def can_see_outside(evidence: Evidence) -> bool:
@@ -37,15 +52,26 @@ def outside_phases(evidence: Evidence) -> Iterator[Finding]:
     cost_s = float(np.sort(np.nan_to_num(means))[len(means) // 4])
     if cost_s < OUTSIDE_SHARE * evidence.mean_step_s:
         return
+    code = evidence.places(_OUTSIDE, cost_s)
+    text, advice = f"That code takes {evidence.part_of_a_step(cost_s)}.", _HOST_WORK
+    if timings.recorded(tuple(ON_HOST.values())):
+        least, most = idle.idle_share(timings, _OUTSIDE)
+        if most < 0.5:
+            text += " It is mostly the GPU's own work, such as a loss, clipping or an EMA."
+            # The samples show only the rest of the time, in which the GPU waits.
+            advice, code = _GPU_WORK, []
+        elif idle.mostly_copies(code):
+            advice = idle.COPYING
+        elif least < 0.5:
+            advice = _UNKNOWN_WORK
     yield Finding(
         kind="outside_phases",
         summary="Much of each step is spent outside the model, the optimizer and the loader.",
-        evidence=f"That code takes {evidence.part_of_a_step(cost_s)}.",
-        advice="Run it less often, or move it to a background thread or the loader's workers. If "
-        "it is the training itself, mark it with ot.dataloading() or ot.forward().",
+        evidence=text,
+        advice=advice,
         seconds_per_step=cost_s,
         phase=max(_OUTSIDE, key=lambda name: robust.mean(timings[name])),
-        code=evidence.places(_OUTSIDE, cost_s),
+        code=code,
     )
 
 
