@@ -19,6 +19,9 @@ from otel_train.export.resource import Resource
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.views.live import LiveDiagnosis
 
+_JOB_TOTALS = ("profiler/tokens_per_second", "profiler/samples_per_second", "profiler/batch_size")
+"""These are sums over the ranks, so a row without some ranks would show a fall."""
+
 
 class Aggregator:
     def __init__(
@@ -58,7 +61,7 @@ class Aggregator:
             if len(row.values) > 1:
                 self._files.add_validation(merged.iteration, row.values)
         else:
-            row.values |= self._window_values(merged)
+            row.values |= self._window_values(merged, len(summaries))
             yield_gil()
             last = all(summary.timers is not None or summary.alone for summary in summaries)
             with contained("the live diagnosis"):
@@ -79,7 +82,7 @@ class Aggregator:
         if not summaries:
             return []
         merged = merge(summaries)
-        row = Row({X_AXIS: merged.iteration} | self._window_values(merged))
+        row = Row({X_AXIS: merged.iteration} | self._window_values(merged, len(summaries)))
         copy.deepcopy(self._mix).add(merged, row, last=True)
         return [row] if len(row.values) > 1 else []
 
@@ -89,10 +92,12 @@ class Aggregator:
             latest = self.trainer_logs | self._latest
             self._files.write_summaries(self._timers, latest)
 
-    def _window_values(self, merged: Merged) -> dict[str, Any]:
+    def _window_values(self, merged: Merged, ranks: int) -> dict[str, Any]:
         name = self._resource.attributes.get(schema.GPU_NAME, "")
         peak = self._settings.peak_tflops or peak_tflops(name)
-        return rows.window_values(merged, self._settings.flops_per_token, peak)
+        values = rows.window_values(merged, self._settings.flops_per_token, peak)
+        whole = ranks >= self._resource.attributes.get(schema.WORLD_SIZE, 1)
+        return values if whole else {k: v for k, v in values.items() if k not in _JOB_TOTALS}
 
     def _diagnose(self, summaries: list[RankSummary], last: bool) -> dict[str, Any]:
         if self._diagnosis is None:
