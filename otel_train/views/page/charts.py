@@ -173,8 +173,9 @@ def _excess(timings: Timings, blamed_phases: set[str]) -> Floats:
     work = timings.total(tuple(sorted(blamed_phases.union(timings.trusted_phases()))))
     excess = work - robust.row_medians(work)[:, None]
     for rows in timings.ranks.by_stage():
-        over_peers = robust.excess_over_peers(work[rows])
-        excess[rows] = np.where(np.isnan(over_peers), excess[rows], over_peers)
+        if len(rows) > 1:
+            # Where the peers' steps are missing, nothing shows that they were quicker.
+            excess[rows] = np.nan_to_num(robust.excess_over_peers(work[rows])) + 0 * work[rows]
     return excess
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_train.base import schema
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.failures import progress
@@ -37,6 +38,7 @@ class RankLine(NamedTuple):
 
 def rank_lines(summary: RunReport, latest: Timings) -> list[RankLine]:
     """Return the lines of the last launch, whose last few steps are `latest`."""
+    latest = _shared_steps(latest)
     launch, work = summary.run.launches[-1], _work_by_phase(latest)
     totals = zip(latest.ranks.numbers.tolist(), np.sum([*work.values()], axis=0).flat, strict=False)
     work_s = {rank: float(seconds) for rank, seconds in totals if seconds > 0}
@@ -54,6 +56,18 @@ def rank_lines(summary: RunReport, latest: Timings) -> list[RankLine]:
         host = hosts.get(rank, "unknown")
         lines.append(RankLine(rank, host, own, troubles.get(rank, doing), rank in blamed))
     return lines
+
+
+def _shared_steps(latest: Timings) -> Timings:
+    """Keep the ranks that have most of these steps, and the steps that all of those have.
+
+    Means of different steps would make a rank look slow when the whole job has slowed down.
+    """
+    present = ~np.isnan(latest[schema.OTHER])
+    counts = present.sum(axis=1)
+    rows = np.flatnonzero(2 * counts > counts.max(initial=0))
+    shared = np.flatnonzero(present[rows].all(axis=0))
+    return latest.of_rows(rows).select(shared) if shared.size else latest
 
 
 def _work_by_phase(latest: Timings) -> dict[str, Floats]:
