@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from otel_train.api.run import flush
 from otel_train.runtime import current
 
 _HEIGHT_PX = 900
+_Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -29,9 +31,7 @@ class Report:
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
-def report(
-    run: str | os.PathLike[str] | None = None, *, baseline: str | os.PathLike[str] | None = None
-) -> Report:
+def report(run: _Name | None = None, *, baseline: _Name | Sequence[_Name] | None = None) -> Report:
     """Diagnose a run, given by its id or path. As a cell's last line, it shows the page.
 
     By default it is this process's run, or else the newest in `otel_runs`. Raises
@@ -46,9 +46,9 @@ def report(
     if run is None and current.last_folder is not None and current.last_folder.exists():
         run = current.last_folder
     names = [] if run is None else [Path(run).expanduser()]
-    other = None if baseline is None else Path(baseline).expanduser()
+    others = [baseline] if isinstance(baseline, str | os.PathLike) else baseline or []
     try:
-        summary, comparison = read_report(names, baseline=other)
+        summary, comparison = read_report(names, baselines=[Path(x).expanduser() for x in others])
     except Unreadable as error:
         raise FileNotFoundError(str(error)) from None
     headlines = [each.headline for each in verdict.statements(summary, comparison)]

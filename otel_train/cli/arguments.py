@@ -61,7 +61,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write a page")
-    report.add_argument("--baseline", type=_path, metavar="OTHER", help="compare with another run")
+    report.add_argument(
+        "--baseline",
+        type=_path,
+        action="append",
+        default=[],
+        metavar="OTHER",
+        help="compare with another run; repeat it with reruns of that one, to measure the noise",
+    )
     report.add_argument(
         "--run", dest="run_id", metavar="ID", help="the run to take, if PATH holds several"
     )

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from otel_train.store.journal.segments import Unreadable
@@ -21,7 +21,7 @@ def report(
     *paths: Path,
     as_json: bool = False,
     html: Path | None = None,
-    baseline: Path | None = None,
+    baseline: Path | Sequence[Path] = (),
     run_id: str | None = None,
     fail_on: Collection[str] = (),
     tolerance: float = TOLERANCE,
@@ -29,13 +29,15 @@ def report(
     """Print the diagnosis of the run at `paths`; with `html`, also write it there as a page.
 
     The paths may also hold the dumps of torch's flight recorder.
-    `baseline` is an earlier run to compare with. `run_id` picks a run other than the newest.
+    `baseline` is an earlier run to compare with, or several runs of the same code.
+    `run_id` picks a run other than the newest.
     Raises Unreadable if they or the baseline hold no run, or if the page cannot be written.
     """
-    gate.check(fail_on, has_baseline=baseline is not None)
+    baselines = [baseline] if isinstance(baseline, Path) else baseline
+    gate.check(fail_on, has_baseline=bool(baselines))
     if (summary := None if run_id else read_dumps(paths)) is None:
-        summary, comparison = read_report(paths, run_id, baseline, tolerance)
-    elif baseline is None:
+        summary, comparison = read_report(paths, run_id, baselines, tolerance)
+    elif not baselines:
         comparison = None
     else:
         raise Unreadable("The flight recorder's dumps have no steps to compare with a baseline.")

@@ -56,9 +56,10 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
 
 
 def _baseline(comparison: Comparison) -> dict[str, Any]:
-    differences = comparison.differences.items()
+    differences = comparison.setup.differences.items()
     return {
         "run_id": comparison.run_id,
+        "run_ids": comparison.run_ids,
         "step_before": comparison.step_before,
         "step_after": comparison.step_after,
         "phases": {phase: asdict(change) for phase, change in comparison.phases.items()},

@@ -10,6 +10,7 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import robust
+from otel_train.diagnose.failures import progress
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.code import CodePlace
@@ -45,9 +46,12 @@ class Memory:
 
 class Overview:
     def __init__(self, launch: Launch) -> None:
-        table = launch.table
+        self._table = table = launch.table
         self.throughput, self.memory = Throughput(), Memory()
         self.code: dict[str, list[CodePlace]] = {}
+        """Each phase's places, with their means over the ranks."""
+        self.untimed = False
+        """Whether it ran on a device that we cannot time."""
         self.spans: dict[str, float] = {}
         """Mean seconds per step in the user's own spans, the longest first."""
         self.on_gpu = any(schema.GPU_UUID in each for each in launch.resources)
@@ -59,6 +63,14 @@ class Overview:
             self.throughput, self.memory = throughput(launch, timings), memory(launch, timings)
             self.code = _code(table.code, timings)
             self.spans = _spans(table.code.of(ranks))
+            self.untimed = timings.known(schema.UNTIMED_DEVICE)
+
+    def code_on(self, rank: int | None) -> dict[str, list[CodePlace]]:
+        """Return one rank's places, or the means if it has no samples."""
+        timings = self._table.whole()
+        rows = np.flatnonzero(timings.ranks.numbers == rank)
+        known = self.code and rows.size and timings.of_rows(rows).recorded(STEP_PHASES)
+        return (known and _code(self._table.code, timings.of_rows(rows))) or self.code
 
 
 def step_s(timings: Timings) -> float:
@@ -67,22 +79,37 @@ def step_s(timings: Timings) -> float:
 
 
 def throughput(launch: Launch, timings: Timings) -> Throughput:
-    """Return the whole job's counts in these steps of the launch, over their wall time."""
-    seconds, resources = step_s(timings), _resources(launch)
+    """Return the whole job's counts in these steps of the launch, over their wall time.
+
+    A replica whose input ends early counts like the others. If a rank has no steps at all, its
+    replica is unknown, and so are the job's rates.
+    """
+    seconds, resources, table = step_s(timings), _resources(launch), launch.table
     replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
+    states = [launch.progress[rank].state for rank in timings.ranks.numbers.tolist()]
+    lost = np.isnan(timings[schema.OTHER]).all(axis=1) & (np.array(states) != progress.FINISHED)
 
     def per_second(column: str) -> float | None:
         by_replica: dict[str, float] = {}
         for replica, mean in zip(replicas, robust.row_means(timings[column]).tolist(), strict=True):
             if not math.isnan(mean):
                 by_replica.setdefault(replica, mean)
-        return sum(by_replica.values()) / seconds if by_replica and seconds > 0 else None
+        if not (by_replica and seconds > 0):
+            return None
+        missing = np.flatnonzero(lost & ~np.isnan(table.last_reading(column)[table.recorded]))
+        count = len(by_replica.keys() | {replicas[row] for row in missing})
+        return sum(by_replica.values()) * count / len(by_replica) / seconds
 
     tokens, first = per_second(schema.TOKENS), resources[0]
     peak = first.get(schema.PEAK_TFLOPS) or peak_tflops(str(first.get(schema.GPU_NAME, "")))
     flops = number(first.get(schema.FLOPS_PER_TOKEN)) * (tokens or math.nan) / len(resources)
     mfu = flops / (number(peak) * 1e12) if number(peak) > 0 else math.nan
-    return Throughput(per_second(schema.SAMPLES), tokens, mfu if math.isfinite(mfu) else None)
+    rates = (
+        (per_second(schema.SAMPLES), tokens)
+        if len(resources) >= launch.world_size
+        else (None, None)
+    )
+    return Throughput(*rates, mfu if math.isfinite(mfu) else None)
 
 
 def rank_throughputs(timings: Timings, column: str) -> Floats:

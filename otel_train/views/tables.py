@@ -12,6 +12,8 @@ from otel_train.views.summary import RunReport
 
 SMALLEST_SHARE = 0.005
 SMALLEST_PLACE, PLACES_A_PHASE = 0.02, 3
+MOST_NAMED = 2
+ALIKE_STEPS = 0.95
 SMALLEST_LOSS = 0.0005
 """Less would print as 0.0%."""
 LABELS = {
@@ -69,6 +71,10 @@ def phases_by_rank(summary: RunReport, most_rows: int) -> Grid:
     caption = f"Mean {unit} per step, without warm-up."
     if waits := [phase for phase in phases if phase in WAIT_PHASES]:
         caption += f" Time in {' and '.join(waits)} is spent waiting."
+    if summary.overview.untimed:
+        caption += " These are the host's times, not the device's."
+    if min(counts := [row.iterations for row in table.rows]) < ALIKE_STEPS * max(counts) - 1:
+        caption += " Ranks with fewer steps cover another part of the run, so do not compare them."
     if len(shown) < len(table.rows):
         caption += f" These are the {len(shown)} slowest of {len(table.rows):,} ranks."
     columns = list(enumerate(phases, len(labels)))
@@ -107,22 +113,35 @@ def own_spans(summary: RunReport) -> Grid | None:
         [n, wording.duration(s), f"{s / step_s:.0%}"] for n, s in summary.overview.spans.items()
     ]
     caption = "Their time is also in the phase around them."
+    caption += " It is a mean over the ranks." if len(summary.table.rows) > 1 else ""
     headers = ["your span", "per step", "share"]
     return Grid(headers, rows, caption=caption, folded=(0,)) if rows else None
 
 
 def code(summary: RunReport) -> Grid | None:
-    overview, step_s = summary.overview, summary.table.step_s
-    rows = [
-        [phase, str(place), wording.duration(place.seconds_per_step)]
-        for phase, places in overview.code.items()
-        for place in places[:PLACES_A_PHASE]
-        if place.seconds_per_step >= SMALLEST_PLACE * step_s
+    """List the costliest places. A rank that the verdict names gets a column, as means hide it."""
+    overview, several = summary.overview, len(summary.table.rows) > 1
+    named = [each.rank for each in summary.diagnosis.stragglers]
+    named += [
+        each.ranks[0] for each in summary.diagnosis.findings if len(each.ranks) == 1 and each.code
     ]
-    caption = "From samples of the stack."
+    ranks = list(dict.fromkeys(named))[:MOST_NAMED] if several else []
+    columns = [overview.code, *map(overview.code_on, ranks)]
+    rows = []
+    for phase in (name for name in PHASES if any(name in each for each in columns)):
+        costs = [{str(at): at.seconds_per_step for at in each.get(phase, ())} for each in columns]
+        most = {
+            place: max(each.get(place, 0.0) for each in costs) for its in costs for place in its
+        }
+        for place in sorted(most, key=lambda place: -most[place])[:PLACES_A_PHASE]:
+            if most[place] >= SMALLEST_PLACE * summary.table.step_s:
+                times = (wording.duration(each[place]) if place in each else "-" for each in costs)
+                rows.append([phase, place, *times])
+    caption = "Time per step, from samples of the stack."
     if overview.on_gpu:
         caption += " A place is where the host was, while the GPU had no work from earlier phases."
-    headers = ["phase", "where in the code", "per step"]
+    headers = ["phase", "where in the code", "mean of ranks" if several else "per step"]
+    headers += [f"on rank {rank}" for rank in ranks]
     return Grid(headers, rows, labels=2, caption=caption, folded=(1,)) if rows else None
 
 
@@ -160,17 +179,26 @@ def changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
     rows = []
     for phase, change in comparison.phases.items():
         times = map(wording.duration, (change.before, change.after))
-        by = f"{'-' if change.seconds <= -5e-6 else '+'}{wording.duration(abs(change.seconds))}"
         rank = ["-" if change.rank is None else str(change.rank)] if several else []
-        rows.append([phase, *times, by, *rank])
+        rows.append([phase, *times, _signed(change.seconds), *rank])
     headers = ["phase", "baseline", "this run", "change", *(["on rank"] if several else [])]
     marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
     caption = "Each phase shows its slowest rank. Waits show the rank that waits least."
     grids = [Grid(headers, rows, marked=marked, caption=caption if several else "")]
     if comparison.code:
-        rows = [[str(at), f"+{wording.duration(at.seconds_per_step)}"] for at in comparison.code]
+        rows = [[str(at), _signed(at.seconds_per_step)] for at in comparison.code]
         grids.append(Grid(["where in the code", "per step"], rows, folded=(0,)))
-    if comparison.differences:
-        rows = [[label, *pair] for label, pair in comparison.differences.items()]
+    if comparison.setup.differences:
+        rows = [[label, *pair] for label, pair in comparison.setup.differences.items()]
         grids.append(Grid(["what differs", "before", "now"], rows, labels=3, folded=(1, 2)))
     return grids
+
+
+def sameness(comparison: Comparison) -> str:
+    differences, same = comparison.setup
+    opening = "The same in both runs" if differences else "Nothing that we record differs"
+    return f"{opening}: {', '.join(same)}." if same else ""
+
+
+def _signed(seconds: float) -> str:
+    return f"{'-' if seconds <= -5e-6 else '+'}{wording.duration(abs(seconds))}"

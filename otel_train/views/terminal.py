@@ -60,6 +60,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         for number, grid in enumerate(tables.changes(summary, comparison)):
             console.line(min(number, 1))
             _print_grid(console, grid)
+        say(tables.sameness(comparison))
     if summary.run.notes:
         console.print()
     for note in verdict.shortened_notes(summary.run.notes):

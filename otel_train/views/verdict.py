@@ -11,11 +11,12 @@ from otel_train.diagnose.findings import (
     FINDING,
     HANG,
     HEALTHY,
+    NONFINITE_LOSS,
     REGRESSION,
+    STALL,
     STATUSES,
     Statement,
 )
-from otel_train.diagnose.table.code import sentence
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 
@@ -53,12 +54,19 @@ def statements(summary: RunReport, comparison: Comparison | None = None) -> list
     graver += earlier
     graver += [summary.starting] if summary.starting else []
     diagnosis = summary.diagnosis
-    if comparison and comparison.regression:
-        code = sentence(comparison.code, "a step more than before")
-        graver.append(replace(comparison.regression.statement(), status=REGRESSION, code=code))
-    elif comparison and comparison.doubt:
+    if comparison and comparison.doubt:
         diagnosis = replace(diagnosis, doubts=[*diagnosis.doubts, comparison.doubt])
-    return diagnosis.statements([row.host for row in summary.table.rows], graver)
+    hosts = [row.host for row in summary.table.rows]
+    if comparison is None or comparison.statement is None:
+        return diagnosis.statements(hosts, graver)
+    if comparison.regression:
+        return diagnosis.statements(hosts, [*graver, comparison.statement])
+    said = diagnosis.statements(hosts, graver)
+    # A speed-up comes before what is still slow, but not before a run that is lost.
+    lost = sum(each.kind == NONFINITE_LOSS for each in diagnosis.findings)
+    problems = sum(each.status not in (HEALTHY, STALL) for each in said[len(graver) :])
+    said.insert(len(graver) + (lost if comparison.faster else problems), comparison.statement)
+    return said
 
 
 def status(said: list[Statement]) -> str:

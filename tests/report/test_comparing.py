@@ -1,6 +1,7 @@
 """`--baseline`, `--fail-on`, and the ways to name and list runs."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import otel_train as ot
 from otel_train.base.settings import run_folder
 from otel_train.cli import main
+from otel_train.sensors import git as repository
 from otel_train.sensors import software
 from otel_train.store.reader.run import read_run
 from tests import jobs
@@ -105,6 +107,20 @@ def test_fail_on(flags, status, command):
     assert command(f"report new --baseline main {flags}")[0] == status
 
 
+def test_the_baseline_can_be_repeated(command):
+    for seed, slower in enumerate((0.9, 1.0, 1.08)):
+        store(f"main{seed}", slower, seed=seed)
+    store("new", 1.1, seed=9)
+    gate = "report new --json --fail-on regression,inconclusive --baseline main1"
+    assert command(f"{gate} --baseline main1")[0] == 3
+    status, report = command(f"{gate} --baseline main2 --baseline main0")
+    assert (status, report["baseline"]["run_id"]) == (0, "main1")
+    assert report["baseline"]["run_ids"] == ["main1", "main2", "main0"]
+    assert (
+        "middle one of 3 baselines" in ot.report("new", baseline=["main0", "main1", "main2"]).page
+    )
+
+
 def test_flags_that_could_never_fail_are_refused(command):
     store("main")
     assert command("report --fail-on regression") == (
@@ -128,12 +144,13 @@ def test_it_lists_what_differs(command):
     assert re.search(r"torch +2.6 +2.7", command("report new --baseline main")[1])
 
 
+def git(line):
+    words = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *line.split()]
+    return subprocess.run(words, check=True, capture_output=True, text=True).stdout.strip()
+
+
 @pytest.mark.parametrize("way", ["branch", "packed", "detached", "worktree"])
 def test_the_commit_is_gits(way, monkeypatch, tmp_path):
-    def git(line):
-        words = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *line.split()]
-        return subprocess.run(words, check=True, capture_output=True, text=True).stdout.strip()
-
     git("init")
     git("commit --allow-empty -m first")
     more = {
@@ -144,6 +161,62 @@ def test_the_commit_is_gits(way, monkeypatch, tmp_path):
     git(more.get(way, "status"))
     monkeypatch.setattr("__main__.__file__", str(tmp_path / "w/scripts/train.py"), raising=False)
     assert software.describe()["vcs.ref.head.revision"] == git("rev-parse HEAD")
+
+
+def test_uncommitted_changes_are_those_that_git_sees():
+    def changes():
+        found = repository.changes(Path("code").absolute(), 60)
+        assert (found != "none") == bool(git("status --porcelain --untracked-files=no"))
+        return found
+
+    Path("code").mkdir()
+    for name in ("code/train.py", "é.yaml", "untracked"):
+        Path(name).write_text("1")
+    for line in ("init", "add code é.yaml", "commit -m first"):
+        git(line)
+    os.utime("é.yaml", (1, 1))
+    assert changes() == "none"
+    Path("code/train.py").write_text("2")
+    os.utime("code/train.py", (2, 2))
+    assert (first := changes()).startswith("code/train.py (")
+    Path("code/train.py").write_text("33")
+    assert changes().startswith("code/train.py (") and changes() != first
+    git("add code")
+    Path("é.yaml").unlink()
+    assert changes().startswith("é.yaml, staged files (")
+    git("commit -a -m second")
+    assert changes() == "none"
+    git("update-index --index-version 4")
+    assert repository.changes(Path.cwd(), 60) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("--lr 0.1 --max_tokens 512 --tokenizer gpt2 --text-key body", None),
+        ("--password 'a b' --hf-token=x --lr 1", "--password *** --hf-token=*** --lr 1"),
+        ("db.password=-x +wandb.api_key=a seed=1", "db.password=*** +wandb.api_key=*** seed=1"),
+        ("--use-auth --lr 1 --secret -abc=", "--use-auth --lr 1 --secret ***"),
+        (f"--wandb-key {'k' * 20} -w {'3f' * 20}", "--wandb-key *** -w ***"),
+        ("--data s3://me:pw@bucket/a?sig=1 --name 'a b'", "--data s3://bucket/a --name 'a b'"),
+    ],
+)
+def test_arguments_are_recorded_without_secrets(given, stored, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/home/me/train.py", *shlex.split(given)])
+    assert software.describe()["process.command_line"] == f"train.py {stored or given}"
+
+
+def test_it_lists_only_the_arguments_that_differ_or_says_that_nothing_does(command):
+    for run_id, slower, more in (("main", 1, "8"), ("new", 1.2, "16 --amp"), ("same", 1.2, "8")):
+        line = {"process.command_line": f"train.py --lr 0.1 seed=1 --workers {more}"}
+        store(run_id, slower, **line, **{"train.git.changes": "none"})
+    report = command("report new --baseline main --json")[1]
+    assert report["baseline"]["differences"] == {
+        "arguments": {"before": "--workers 8", "after": "--workers 16 --amp"}
+    }
+    assert report["findings"][0]["advice"].endswith("two runs: arguments.")
+    text = command("report same --baseline main")[1]
+    assert "Nothing that we record differs: world size, hosts, uncommitted changes, arg" in text
 
 
 def test_a_run_records_its_versions_and_no_secret(monkeypatch):

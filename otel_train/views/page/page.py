@@ -61,6 +61,7 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         goodput=tables.goodput_line(goodput) if goodput else None,
         comparison=comparison,
         changes=tables.changes(summary, comparison) if comparison else [],
+        sameness=tables.sameness(comparison) if comparison else "",
         notes=verdict.shortened_notes(summary.run.notes),
         data=_data(summary, comparison, links),
         plotly=get_plotlyjs(),
