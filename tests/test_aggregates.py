@@ -137,6 +137,8 @@ def test_four_replicas_and_their_files():
     assert (first["profiler/loss"], second["profiler/loss"]) == (22 / 6, 14 / 3)
     assert (first["profiler/ranks_reporting"], second["profiler/ranks_reporting"]) == (4, 2)
     assert first["profiler/batch_size"] == 9 / 2
+    sums = {"profiler/tokens_per_second", "profiler/samples_per_second", "profiler/batch_size"}
+    assert sums <= first.keys() and not sums & second.keys()
     assert starting("data_stats_count_current/", first) == {"web": 5, "<é>/x": 1, "rare": 1}
     names = ("loss", "unstable_count", "total_url_key", "num_unique_url_key", "num_iterations")
     assert [validation[f"val/{name}"] for name in names] == [24 / 7, 2, 9, 7, 6]
