@@ -17,7 +17,7 @@ from otel_train.base import text
 from otel_train.base.background import Background, Deadline
 from otel_train.base.guard import logger
 from otel_train.base.identity import Identity
-from otel_train.base.settings import Settings, run_folder
+from otel_train.base.settings import Settings, run_folder, switched_off
 from otel_train.diagnose.failures.progress import FAILED, HEARTBEAT_S, RUNNING
 from otel_train.export.otlp.early import EarlyJournal
 from otel_train.record.records import Failure
@@ -201,6 +201,10 @@ class Start:
                 self._watch()
 
     def _watch(self) -> None:
+        if switched_off() and not self.claimed:  # The script has set the variable.
+            self.over = self.claimed = True
+            self._remove()
+            return
         timeout_s = self.settings.hang_timeout or TIMEOUT_S
         self.note = note = self._sensor.read(sys._current_frames().get(self._thread), timeout_s)
         if not self.claimed:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from otel_train.base import settings
-from otel_train.cli.run import launch, script, starts
+from otel_train.cli.run import launch, script
 from otel_train.cli.run.program import run_program
 from otel_train.cli.run.tracer import tracing
 
@@ -58,7 +58,6 @@ def run(arguments: list[str]) -> int:
             start = script.prepare_path(path)
         else:
             launch.begin()
-            starts.begin_command()
             return run_program(
                 [shutil.which(target) or os.path.abspath(target), *local_rank, *rest]
             )
@@ -67,7 +66,6 @@ def run(arguments: list[str]) -> int:
         return 2
     sys.argv[1:] = [*local_rank, *rest]
     launch.begin()
-    starts.begin_command()
     with tracing(advise=True, program=target):
         start()
     return 0

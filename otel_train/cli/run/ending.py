@@ -1,10 +1,13 @@
 """Finds out, from inside a process, whether it ends with an error."""
 
+import builtins
+import dis
 import functools
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 from otel_train.base.guard import contained
@@ -18,26 +21,37 @@ class ExitWatch:
         self, step: Callable[[], int | None], on_end: Callable[[BaseException | None], None]
     ) -> None:
         self._step, self._on_end = step, on_end
-        self._exit: tuple[SystemExit, int | None] | None = None
+        self._exit: tuple[SystemExit, int | None, FrameType] | None = None
 
-    def noting(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    def install(self) -> None:
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(module, name):
+                setattr(module, name, self._noting(getattr(module, name)))
+
+    def _noting(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
         @functools.wraps(original)
-        def exit(*args: Any) -> NoReturn:
+        def exit(*args: Any, **kwargs: Any) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
-                noted = NotedExit(*args)
+                noted = NotedExit(*args, *kwargs.values())
                 with contained("noting an exit"):
                     noted.stack = _stack_text()
-                self._exit = noted, self._step()
-            original(*args)
+                *_, (program, _) = traceback.walk_stack(sys._getframe())
+                self._exit = noted, self._step(), program
+            original(*args, **kwargs)
 
         return exit
 
     def finish(self) -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        # If training went on after `sys.exit`, that was caught.
-        if error is None and self._exit is not None and self._exit[1] == self._step():
-            error = cause(self._exit[0])
+        if error is None and self._exit is not None:
+            noted, step, program = self._exit
+            was_caught = step != self._step() or _has_returned(program)
+            error = None if was_caught else cause(noted)
         self._on_end(error)
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 def _stack_text() -> str:

@@ -7,29 +7,30 @@ import os
 import secrets
 import signal
 import sys
-import tempfile
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from otel_train.base import settings
 from otel_train.base.guard import contained
 from otel_train.base.identity import Identity
 from otel_train.runtime import current
 from otel_train.runtime.ranks.identity import suffix_of
-from otel_train.store.journal.locations import journal_folder
+from otel_train.store.journal.locations import journal_folder, temporary_folder
 
-_DIR, _RUNS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_RUNS"
+_DIR, _LISTS = "_OTEL_TRAIN_DIR", "_OTEL_TRAIN_LISTS"
+RUNS, STARTS = ".runs", ".starts"
+"""The lists that the processes share. Each is a file, whose path is `_LISTS` with this ending."""
 _SITE = str(Path(__file__).with_name("site"))
 MOST_RUNS = 5
 MOST_BYTES = 200 << 20
 """A larger run takes too long to read while the job's machines are still held."""
 
 _hurried = False
-_owner: tuple[int, Path] | None = None
-"""The process that prints the verdict, and the file in which the others note their runs."""
+_owner: int | None = None
+"""The process that prints the verdict, and removes the lists."""
 _ended: set[int] = set()
 """The ids of the children whose end is noted."""
 
@@ -44,17 +45,16 @@ class _NotedRun(NamedTuple):
 def begin() -> None:
     """Follow the Python processes that this one starts. The outermost one prints the verdict."""
     global _owner
-    if _RUNS in os.environ:
+    if _LISTS in os.environ:
         join()
         return
     os.environ[_DIR] = str(settings.load({}).dir)
     if os.environ.get(variable := f"{settings.PREFIX}DIR", "").strip():
         os.environ[variable] = os.environ[_DIR]
-    runs = Path(tempfile.gettempdir(), f"otel-train-{secrets.token_hex(8)}")
-    os.environ[_RUNS] = str(runs)
+    os.environ[_LISTS] = str(temporary_folder() / f"otel-train-{secrets.token_hex(8)}")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     # Before any run begins, so that it is called after they have ended.
-    _owner = os.getpid(), runs
+    _owner = os.getpid()
     atexit.register(conclude)
 
 
@@ -69,13 +69,23 @@ def variables() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if k.lstrip("_").startswith(settings.PREFIX)}
 
 
+def append(name: str, entry: object) -> None:
+    # The temporary folder may be full, or on another host missing.
+    with contextlib.suppress(OSError, KeyError), open(os.environ[_LISTS] + name, "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def entries(name: str) -> Iterator[Any]:
+    with contextlib.suppress(OSError, KeyError), open(os.environ[_LISTS] + name) as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
+
+
 @contained("noting the run")
 def note_run(identity: Identity, folder: Path) -> None:
-    # On another host, the temporary folder may be missing.
-    if _RUNS in os.environ and Path(os.environ[_RUNS]).parent.is_dir():
-        with open(os.environ[_RUNS], "a", encoding="utf-8") as file:
-            journal = str(journal_folder(folder, identity))
-            file.write(json.dumps([os.getpid(), asdict(identity), journal, time.time_ns()]) + "\n")
+    journal = str(journal_folder(folder, identity))
+    append(RUNS, [os.getpid(), asdict(identity), journal, time.time_ns()])
 
 
 @contained("noting how a rank ended")
@@ -85,17 +95,20 @@ def note_exits(
     """Take the exit statuses of children by their ids; None for one that still runs. This process
     has `stopped` some of them, at `time_ns`, because another had failed."""
     new = {pid: s for pid, s in statuses.items() if s is not None and pid not in _ended}
-    if not new or not has_runs():
+    if not new or not (any(new.values()) or has_runs()):
         return
-    time_ns = time_ns or time.time_ns()
+    time_ns, any_left = time_ns or time.time_ns(), has_runs()
     from otel_train.export.otlp import stops
 
     _ended.update(new)
-    for pid, run in {each.pid: each for each in _noted(Path(os.environ[_RUNS]))}.items():
+    for pid, run in {each.pid: each for each in _noted()}.items():
         if (status := new.get(pid)) is None:
             continue
         with contextlib.suppress(OSError):
-            if status > 0 and run.identity.world_size > 1 and not run.journal.exists():
+            # A rank that has launched the job itself must not get a run beside that.
+            peers = run.journal.parent.glob(f"{run.identity.launch_id}-rank*")
+            lost = run.identity.world_size > 1 and not run.journal.exists()
+            if status > 0 and lost and (not any_left or any(peers)):
                 name = run.identity.run_id.removesuffix(f"-{suffix_of(run.identity)}")
                 stops.restore(run.journal, run.identity, name, run.time_ns)
             by_launcher = pid in stopped and status < 0
@@ -109,8 +122,7 @@ def note_command_exit(pid: int, status: int) -> None:
 
     from otel_train.store.journal import last_words
 
-    noted = _noted(Path(os.environ[_RUNS])) if has_runs() else []
-    runs = [each for each in noted if each.journal.exists()]
+    runs = [each for each in _noted() if each.journal.exists()]
     if runs and all(each.pid != pid for each in runs):
         last = runs[-1]
         ranks = {each.pid for each in runs if each.journal.parent == last.journal.parent}
@@ -121,17 +133,13 @@ def note_command_exit(pid: int, status: int) -> None:
     note_exits({pid: status})
 
 
-def _noted(runs: Path) -> list[_NotedRun]:
-    lines = runs.read_text(encoding="utf-8").splitlines()
-    return [
-        _NotedRun(pid, Identity(**own), Path(at), ns) for pid, own, at, ns in map(json.loads, lines)
-    ]
+def _noted() -> list[_NotedRun]:
+    return [_NotedRun(pid, Identity(**own), Path(at), ns) for pid, own, at, ns in entries(RUNS)]
 
 
 def has_runs() -> bool:
     """A process that has turned out not to train has removed its journal again."""
-    runs = Path(os.environ.get(_RUNS, ""))
-    return runs.is_file() and any(each.journal.exists() for each in _noted(runs))
+    return any(os.path.exists(each.journal) for each in _noted())
 
 
 def hurry() -> None:
@@ -143,11 +151,13 @@ def hurry() -> None:
 @contained("the verdict")
 def conclude(*, failed: bool = False) -> None:
     """Print the verdict and the folder of each run, on rank 0's host or where the job `failed`."""
-    if _owner is None or os.getpid() != _owner[0] or not (runs := _owner[1]).exists():
+    if os.getpid() != _owner:
         return
-    noted = (each for each in _noted(runs) if failed or each.identity.rank == 0)
+    noted = (each for each in _noted() if failed or each.identity.rank == 0)
     folders = list(dict.fromkeys(each.journal.parent for each in noted))
-    runs.unlink()
+    for name in (RUNS, STARTS):
+        with contextlib.suppress(OSError, KeyError):
+            os.unlink(os.environ[_LISTS] + name)
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
         shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
         print(f"otel-train: {_verdict(folder)}The run is in {shown}", file=sys.stderr)

@@ -4,8 +4,6 @@ Each process that may be the job begins a journal, and lists it in a file that a
 What the others then do shows which of those journals are to be removed again.
 """
 
-import contextlib
-import json
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +13,9 @@ from otel_train.cli.run import launch
 from otel_train.export.otlp.early import remove_journal
 from otel_train.sensors import processes
 
-LIST, ABOVE, SEAT = "_OTEL_TRAIN_STARTS", "_OTEL_TRAIN_ABOVE", "_OTEL_TRAIN_SEAT"
-"""The shared file; the ids of the listed processes that have led to this one; and the values that
-the nearest of those had in `_PLACING`. `sitecustomize` reads the last two."""
+ABOVE, SEAT = "_OTEL_TRAIN_ABOVE", "_OTEL_TRAIN_SEAT"
+"""The ids of the listed processes that have led to this one, and the values that the nearest of
+those had in `_PLACING`. `sitecustomize` reads both."""
 _PLACING = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "SLURM_STEP_ID")
 
 
@@ -71,13 +69,13 @@ class Relatives:
 
     def _list(self, entry: _Entry) -> None:
         self._own = entry
-        _append(entry)
+        launch.append(launch.STARTS, entry)
 
 
 def note_training(journal: Path) -> None:
     """List a process that trains, and had no journal before: a pool's worker, for one."""
     about = os.getpid(), processes.mark(os.getpid()), _above(), "", str(journal)
-    _append(_Entry(*about, trains=True, is_rank=False, has_torch=True))
+    launch.append(launch.STARTS, _Entry(*about, trains=True, is_rank=False, has_torch=True))
 
 
 def is_helper() -> bool:
@@ -92,12 +90,6 @@ def is_helper() -> bool:
 def others_have_runs() -> bool:
     others = (each for each in _entries() if each.pid != os.getpid() and each.pid not in _above())
     return any(each.trains or os.path.exists(each.journal) for each in others)
-
-
-def _append(entry: _Entry) -> None:
-    # On another host, the temporary folder may be missing.
-    with contextlib.suppress(OSError, KeyError), open(os.environ[LIST], "a") as file:
-        file.write(json.dumps(entry) + "\n")
 
 
 def _remove_superseded(*, also_living: bool) -> None:
@@ -130,12 +122,9 @@ def _is_superseded(own: _Entry, entries: list[_Entry]) -> bool:
 def _entries() -> list[_Entry]:
     """Return the last entry of each journal, in the order in which those were written."""
     entries: dict[str, _Entry] = {}
-    with contextlib.suppress(OSError, KeyError), open(os.environ[LIST]) as file:
-        for line in file:
-            with contextlib.suppress(ValueError, TypeError):
-                entry = _Entry(*json.loads(line))
-                entries.pop(entry.journal, None)
-                entries[entry.journal] = entry
+    for entry in map(_Entry._make, launch.entries(launch.STARTS)):
+        entries.pop(entry.journal, None)
+        entries[entry.journal] = entry
     return list(entries.values())
 
 

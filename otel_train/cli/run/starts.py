@@ -1,13 +1,12 @@
 """Decides which processes of `otel-train run` begin a run at their launch, and ends that run."""
 
-import atexit
 import contextlib
+import functools
 import json
 import os
 import re
 import secrets
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,14 +35,6 @@ _LAUNCHERS = re.compile(
 )
 
 _spawning = threading.local()
-
-
-def begin_command() -> None:
-    """The outermost `otel-train run` owns the list of the command's processes."""
-    if relatives.LIST not in os.environ:
-        path, owner = Path(tempfile.gettempdir(), f"otel-train-{secrets.token_hex(8)}"), os.getpid()
-        os.environ[relatives.LIST] = str(path)
-        atexit.register(lambda: path.unlink(missing_ok=True) if os.getpid() == owner else None)
 
 
 @contained("beginning the run")
@@ -96,12 +87,27 @@ def install() -> None:
     """Make the launchers in this process tell their ranks what those cannot find out in time."""
     os.register_at_fork(after_in_child=_forget_in_child)
     wrapt.wrap_function_wrapper(BaseProcess, "start", _start_process)
+    for name in ("execv", "execve", "_exit"):
+        setattr(os, name, _leaving(getattr(os, name)))
     imports.after_import(children.SPAWN, _patch("start_processes", _spawn))
     imports.after_import(_AGENT, _patch("LocalElasticAgent._start_workers", _start_workers))
 
 
 def _forget_in_child() -> None:
     current.starting = _spawning.job = None
+
+
+def _leaving(original: Callable[..., Any]) -> Callable[..., Any]:
+    """After these calls no exit handler runs, so a sound script would seem to have vanished."""
+
+    @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
+    def leave(*args: Any, **kwargs: Any) -> Any:
+        if original.__name__ != "_exit" or [*args, *kwargs.values()] == [0]:
+            finish(None)
+        return original(*args, **kwargs)
+
+    leave.__module__ = os.__name__  # Where `pickle` looks for it.
+    return leave
 
 
 def _patch(name: str, wrapper: Callable[..., Any]) -> Callable[[Any], object]:

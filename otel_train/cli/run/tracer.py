@@ -65,7 +65,7 @@ def follow_process() -> None:
         script.name_after_module(words[end])
     tracer = _begin(threading.main_thread().ident or 0, "".join(words[end : end + 1]))
     watch = ending.ExitWatch(lambda: tracer.step, functools.partial(tracer.finish, advise=False))
-    sys.exit = watch.noting(sys.exit)
+    watch.install()
     atexit.register(watch.finish)
     # Again after the session has begun, so that it is called before that ends.
     wrapt.register_post_import_hook(lambda _: atexit.register(watch.finish), "torch")

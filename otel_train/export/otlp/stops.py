@@ -28,11 +28,8 @@ def append_exit(journal: Path, status: int, time_ns: int, *, by_launcher: bool =
 
 
 def restore(journal: Path, identity: Identity, run_name: str, born_ns: int) -> None:
-    """Give a rank its journal back, if its peers still have theirs. It has removed it as it left
-    its start-up, because `raise SystemExit(1)` looks like a sound end from the inside."""
-    if any(journal.parent.glob(f"{identity.launch_id}-rank*")):
-        early = EarlyJournal(
-            identity, Settings(dir=journal.parent.parent, run_name=run_name), born_ns
-        )
-        early.beat(FINISHED, "")
-        early.close()
+    """Give a rank its journal back. It has removed it as it left its start-up, because
+    `raise SystemExit(1)` looks like a sound end from the inside."""
+    early = EarlyJournal(identity, Settings(dir=journal.parent.parent, run_name=run_name), born_ns)
+    early.beat(FINISHED, "")
+    early.close()

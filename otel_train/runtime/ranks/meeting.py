@@ -6,7 +6,6 @@ That store needs torch, may not exist yet, and may not outlive a restart.
 import contextlib
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings
 from otel_train.runtime.ranks.identity import with_suffix
 from otel_train.sensors import processes
+from otel_train.store.journal.locations import temporary_folder
 
 AGREED = "_OTEL_TRAIN_AGREED"
 """The variable in which torchrun's agent gives its ranks the ids that all nodes have agreed on."""
@@ -59,7 +59,7 @@ class Meeting:
     @classmethod
     def named(cls, *parts: object) -> "Meeting":
         digest = hashlib.sha256(repr((os.getuid(), parts)).encode()).hexdigest()[:16]
-        return cls(Path(tempfile.gettempdir(), f"otel-train-{digest}.json"))
+        return cls(temporary_folder() / f"otel-train-{digest}.json")
 
     def join(self, own: Identity, settings: Settings) -> Identity:
         """Take this rank's seat in a launch that has it free, or else begin a new launch."""

@@ -14,6 +14,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_train.store.journal.descriptor import Descriptor
+
 NAME = "last-words"
 _MOST_BYTES = 1 << 20
 _HIGH_DESCRIPTOR = 200
@@ -28,7 +30,7 @@ _SIGNALS = {
 CRASH_SIGNALS = tuple(_SIGNALS.values())
 _CRASH = re.compile(rf"Fatal Python error: ({'|'.join(_SIGNALS)})")
 
-_descriptor: int | None = None
+_descriptor: Descriptor | None = None
 """Both writers keep this for good. It leads to the latest run's file, or to nowhere."""
 
 
@@ -51,16 +53,20 @@ def prepare() -> None:
         return
     import fcntl
 
-    with open(os.devnull, "wb") as nowhere:
-        _descriptor = fcntl.fcntl(nowhere, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            number = fcntl.fcntl(nowhere, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    except OSError:  # `ulimit -n` allows no such number.
+        return
+    _descriptor = Descriptor(number)
     os.register_at_fork(after_in_child=release)
     if not faulthandler.is_enabled() and not _crashes_are_handled():
-        faulthandler.enable(_descriptor)
+        faulthandler.enable(number)
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
         # glibc calls `fputc(status, stream)`, and then flushes. Python is gone by that time.
         libc.fdopen.restype = ctypes.c_void_p
-        if stream := libc.fdopen(_descriptor, b"w"):
+        if stream := libc.fdopen(number, b"w"):
             libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
 
 
@@ -94,9 +100,10 @@ def read(folder: Path) -> LastWords | None:
 
 
 def _redirect(path: Path | str) -> None:
-    if _descriptor is not None:
+    global _descriptor
+    if _descriptor is not None and _descriptor.is_ours:
         with open(path, "ab", buffering=0) as file:
-            os.dup2(file.fileno(), _descriptor, inheritable=False)
+            _descriptor = Descriptor(os.dup2(file.fileno(), _descriptor.number, inheritable=False))
 
 
 def _crashes_are_handled() -> bool:

@@ -17,6 +17,13 @@ def default_folder() -> Path:
     return Path(os.environ.get(f"{settings.PREFIX}DIR", "").strip() or "otel_runs").expanduser()
 
 
+def temporary_folder() -> Path:
+    """`tempfile` would keep its first answer, though the script may be about to set TMPDIR."""
+    folders = (*map(os.environ.get, ("TMPDIR", "TEMP", "TMP")), "/tmp", "/var/tmp")
+    usable = (each for each in folders if each and os.access(f"{each}/.", os.W_OK))
+    return Path(next(usable, "/tmp")).absolute()
+
+
 def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
     """Return the path if that exists, and otherwise the folder of the run with that id: in the
     default folder, or in or next to the paths `beside`. A name that is neither stays as it is."""

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from otel_train.store.journal import frames
+from otel_train.store.journal.descriptor import Descriptor
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.limits import Unreadable as Unreadable
 
@@ -33,21 +33,22 @@ class Journal:
         self._max_bytes = max_bytes
         self._packer = frames.Packer()
         self._segments: deque[_Segment] = deque()
-        self._file: BinaryIO | None = None
+        self._file: Descriptor | None = None
 
     def append(self, frame: Frame) -> None:
         """Hand `frame` to the operating system, where it survives a kill, or raise OSError."""
         data = self._packer.pack(frame)
         self._make_room(len(data))
-        if self._file is None or self._segments[-1].size >= self._max_bytes / _SEGMENTS_PER_CAP:
+        is_open = self._file is not None and self._file.is_ours
+        if not is_open or self._segments[-1].size >= self._max_bytes / _SEGMENTS_PER_CAP:
             self.close()
             self._folder.mkdir(parents=True, exist_ok=True)
             path = self._folder / f"{frame.first:015d}.v{frames.VERSION}.journal"
-            # Unbuffered, or a forked child would write its copy of the buffer again.
-            self._file = path.open("ab", buffering=0)
+            self._file = Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
             self._segments.append(_Segment(path))
+        assert self._file is not None
         segment = self._segments[-1]
-        written = self._file.write(data)
+        written = os.write(self._file.number, data)
         segment.size += written
         if written < len(data):
             raise OSError("the disk took only a part of the write")
@@ -55,8 +56,8 @@ class Journal:
 
     def close(self) -> None:
         file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        if file is not None and file.is_ours:
+            os.close(file.number)
 
     def _make_room(self, size: int) -> None:
         while self._segments and sum(s.size for s in self._segments) + size > self._max_bytes:

@@ -53,9 +53,19 @@ def _may_be_the_job() -> bool:
 def _follow_from_launch() -> None:
     # If that fails, `_AtTorch` says so, once it is known to matter.
     with contextlib.suppress(Exception):
+        before = set(sys.modules)
         from otel_train.cli.run.tracer import follow_process
 
         follow_process()
+        _make_way(set(sys.modules) - before)
+
+
+def _make_way(imported: "set[str]") -> None:
+    """A module beside the script, such as `secrets.py`, goes before one that we have imported."""
+    folder = os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
+    for name in imported.difference(sys.builtin_module_names) if sys.argv[0] != "-c" else ():
+        if os.path.isfile(os.path.join(folder, f"{name}.py")):
+            del sys.modules[name]
 
 
 def _run_the_hidden_one() -> None:
