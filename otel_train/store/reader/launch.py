@@ -148,8 +148,7 @@ def _horizon(inputs: list[RankInput]) -> Key:
     Ranks write at different moments. A step that only some have written would be misjudged.
     A rank whose count is below another's first step counts differently, and must not hide that one.
     """
-    firsts = (each.first_step for each in _stored(inputs) if each.first_step is not None)
-    all_begun: Key = (0, max(firsts, default=0))
+    all_begun: Key = (0, max(_stored_first_steps(inputs), default=0))
     reached = (
         each.rows.reached
         for each in inputs
@@ -216,8 +215,7 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     told = any(each.resource.get(schema.LAYOUT_KNOWN) is True for each in inputs)
     missing = max((str(each.resource.get(schema.MISSING_HOOKS, "")) for each in inputs), key=len)
     numbers = np.array([each.rank for each in inputs])
-    columns = set().union(*(each.columns for each in _stored(inputs)))
-    later = not set(",".join(columns).split(",")) <= set(rows.COLUMNS)
+    later = not _columns(_stored(inputs)) <= set(rows.COLUMNS)
     return Ranks(numbers, hosts, stages, told or any(stages), missing, later)
 
 
@@ -256,12 +254,19 @@ def _stored(inputs: list[RankInput]) -> list[StoredRows]:
     return [each.rows for each in inputs if each.rows]
 
 
+def _columns(stored: list[StoredRows]) -> set[str]:
+    return set(",".join(set().union(*(each.columns for each in stored))).split(","))
+
+
 def _names(stored: list[StoredRows]) -> list[str]:
-    return rows.known_columns(rows.STARTUP, *set().union(*(each.columns for each in stored)))
+    return rows.known_columns(rows.STARTUP, *_columns(stored))
+
+
+def _stored_first_steps(inputs: list[RankInput]) -> list[int]:
+    return [each.first_step for each in _stored(inputs) if each.first_step is not None]
 
 
 def _first_steps(inputs: list[RankInput]) -> tuple[int, int]:
     """Return the launch's first step, and the first that the input still has."""
-    firsts = (each.first_step for each in _stored(inputs) if each.first_step is not None)
-    recorded = min(firsts, default=2**53)
+    recorded = min(_stored_first_steps(inputs), default=2**53)
     return min(recorded, *(each.setting(schema.FIRST_STEP, 2**53) for each in inputs)), recorded
