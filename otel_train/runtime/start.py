@@ -51,8 +51,9 @@ class Relatives(Protocol):
 
     def announce(self, own: Identity, journal: Path, *, trains: bool, is_rank: bool) -> None: ...
 
-    def have_the_run(self) -> bool:
-        """Say whether they show this process to be a launcher or a helper."""
+    def have_the_run(self, *, raised: bool) -> bool:
+        """Say whether they show this process, which may have `raised`, to be a launcher or a
+        helper."""
 
 
 class Start:
@@ -162,7 +163,7 @@ class Start:
         """The program has died before it had a session to say so."""
 
         def write() -> None:
-            if (journal := self._current_journal()) is not None:
+            if (journal := self._current_journal(raised=not failure.interrupted)) is not None:
                 journal.fail(failure)
                 journal.beat(FAILED, self.note.dumps())
                 journal.close()
@@ -234,10 +235,10 @@ class Start:
         if note.waits_in is not None and before_ns != self._touched_ns:
             self._peer_worked = Deadline(min(note.timeout_s, 3 * PERIOD_S))
 
-    def _current_journal(self) -> EarlyJournal | None:
+    def _current_journal(self, *, raised: bool = False) -> EarlyJournal | None:
         # A launcher may become a rank, as Lightning's does.
         before, own = self.identity, self._identity()
-        if own is before and self._relatives.have_the_run():
+        if own is before and self._relatives.have_the_run(raised=raised):
             self._remove()
             return None
         return self._place(own, self.settings, trains=False)

@@ -9,7 +9,7 @@ from otel_train.cli.run import launch
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.segments import Journal
 from tests.diagnose.scenarios import report_of
-from tests.starts.running import command, names, write
+from tests.starts.running import command, job, names, write
 
 IN_A_SHELL = ["sh", "-c", "python train.py"]
 AS_A_RANK = ["env", "RANK=0", "WORLD_SIZE=2", "python", "train.py"]
@@ -83,3 +83,10 @@ def test_a_rank_has_failed_only_if_its_exit_was_not_caught(ending, lines):
     failures = report_of("otel_runs")["failures"] if names() else []
     assert [[place["line"] for place in each["code"]] for each in failures] == lines
     assert done.returncode == (3 if lines else 0)
+
+
+def test_a_job_that_leaves_at_once_with_0_has_finished():
+    with job("import otel_train as ot; train(); ot.flush(); os._exit(0)") as started:
+        assert started.wait() == [0]
+    report = report_of("otel_runs")
+    assert (report["state"], report["failures"], report["iterations"]) == ("finished", [], 3)

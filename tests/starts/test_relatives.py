@@ -7,8 +7,9 @@ import pytest
 from otel_train.base import settings
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks.meeting import Meeting
+from tests import jobs
 from tests.diagnose.scenarios import report_of
-from tests.frameworks.test_runner import runs
+from tests.frameworks.test_runner import forked, runs
 from tests.starts.running import command, job, names, write
 
 RANKS = "for r in 0 1; do RANK=$r WORLD_SIZE=2 MASTER_PORT=$$ python train.py & done; wait"
@@ -111,3 +112,23 @@ def test_the_launches_of_two_torchruns_are_two_runs(monkeypatch):
         own = identity.propose(loaded)
         ids.add((agent, Meeting.find(own, 0).join(own, loaded).run_id))
     assert len(ids) == len({run_id for _, run_id in ids}) == 2
+
+
+@pytest.mark.parametrize(("end", "left"), [("os.kill(os.getpid(), 15)", []), ("1 / 0", ["serve"])])
+def test_a_server_beside_the_job_leaves_a_run_only_if_it_raises(end, left):
+    waits = "import glob\nfrom tests.receiver import eventually\n"
+    write(f"{waits}eventually(lambda: os.path.exists('done'), 60)\n{end}", "serve.py")
+    waits += "eventually(lambda: glob.glob('otel_runs/serve-*'), 60)\ntrain()\n"
+    waits += "eventually(lambda: not glob.glob('otel_runs/serve-*'), 60)\nopen('done', 'w')"
+    write(waits)
+    with jobs.Job(each_script, 2, os.path.abspath("lists"), group=False) as started:
+        started.wait()
+    assert names() == [*left, "train"], started.output()
+
+
+def each_script(rank, lists):
+    """Two processes of one command, which are no ranks."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        os.environ.pop(name, None)
+    os.environ["_OTEL_TRAIN_LISTS"] = lists
+    return forked(rank, ["serve.py", "train.py"][rank])

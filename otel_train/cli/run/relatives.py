@@ -45,11 +45,9 @@ class Relatives:
         self.has_torch = False
         self._name, self._above = name, _above()
         self._own: _Entry | None = None
-        if os.getpid() in self._above:  # The program before an `exec` was a launcher.
+        self._serves = False
+        if os.getpid() in self._above:  # As after an `exec`.
             self._above.remove(os.getpid())
-            for each in _entries():
-                if each.pid == os.getpid() and not each.trains:
-                    remove_journal(Path(each.journal))
         os.environ[ABOVE] = " ".join(map(str, [*self._above, os.getpid()]))
         os.environ[SEAT] = _seat()
 
@@ -60,12 +58,16 @@ class Relatives:
             launch.note_run(own, journal.parent)
         _remove_superseded(also_living=trains)
 
-    def have_the_run(self) -> bool:
+    def have_the_run(self, *, raised: bool) -> bool:
         if (own := self._own) is None:
             return False
         if own.has_torch != self.has_torch:
             self._list(own := own._replace(has_torch=self.has_torch))
-        return _is_superseded(own, _entries())
+        entries = _entries()
+        # A server beside the job is idle for long, and is killed in the end. That is no failure.
+        beside = (each for each in entries if each.trains and each.name != own.name)
+        self._serves = self._serves or (not own.is_rank and any(e.is_alive for e in beside))
+        return (self._serves and not raised) or _is_superseded(own, entries)
 
     def _list(self, entry: _Entry) -> None:
         self._own = entry

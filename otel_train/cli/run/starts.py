@@ -24,6 +24,7 @@ from otel_train.record.records import Failure
 from otel_train.runtime import current
 from otel_train.runtime.ranks import identity, meeting
 from otel_train.runtime.start import Spawned, Start
+from otel_train.store.journal import last_words
 from otel_train.store.journal.locations import journal_folder
 
 SPAWNED = "_OTEL_TRAIN_SPAWNED"
@@ -102,8 +103,12 @@ def _leaving(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
     def leave(*args: Any, **kwargs: Any) -> Any:
-        if original.__name__ != "_exit" or [*args, *kwargs.values()] == [0]:
+        if original.__name__ != "_exit":
             finish(None)
+        elif [*args, *kwargs.values()] == [0]:
+            finish(None)
+            if current.session is not None:
+                last_words.say_left()
         return original(*args, **kwargs)
 
     leave.__module__ = os.__name__  # Where `pickle` looks for it.

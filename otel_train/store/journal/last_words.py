@@ -20,6 +20,7 @@ NAME = "last-words"
 _MOST_BYTES = 1 << 20
 _HIGH_DESCRIPTOR = 200
 """A program that closes all its files, as a daemon does, gives the low numbers to new ones."""
+_LEFT = b"os._exit(0)"
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -42,6 +43,8 @@ class LastWords(NamedTuple):
     native_thread: bool
     """That thread ran no Python, so `stack` is the main thread's."""
     changed_s: float
+    abrupt: bool = False
+    """It has ended well, but without shutting down."""
 
 
 def prepare() -> None:
@@ -81,12 +84,21 @@ def release() -> None:
         _redirect(os.devnull)
 
 
+def say_left() -> None:
+    """The process is about to call `os._exit(0)`, which the C library does not see."""
+    with contextlib.suppress(OSError):
+        if _descriptor is not None and _descriptor.is_ours:
+            os.write(_descriptor.number, _LEFT)
+
+
 def read(folder: Path) -> LastWords | None:
     try:
         with open(folder / NAME, "rb") as file:
             data, changed_s = file.read(_MOST_BYTES), os.fstat(file.fileno()).st_mtime
     except OSError:
         return None
+    if data == _LEFT:
+        return LastWords(0, "", False, changed_s, abrupt=True)
     if len(data) == 1:
         return LastWords(data[0], "", False, changed_s)
     if (crash := _CRASH.match(text := data.decode(errors="replace"))) is None:

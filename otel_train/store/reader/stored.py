@@ -106,11 +106,11 @@ class Input:
         return max((each.changed_s for each in tails), default=0.0)
 
     def _with_last_words(self, journal: Tail, heads: bool) -> Requests:
-        """Yield what is new, and a span if the process has crashed or has exited with an error."""
+        """Yield what is new, and a span if the process has not ended in the ordinary way."""
         # First, so that we get all that the rank has written before them.
         words = last_words.read(folder := journal.folder)
         yield from _requests_of(journal, heads)
-        if words and words.status and words != self._last_words.get(folder):
+        if words and (words.status or words.abrupt) and words != self._last_words.get(folder):
             self._last_words[folder] = words
             if (end := exits.JournalEnd.of(folder)) is not None:
                 yield end.exit_span(words.status, end.time_of(words), words)
