@@ -75,6 +75,7 @@ def test_a_list_that_a_full_disk_has_cut_is_read(monkeypatch):
         ("try: sys.exit(3)\nfinally: pass", [[2]]),
         ("raise SystemExit(3)", [[]]),
         ("try: sys.exit(3)\nexcept SystemExit: pass", []),
+        ("import atexit, pickle; atexit.register(pickle.loads(pickle.dumps(exit)), 3)", []),
     ],
 )
 def test_a_rank_has_failed_only_if_its_exit_was_not_caught(ending, lines):

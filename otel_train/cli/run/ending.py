@@ -26,12 +26,15 @@ class ExitWatch:
     def install(self) -> None:
         for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
             if hasattr(module, name):
-                setattr(module, name, self._noting(getattr(module, name)))
+                noting = self._noting(getattr(module, name))
+                noting.__module__, noting.__qualname__ = module.__name__, name  # For `pickle`.
+                setattr(module, name, noting)
 
     def _noting(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
         @functools.wraps(original)
         def exit(*args: Any, **kwargs: Any) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
+            # In an exit handler the main thread counts as ended, and Python ignores the exit.
+            if threading.current_thread() is (main := threading.main_thread()) and main.is_alive():
                 noted = NotedExit(*args, *kwargs.values())
                 with contained("noting an exit"):
                     noted.stack = _stack_text()
