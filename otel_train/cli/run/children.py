@@ -60,7 +60,8 @@ def install(on_launch: Callable[..., None], run: Callable[[Any], None]) -> None:
 def _note_spawned(context: Any, error: BaseException | None) -> None:
     """When one rank fails, `join` sends the others SIGTERM, and raises an error that names it."""
     statuses = {process.pid: process.exitcode for process in context.processes}
-    first = getattr(error, "error_pid", None)
+    index = getattr(error, "error_index", None)
+    first = None if index is None else context.processes[index].pid
     stopped = [pid for pid in statuses if statuses[pid] == -signal.SIGTERM and pid != first]
     launch.note_exits(statuses, stopped=stopped if first else ())
 
