@@ -179,3 +179,15 @@ def test_a_note_survives_its_way_and_a_damaged_one_is_none():
     note = StartNote(3.0, 1.0, 60.0, Place("a.py", 1, "load", None), "lock", "a stack")
     assert StartNote.loads(note.dumps()) == note
     assert {StartNote.loads(text) for text in ("", "[]", "{}", '{"time_s": null}')} == {None}
+
+
+@pytest.mark.slow
+def test_a_launcher_prints_the_verdict_of_a_rank_that_fails_before_rank_0_has_a_run():
+    write("""
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+        ranks = {0: {"RANK": "1", "WORLD_SIZE": "2"}}
+        words = {0: ("-u", "rank.py")}
+        start_processes("job", sys.executable, words, ranks, DefaultLogsSpecs("logs")).wait()
+    """)
+    write("1 / 0", "rank.py", loop=False)
+    assert "otel-train: Rank 1 failed in start-up." in command("train.py").stderr

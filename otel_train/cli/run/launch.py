@@ -31,8 +31,8 @@ MOST_BYTES = 200 << 20
 _hurried = False
 _owner: int | None = None
 """The process that prints the verdict, and removes the lists."""
-_ended: set[int] = set()
-"""The ids of the children whose end is noted."""
+_ended: dict[int, int] = {}
+"""The exit statuses of the children whose end is noted, by their ids."""
 
 
 class _NotedRun(NamedTuple):
@@ -149,10 +149,11 @@ def hurry() -> None:
 
 
 @contained("the verdict")
-def conclude(*, failed: bool = False) -> None:
-    """Print the verdict and the folder of each run, on rank 0's host or where the job `failed`."""
+def conclude() -> None:
+    """Print the verdict and the folder of each run, on rank 0's host or where a child has failed."""
     if os.getpid() != _owner:
         return
+    failed = any(_ended.values())
     noted = (each for each in _noted() if failed or each.identity.rank == 0)
     folders = list(dict.fromkeys(each.journal.parent for each in noted))
     for name in (RUNS, STARTS):

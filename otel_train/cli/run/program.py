@@ -36,7 +36,7 @@ def run_program(command: list[str]) -> int:
     launch.note_command_exit(child.pid, status)
     if status == 0 and not launch.has_runs():
         print("otel-train: nothing was traced: no process trained with torch", file=sys.stderr)
-    launch.conclude(failed=status != 0)
+    launch.conclude()
     if -status in (signal.SIGINT, signal.SIGTERM):
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
