@@ -110,6 +110,7 @@ class Journals:
         data = np.zeros(len(at) + 1, [("key", "<f8", (2,)), ("values", "<f4", (len(names),))])
         data["key"][:, 1] = [*self._first_step + at, rows.NO_STEP]
         data["values"][:-1] = np.stack([values[name] for name in names], axis=1)
+        data["values"][-1] = [np.nan if name in _READINGS else 0 for name in names]
         notes = _notes(self._first_step + first, len(at)) if batch and len(at) else ""
         times = self.end_ns(first), self.end_ns(count)
         return rows.PackedRows(",".join(names), first, *times, data.tobytes(), notes)

@@ -40,6 +40,7 @@ from otel_train.sensors.streams import Streams
 MAX_WAITS = 1000
 """A phase times this many waits at most, as each costs two CUDA events."""
 
+_SHORTEST_WAIT_NS = 200_000
 _CONTAIN_THEIR_WAITS = frozenset({*checkpoints.NAMES, *WAIT_PHASES, schema.COMPILE})
 
 
@@ -359,6 +360,12 @@ class LoopMachine:
         else:
             self._rules.end(wait, error)
             self._rules.end(backward, error)
+
+    def end_inner_wait(self, wait: Record) -> None:
+        """An inner backward pass ends, in which DDP may have waited for the gradients."""
+        # On a GPU, only the device's times will show whether it has.
+        wait.suppressed = wait.start_mark is None and now_ns() - wait.start_ns < _SHORTEST_WAIT_NS
+        self._rules.end(wait)
 
     def watch_weights(self, moved: Callable[[], bool]) -> None:
         """A backward pass has ended. From now on, `moved` says if an update has followed."""

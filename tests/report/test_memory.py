@@ -24,7 +24,7 @@ def leaks(megabytes):
 def test_what_is_freed_as_the_function_returns_does_not_hide_a_leak():
     [evidence] = leaks([*RISING, 500])
     assert leaks([*RISING, 1100]) == [evidence]
-    assert "10.0 MB a step" in evidence and "about 291 steps" in evidence
+    assert "10.0 MB a step" in evidence and "about 291 more steps" in evidence
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ LEAK = (
 WORKERS_LEAK = (
     "A worker copies each Python object of the dataset that it reads, until it has them all. Keep "
     "the records in one numpy array, tensor or Arrow table instead of a list or dict. Also look "
-    "for a cache without a limit."
+    "for a cache in the dataset that has no limit."
 )
 
 

@@ -14,9 +14,7 @@ from otel_train.base.guard import contained
 from otel_train.hooks.patching import current_machine
 from otel_train.hooks.torch.modules import modules
 from otel_train.record.machine import LoopMachine
-from otel_train.record.records import Record, now_ns
-
-_SHORTEST_WAIT_NS = 200_000
+from otel_train.record.records import Record
 
 _syncing: set[LoopMachine] = set()
 """The machines that are in a backward pass through DDP."""
@@ -37,10 +35,7 @@ class GradientSync:
 
     def end_inner_pass(self) -> None:
         if (record := self._unhook()) is not None:
-            # On a GPU, only the device's times will show in which pass it has waited.
-            is_brief = now_ns() - record.start_ns < _SHORTEST_WAIT_NS
-            record.suppressed = is_brief and record.start_mark is None
-            self._machine.end(record)
+            self._machine.end_inner_wait(record)
 
     def _unhook(self) -> Record | None:
         for handle in self._handles:
