@@ -150,7 +150,7 @@ def hurry() -> None:
 
 @contained("the verdict")
 def conclude() -> None:
-    """Print the verdict and the folder of each run, on rank 0's host or where a child has failed."""
+    """Print the verdict and the folder of each run, on rank 0's host or where a child failed."""
     if os.getpid() != _owner:
         return
     failed = any(_ended.values())

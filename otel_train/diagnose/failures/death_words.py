@@ -105,7 +105,8 @@ class Words:
         if known.last_step is not None:
             return f" after step {known.last_step}"
         starting = first.phase == STARTUP or known.starting_at is not None
-        return " in start-up" if starting else " before it had recorded a step"
+        who = "they" if self.group[1:] else "it"
+        return " in start-up" if starting else f" before {who} had recorded a step"
 
     def _where_to_look(self) -> str:
         exists = self.progress[self.first.rank].exists
