@@ -55,7 +55,7 @@ class Script:
             prepare_iterations=lambda recorder: None,
             loop_ended=lambda failed: None,
         )
-        self.machine = LoopMachine(session, Recorder(self.queue, lambda _: None, nvtx=False), 0)
+        self.machine = LoopMachine(session, Recorder(self.queue, nvtx=False), 0)
         self.published, self.logs_read = [], []
         self.logs_written = 0
         self._calls, self._passes, self._begun = [], [], set()

@@ -51,6 +51,8 @@ WORLD_SIZE = "train.world_size"
 REPLICA = "train.replica"
 PIPELINE_STAGE = "train.pipeline_stage"
 LAYOUT_KNOWN = "train.layout_known"
+MODEL_CHANGES = "train.model_changes"
+SEVERAL_MODELS = "train.several_models"
 MISSING_HOOKS = "train.missing_hooks"
 DEVICE = "train.device"
 TRACE_EVERY = "train.trace_every"
@@ -160,7 +162,7 @@ THROTTLE_REASONS = ("power", *THROTTLE_FAULTS)
 """The first is the software power cap, at which a busy GPU is meant to run."""
 
 # Values of FIRST_STEP_SOURCE
-GIVEN, FROM_OPTIMIZER, FROM_ZERO = "given", "optimizer", "none"
+GIVEN, FROM_OPTIMIZER, FROM_ZERO, UNCOUNTED = "given", "optimizer", "none", "uncounted"
 
 # The status message of an interrupted span, after each of the two signals
 SIGTERM, CTRL_C = "SIGTERM", "KeyboardInterrupt"

@@ -86,6 +86,11 @@ def run_folder(directory: Path, run_id: str) -> Path:
     return directory / re.sub(r"^\.", "%2E", quote(run_id, safe="", errors="replace"))
 
 
+def later_run_id(run_id: str, model: int | str) -> str:
+    """The id of the run of a later model, in a process whose first run has the user's `run_id`."""
+    return f"{run_id}-model{model}"
+
+
 def check_endpoint(value: Any) -> str:
     """Return a collector's address without spaces, or raise ValueError."""
     text = _text(value)

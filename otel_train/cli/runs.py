@@ -9,6 +9,7 @@ from typing import Any
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures import progress
 from otel_train.store.journal import reader
+from otel_train.store.journal.locations import later_runs
 from otel_train.store.journal.segments import Unreadable
 from otel_train.store.reader.run import read_run
 from otel_train.views import terminal, verdict
@@ -19,8 +20,9 @@ _FIELDS = ("run_name", "start", "seconds", "world_size", "iterations", "launches
 
 
 def runs(path: Path, as_json: bool) -> None:
-    """List the runs that have journals below `path`, the newest first."""
-    found = reader.by_run(reader.folders_below(path))
+    """List the runs below `path`, the newest first. A run brings those of its later models."""
+    paths = [path, *later_runs(path)]
+    found = reader.by_run(folder for each in paths for folder in reader.folders_below(each))
     listed = [_describe(run_id, folders) for run_id, folders in found.items()]
     if as_json:
         print(json.dumps(listed, indent=2))

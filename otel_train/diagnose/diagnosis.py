@@ -179,6 +179,13 @@ def diagnose(table: StepTable) -> Diagnosis:
         found = _with_recent(found, weight.without_trifles(lately, recent), recent)
     unchecked = [kind for kind in possible if kind not in checked]
     doubts = [*version_doubts(table), *(_doubts(table, whole) or unexplained_work(evidence))]
+    if table.ranks.several_models:
+        doubts.append(
+            "This run may hold several models, as other weights were trained from step "
+            f"{min(table.ranks.model_changes, default=0):,} on. The figures mix them, and the "
+            "steadiness of the speed is not judged. For a run each, train each model in a call of "
+            "its own of a function with @ot.instrument."
+        )
     named = {each.rank for each in found if isinstance(each, Straggler)}
     trifles = [each for each in seen if isinstance(each, Straggler) and each.rank not in named]
     return Diagnosis(ranking.without_symptoms(found), doubts, checked, unchecked, trifles)

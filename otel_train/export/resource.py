@@ -12,6 +12,8 @@ from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings
 from otel_train.sensors import processes
 
+_MOST_CHANGES = 32
+
 
 class Resource:
     """Several threads add to `attributes` as they learn more, so change it in a single call."""
@@ -20,6 +22,7 @@ class Resource:
         self._users = dict(OTELResourceDetector().detect().attributes)
         self.layout: tuple[int | None, int] | None = None
         """The replica, whose ranks share a batch, and the stage, whose ranks do the same work."""
+        self._was_apart = False
         self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         """From the records' clock to Unix time. It is read once, as the wall clock can jump."""
         started = time.time() - (processes.age_s() if first_in_process else 0)
@@ -57,6 +60,20 @@ class Resource:
             schema.LOCAL_RANK: identity.local_rank,
             schema.WORLD_SIZE: identity.world_size,
         }
+
+    def change_model(self, step: int, *, apart: bool) -> None:
+        """Other weights are trained from that step on. If `apart`, they may be another model."""
+        self._was_apart = self.attributes.get(schema.SEVERAL_MODELS, False)
+        steps = [*self.attributes.get(schema.MODEL_CHANGES, "").split(), str(step)]
+        self.attributes |= {
+            schema.MODEL_CHANGES: " ".join(steps[:_MOST_CHANGES]),
+            schema.SEVERAL_MODELS: self._was_apart or apart,
+        }
+
+    def rejoin_models(self) -> None:
+        """The weights of the last change are trained together with the earlier ones."""
+        if schema.SEVERAL_MODELS in self.attributes:
+            self.attributes[schema.SEVERAL_MODELS] = self._was_apart
 
     def set_layout(self, replica: int | None, pipeline_stage: int, *, by_hand: bool) -> None:
         """Set the layout. One given by hand replaces any other; a guess only fills a gap."""

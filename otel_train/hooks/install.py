@@ -13,6 +13,7 @@ from otel_train.hooks.torch import (
     distributed,
     gpu,
     loaders,
+    models,
     optimizers,
     pipelines,
     resumes,
@@ -23,7 +24,7 @@ from otel_train.hooks.torch.pauses import Collections
 from otel_train.record.machine import LoopMachine
 
 _MODULES = (
-    *(loaders, batches, training, optimizers, resumes, compiled, checkpoints),
+    *(loaders, batches, training, optimizers, models, resumes, compiled, checkpoints),
     *(distributed, pipelines, gpu, frameworks),
 )
 

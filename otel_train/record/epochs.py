@@ -20,6 +20,13 @@ class Epochs:
         self.current = next(self._passes)
         return self.current
 
+    def begin_again(self, first: Iteration | None) -> None:
+        """Count from 0 in a new run, which has begun with that iteration."""
+        if not self.is_told:
+            self.current, self._passes = 0, itertools.count(1)
+            if first is not None:
+                first.epoch = 0
+
     def set(self, epoch: int | None, iteration: Iteration | None) -> None:
         """Give that epoch to the next iteration. The open one is the next, if it is undecided."""
         self.is_told = epoch is not None

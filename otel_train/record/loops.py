@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from otel_train.base import schema
 from otel_train.record import checkpoints, traces
+from otel_train.record.boundary import Boundary, Judge
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
 from otel_train.record.records import Failure, Iteration, Record, TraceWindow, Validation, now_ns
-from otel_train.record.startup import SessionLink, Startup
+from otel_train.record.startup import Startup
 from otel_train.record.steps import StepCount
 
 _MOMENT_NS = 500_000
@@ -29,7 +30,6 @@ class OpenLoops:
     An undecided iteration may start inside a training one. If it trains, it merges with that.
     """
 
-    _session: SessionLink
     _recorder: Recorder
     _startup: Startup
     _steps: StepCount
@@ -45,16 +45,43 @@ class OpenLoops:
     has_looped: bool = False
     has_failed: bool = False
     """The last training loop ended in an exception."""
+    judge: Judge | None = None
+    boundary: Boundary | None = None
 
     @property
     def validates_by_hand(self) -> bool:
         return self.validation is not None and not self.validation.auto
 
+    # A new model
+
+    def open_boundary(self) -> None:
+        """Keep back the records from now on, as they may be those of a new model."""
+        iteration = self.iteration
+        if iteration is not None and not (iteration.may_validate or iteration.updated):
+            return  # An optimizer that is made in mid-update is a part of that.
+        has_trained = self.judge is not None and self._steps.updates
+        if has_trained and self.boundary is None and not self.validates_by_hand:
+            self._recorder.end_pending_checkpoint()
+            self.boundary = Boundary(self.window, iteration, self._steps.next)
+            self._recorder.queue.records.append(self.boundary)
+
+    def close_boundary(self, first: Iteration | None = None, *, failed: bool = False) -> None:
+        """Have the judge decide, which may move this loop into a new run."""
+        if (boundary := self.boundary) is None or (first is not None and first is boundary.last):
+            return
+        self.boundary = None
+        try:
+            if self.judge is not None:
+                self.judge.judge(boundary, first, failed=failed)
+        finally:
+            boundary.release()
+
     # Opening
 
     def open_loop(self, attributes: Attributes = None, *, auto: bool = False) -> None:
+        self.open_boundary()
         window = TraceWindow()
-        window.loop = self._session.new_loop()
+        window.loop = self._startup.session.new_loop()
         self._recorder.open(window, schema.TRAINING_LOOP, attributes, auto)
         window.parent = None
         self.window, self.has_looped = window, True
@@ -174,11 +201,12 @@ class OpenLoops:
         elif type(record) is Validation:
             self.close_validation(record)
         elif type(record) is TraceWindow:
+            self.close_boundary(failed=failure is not None)
             self._recorder.close(record, publish=False)
             self.window = self._logs.last = None
             record.last, self.has_failed = True, failure is not None
             self._recorder.publish(record)
-            self._session.loop_ended(self.has_failed)
+            self._startup.session.loop_ended(self.has_failed)
         elif record.name in checkpoints.NAMES:
             checkpoints.close(self._recorder, record)
         else:
@@ -213,6 +241,8 @@ class OpenLoops:
         recorder, stack, clock = self._recorder, self._recorder.stack, self._recorder.clock
         if self._paused.keeps_any:
             self._paused.end()
+        if self.boundary is not None and iteration.validation is None:
+            self.close_boundary(iteration, failed=iteration.failure is not None)
         if self._steps.arriving:
             self._steps.receive()
         if clock.timeline is not None:
@@ -234,14 +264,14 @@ class OpenLoops:
                 if loop.window_size is None:
                     loop.window_size = self._window_size(iteration)
         recorder.publish(iteration)
-        if self._session.between_iterations is not None:
-            self._session.between_iterations()
+        if self.boundary is None and (between := self._startup.session.between_iterations):
+            between()
             if now_ns() - iteration.end_ns > _MOMENT_NS:
                 # The session has written to wandb, which is no part of the next fetch.
                 clock.shared_cuda_event = None
 
     def _window_size(self, first: Iteration) -> int:
-        chosen = self._session.settings.steps_per_trace
+        chosen = self._startup.session.settings.steps_per_trace
         return traces.window_size(first, self._startup.world_size) if chosen is None else chosen
 
 

@@ -10,13 +10,14 @@ from otel_train.base import schema
 from otel_train.base.guard import warn_once
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.record import checkpoints, garbage
+from otel_train.record.boundary import Boundary, Judge
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.graphs import GraphContent, Graphs
 from otel_train.record.logs import Logs
 from otel_train.record.loops import OpenLoops
 from otel_train.record.manual import ManualPhases
-from otel_train.record.recorder import Attributes, Recorder
+from otel_train.record.recorder import Attributes, Recorder, RecordQueue
 from otel_train.record.records import (
     Failure,
     Iteration,
@@ -51,19 +52,21 @@ class LoopMachine:
     """
 
     def __init__(self, session: SessionLink, recorder: Recorder, first_step: int) -> None:
-        self.recorder, self._session = recorder, session
+        self.recorder = recorder
         self.hooked = False
         """Hooks report to it, so it looks for the iterations that nobody places."""
         self.busy_ns = 0
         """The last sign of progress inside a phase: a call of the model in a rollout, or a fetch
         inside another, as when a resumed run skips batches."""
+        self.loaded_from: str | None = None
+        """The path of the last checkpoint that was loaded, which is empty if it had none."""
         self._startup = startup = Startup(session, recorder)
         self._steps = steps = StepCount(recorder, first_step)
         self._epochs = epochs = Epochs()
         self._paused = paused = PausedForward(recorder)
         self._logs = logs = Logs(recorder)
         self._updates, self._rollouts, self._graphs = Updates(), Rollouts(), Graphs()
-        self._loops = loops = OpenLoops(session, recorder, startup, steps, epochs, paused, logs)
+        self._loops = loops = OpenLoops(recorder, startup, steps, epochs, paused, logs)
         self._rules = rules = LoopRules(recorder, loops, paused, startup, epochs, self._updates)
         self._manual = ManualPhases(recorder, loops, rules, paused, steps, epochs, self._rollouts)
         self._opens_loop = False
@@ -88,6 +91,15 @@ class LoopMachine:
     @property
     def next_step(self) -> int:
         return self._steps.next
+
+    @property
+    def updates(self) -> int:
+        """The training iterations that have ended in this run."""
+        return self._steps.updates
+
+    @property
+    def boundary(self) -> Boundary | None:
+        return self._loops.boundary
 
     @property
     def dormant(self) -> bool:
@@ -146,6 +158,30 @@ class LoopMachine:
         idle = iteration is None or iteration.updated or not (iteration.worked or iteration.fetched)
         return idle and not self._rules.has_loader
 
+    # A new model
+
+    def set_judge(self, judge: Judge) -> None:
+        self._loops.judge = judge
+
+    def is_told_to_go_on(self, first: Iteration | None) -> bool:
+        """Return whether the user or a trainer has given this iteration a step after 0."""
+        return self._steps.was_told and (first.step if first else self._steps.next) > 0
+
+    def begin_run(
+        self, session: SessionLink, queue: RecordQueue, boundary: Boundary, ended: list[Record]
+    ) -> None:
+        """Go on in a new run, with the records that have `ended` since the boundary."""
+        recorder, first = self.recorder, self.iteration
+        assert self.window is not None
+        self._steps.begin_again(first.step if first else self._steps.next)
+        self._epochs.begin_again(first)
+        self._updates.forget_turns()
+        self._step_at_hooks_on, self._logs.last, self.loaded_from = 0, None, None
+        boundary.move([*recorder.stack, *ended], self.window, session.new_loop())
+        recorder.connect(queue)
+        queue.records.extend(ended)
+        self._startup.begin_again(session)
+
     # The hooks come and go
 
     def hooks_on(self, *, opens_loop: bool = False) -> None:
@@ -160,6 +196,7 @@ class LoopMachine:
     def hooks_off(self) -> None:
         self.hooked, loops = False, self._loops
         self._rules.settle()
+        loops.close_boundary()
         self._updates.weights_moved = None
         self.recorder.end_pending_checkpoint()
         if loops.has_looped and not (loops.has_failed or self._opens_loop or self.has_trained()):
@@ -366,8 +403,9 @@ class LoopMachine:
 
     # Optimizers
 
-    def resumed(self, optimizer: int, counters: list[Any]) -> None:
+    def resumed(self, optimizer: int, counters: list[Any], *, loaded: bool = False) -> None:
         """An optimizer's state has these counts of its updates, as numbers or tensors."""
+        self._steps.was_loaded |= loaded and not counters
         self._steps.load(optimizer, counters)
 
     def begin_step(self, optimizer: int) -> None:
@@ -446,6 +484,8 @@ class LoopMachine:
     # Checkpoints
 
     def begin_checkpoint(self, name: str, attributes: Mapping[str, Any]) -> Record | None:
+        if name is schema.CHECKPOINT_LOAD:
+            self.loaded_from = str(attributes.get(schema.CHECKPOINT_PATH, ""))
         if (outer := self.recorder.innermost(name)) is not None:
             # The user's own span may not know the path that we do.
             if schema.CHECKPOINT_PATH not in (outer.attributes or ()):
@@ -554,6 +594,7 @@ class LoopMachine:
             return None
         if name is schema.OPTIMIZER_INIT:
             self._updates.has_optimizer = True
+            self._loops.open_boundary()
             self._startup.wake(self.iteration)
         self._ensure_loop()
         return recorder.open(Record(), name, auto=True)
@@ -689,7 +730,7 @@ class LoopMachine:
             # Between two loops that the script has marked itself.
             if failure.is_error and self._startup.preparations and not self._loops.has_failed:
                 self.fail_outside(failure)
-                self._session.loop_ended(failed=True)
+                self._startup.session.loop_ended(failed=True)
         elif failure is not None or all(record.auto for record in stack):
             for record in stack[:]:
                 self._rules.end(record, error)

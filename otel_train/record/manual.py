@@ -138,7 +138,8 @@ class ManualPhases:
             self._loops.make_training(iteration)
             self._recorder.describe(iteration, attributes or {})
         if step is not None and iteration.validation is None:
-            iteration.step, self._steps.is_given = step, True
+            iteration.step = step
+            self._steps.is_given = self._steps.was_told = True
         elif step is not None:
             iteration.set(schema.BATCH, step)
 

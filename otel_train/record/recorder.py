@@ -36,6 +36,8 @@ class RecordQueue:
     """The queue carries ended records from all threads to the worker."""
 
     def __init__(self) -> None:
+        self.context_of: Callable[[Record], SpanContext | None] = lambda record: None
+        """Returns the ids that a record will have in this queue's run."""
         self.records: deque[Record] = deque()
         self.dropped = 0
         # Counting up from a random start keeps ids apart, whatever is seeded, and compresses well.
@@ -58,9 +60,7 @@ class Recorder:
     closed with `publish=False`
     """
 
-    def __init__(
-        self, queue: RecordQueue, context_of: Callable[[Record], SpanContext | None], *, nvtx: bool
-    ) -> None:
+    def __init__(self, queue: RecordQueue, *, nvtx: bool) -> None:
         self.queue = queue
         self.thread = threading.current_thread()
         self.clock = GpuClock()
@@ -77,7 +77,6 @@ class Recorder:
         """When a record last ended, for the watchdog."""
         self._opaque: Record | None = None
         self._ids = queue.ids
-        self._context_of = context_of
         self._bridge: Bridge | None = None
         self._ranges = NvtxRanges() if nvtx else None
 
@@ -192,6 +191,12 @@ class Recorder:
         if (record := self.take_pending_checkpoint()) is not None:
             self.publish(record)
 
+    def connect(self, queue: RecordQueue) -> None:
+        """Pass the records on to another run's queue from now on."""
+        self.queue, self._ids = queue, queue.ids
+        if not self.holds:
+            self.publish = queue.put
+
     def disconnect(self) -> RecordQueue:
         """Pass nothing on any more, and return the queue that the records went to."""
         self.end_pending_checkpoint()
@@ -217,5 +222,5 @@ class Recorder:
     def _context(self) -> SpanContext | None:
         with contained("the link to the user's spans"):
             for record in self.stack[-1:]:
-                return self._context_of(record)
+                return self.queue.context_of(record)
         return None

@@ -41,6 +41,8 @@ class Failure:
         if error is None or isinstance(error, StopIteration | GeneratorExit):
             return None
         kind = type(error)
+        if any(each.__name__ == "TrialPruned" for each in kind.__mro__):
+            return None  # Optuna ends a trial that is not worth going on with by an exception.
         if isinstance(error, SystemExit) and error.code in (0, None):
             return cls(message="sys.exit", interrupted=True, is_error=False)
         lines = traceback.format_exception(kind, error, error.__traceback__, limit=-_MAX_FRAMES)

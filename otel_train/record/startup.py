@@ -33,7 +33,7 @@ class Startup:
     dormant --wake--> preparing --prepare, ten times--> ready
     """
 
-    _session: SessionLink
+    session: SessionLink
     _recorder: Recorder
     dormant: bool = False
     is_ready: bool = False
@@ -41,9 +41,14 @@ class Startup:
     world_size: int = 1
 
     def prepare(self) -> None:
-        if (world_size := self._session.prepare_iterations(self._recorder)) is not None:
+        if (world_size := self.session.prepare_iterations(self._recorder)) is not None:
             self.preparations, self.world_size = self.preparations + 1, world_size
             self.is_ready = self.preparations >= _PREPARATIONS
+
+    def begin_again(self, session: SessionLink) -> None:
+        """The loop goes on in another run."""
+        self.session, self.is_ready, self.preparations = session, False, 0
+        self.prepare()
 
     def wake(self, iteration: Iteration | None) -> None:
         """Note that the process trains, or that its user wants spans."""

@@ -24,8 +24,12 @@ class StepCount:
         """The training iterations that have ended in this run."""
         self.is_given = first_step > 0
         """The user or a trainer has said which step it is."""
+        self.was_told = False
+        """They have said so since the last training iteration ended."""
         self.loaded: dict[int, int | None] = {}
         """The updates that each optimizer had made before this run, by its own state."""
+        self.was_loaded = False
+        """An optimizer's state has been loaded, so the run is a resumed one."""
         self.arriving: dict[int, list[Any]] = {}
         """The counters of each optimizer, while some of them are on their way from the GPU."""
         self._recorder = recorder
@@ -33,11 +37,17 @@ class StepCount:
 
     def set(self, step: int, iteration: Iteration | None) -> None:
         """Give that number to the next iteration. The open one is the next, if it is undecided."""
-        self.next, self.is_given = step, True
+        self.next, self.is_given, self.was_told = step, True, True
         if iteration is not None and not iteration.decided:
             iteration.step = step
         else:
             self._was_set_in_iteration = any(type(r) is Iteration for r in self._recorder.stack)
+
+    def begin_again(self, first_step: int) -> None:
+        """Count from 0 in a new run, whose first iteration has had the number `first_step`."""
+        self.next, self.updates = max(self.next - first_step, 0), 0
+        self.is_given, self.was_loaded = self.was_told, False
+        self.loaded.clear()
 
     def load(self, optimizer: int, counters: list[Any]) -> None:
         """Take the largest of these numbers or tensors for an optimizer's updates before this run.
@@ -67,7 +77,7 @@ class StepCount:
         """Count a training iteration that has ended. One that failed early may be tried again."""
         if not self.updates:
             iteration.step_source = self._settle(iteration)
-        self.updates += 1
+        self.updates, self.was_told = self.updates + 1, self._was_set_in_iteration
         if self._was_set_in_iteration:
             self._was_set_in_iteration = False
         elif iteration.failure is None or iteration.stepped is not None:
@@ -95,4 +105,6 @@ class StepCount:
             )
         if self.is_given:
             return schema.GIVEN
+        if self.was_loaded and not any(self.loaded.values()):
+            return schema.UNCOUNTED
         return schema.FROM_OPTIMIZER if agreed else schema.FROM_ZERO

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from otel_train.base.identity import Identity
+    from otel_train.record.boundary import Boundary
     from otel_train.record.machine import LoopMachine
     from otel_train.runtime.session import Session
     from otel_train.runtime.start import Start
@@ -102,6 +103,19 @@ def attach() -> "LoopMachine | None":
         if session is not None and threads.machine is None:
             threads.machine = session.new_machine()
         return threads.machine
+
+
+def follow_model(machine: "LoopMachine", boundary: "Boundary", *, is_new: bool) -> bool:
+    """Training has moved to other weights. Return whether a new run has begun at the boundary."""
+    global session, threads
+    with _lock:
+        if session is None or machine not in session.loops.machines:
+            return False
+        if not session.may_end_at(boundary, machine, is_new=is_new):
+            return False
+        session, threads = session.next_run(boundary, machine), _Threads()
+        threads.machine = machine
+        return True
 
 
 def stop(timeout_s: float | None = None, *, exiting: bool = False) -> None:

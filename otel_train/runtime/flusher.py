@@ -43,7 +43,7 @@ class Flusher:
     ) -> None:
         self._loops, self._membership, self._worker = loops, membership, worker
         self._metrics, self._destinations = metrics, destinations
-        self._gave_up, self._recent = False, Deadline(0)
+        self.gave_up, self._recent = False, Deadline(0)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
         """Store and send all that has ended, and return whether that was done in time.
@@ -51,6 +51,7 @@ class Flusher:
         `timeout_s` is for the other ranks, the disk and the network. The GPU gets `device_s`, or
         else as long again. Our worker gets the time that it needs.
         """
+        self._give_up_boundaries()
         finished = Deadline(timeout_s if device_s is None else device_s).wait_for(
             lambda: not self._poll_devices()
         )
@@ -73,7 +74,7 @@ class Flusher:
                 self._poll_devices()
                 return
             # One wait in vain is enough: a loop that runs once an epoch must not pay it each time.
-            self._gave_up = not self.flush(GLANCE_S if self._gave_up else LOOP_END_S, DEVICE_S)
+            self.gave_up = not self.flush(GLANCE_S if self.gave_up else LOOP_END_S, DEVICE_S)
             self._recent = Deadline(RECENT_S)
 
     def before_group_ends(self, machine: LoopMachine) -> None:
@@ -81,6 +82,7 @@ class Flusher:
         if self._loops.dormant or (address := store.find()) is None or address.outlives_group:
             return
         self._membership.begin()
+        self._give_up_boundaries()
         machine.end_validation()
         machine.cut_iteration()
         self._loops.queue.put(Break())
@@ -105,11 +107,18 @@ class Flusher:
         if iteration is updated or self._membership.rank == 0:
             self._metrics.meter.peek(updated)
 
+    def hand_over(self, machine: LoopMachine) -> None:
+        """Take in the last of a machine's records, as it goes on in the next run."""
+        self._await_devices()
+        self._catch_up()
+        self._loops.machines = [each for each in self._loops.machines if each is not machine]
+
     def close(self, timeout_s: float | None, *, exiting: bool) -> None:
         metrics = self._metrics
         # An interactive session keeps the last of its errors there, too.
         fatal = exiting and not hasattr(sys, "ps1")
         self._close_open_spans(Failure.of(getattr(sys, "last_value", None) if fatal else None))
+        self._give_up_boundaries()
         self._await_devices(timeout_s)
         for machine in self._loops.machines:
             machine.recorder.clock.stop()
@@ -134,6 +143,11 @@ class Flusher:
         metrics.close(deadline)
         remote = "://" in (metrics.files.summary_dir or "")
         metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))
+
+    def _give_up_boundaries(self) -> None:
+        for machine in self._loops.machines:
+            if (boundary := machine.boundary) is not None:
+                boundary.give_up()
 
     def _for_peers(self, timeout_s: float) -> Deadline:
         return Deadline(GLANCE_S if self._loops.failed else timeout_s)
@@ -169,7 +183,7 @@ class Flusher:
         for machine in machines:
             all_ours = all(record.auto for record in machine.recorder.stack[:])
             if uncaught is None and machine is self._loops.mine and all_ours:
-                self._gave_up = True
+                self.gave_up = True
                 machine.end_program()
             else:
                 ended = Failure(message="shutdown", interrupted=True, is_error=False)

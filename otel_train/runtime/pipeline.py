@@ -51,8 +51,9 @@ class MetricsPipeline:
             self._otlp = OtlpSink(target, resource, totals, health)
         self._sent_early = False
 
-    def start_wandb(self, before_finish: Callable[[], list[Row]]) -> WandbSink:
-        self.wandb = WandbSink(self._settings, self._resource, self.files, before_finish)
+    def start_wandb(self, before_finish: Callable[[], list[Row]], *, is_later: bool) -> WandbSink:
+        parts = self._settings, self._resource, self.files
+        self.wandb = WandbSink(*parts, before_finish, is_later=is_later)
         return self.wandb
 
     def tick(self) -> None:

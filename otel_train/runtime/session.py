@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from opentelemetry.trace import SpanContext
@@ -12,21 +13,23 @@ from opentelemetry.trace import SpanContext
 from otel_train.base import origin, schema, text
 from otel_train.base.guard import logger
 from otel_train.base.identity import Identity
-from otel_train.base.settings import Settings, run_folder
+from otel_train.base.settings import Settings, later_run_id, run_folder
 from otel_train.diagnose.failures import progress
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
+from otel_train.record.boundary import Boundary
 from otel_train.record.machine import LoopMachine
 from otel_train.record.recorder import Recorder
 from otel_train.record.records import Loop, Record, now_ns
 from otel_train.runtime.alarm import Alarms
-from otel_train.runtime.flusher import Flusher
+from otel_train.runtime.flusher import EXIT_S, GLANCE_S, Flusher
 from otel_train.runtime.loops import Loops
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import pools, store
 from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.ranks.vote import Vote
 from otel_train.runtime.start import Start
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
@@ -37,6 +40,8 @@ from otel_train.store.otlp.steps import Heartbeat
 
 _UNSETTLED_RECORDS = 1000
 _IDLE_NS = 400_000_000
+MOST_MODELS = 1000
+"""A program that makes more, as meta-learning does in each step, must not fill the disk."""
 
 _ordinals = itertools.count()
 
@@ -50,11 +55,14 @@ class Session:
         on_run: Callable[[Identity, Path], None],
         takes_user_spans: Callable[[], bool],
         start: Start | None,
+        model: int = 1,
+        born_ns: int | None = None,
     ) -> None:
-        """`on_run` is told of the run's folder, in any thread, once the ids are settled."""
+        """`on_run` is told of the run's folder, in any thread, once the ids are settled. The run
+        of a later `model` has begun at `born_ns`, on the records' clock."""
         text.remember_secrets()
         self.settings, self._on_run, self._takes_user_spans = settings, on_run, takes_user_spans
-        self.first_step = settings.first_step
+        self.model, self.first_step = model, settings.first_step
         self.between_iterations: Callable[[], None] | None = None
         self._loop_ordinals, ordinal = itertools.count(), next(_ordinals)
         self._stepping = False
@@ -63,10 +71,17 @@ class Session:
             start.follow(settings)
         first = ordinal == 0 or start is not None
         self.resource = resource = Resource(settings, first_in_process=first)
+        if born_ns is not None:
+            resource.attributes[schema.PROCESS_START] = born_ns + resource.wall_offset_ns
+        named = settings
+        if model > 1 and settings.run_id is not None:
+            named = replace(settings, run_id=later_run_id(settings.run_id, model))
         self.destinations = destinations = Destinations(settings)
         self.metrics = metrics = MetricsPipeline(settings, resource, self.health)
-        membership = Membership(settings, ordinal, metrics.exchange.join, self._on_settled, start)
+        membership = Membership(named, ordinal, metrics.exchange.join, self._on_settled, start)
         self.membership, self.loops = membership, Loops(membership)
+        self.loops.queue.context_of = self._context_of
+        self._vote = Vote(metrics.exchange)
         self.worker = worker = Worker(
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
@@ -87,8 +102,44 @@ class Session:
             self.first_step = earlier.first_step
         self.resource.layout = earlier.resource.layout
 
+    def may_end_at(self, boundary: Boundary, machine: LoopMachine, *, is_new: bool) -> bool:
+        """Return whether the run ends there on all ranks, if this one finds the model `is_new`."""
+        others = (each for each in self.loops.machines if each is not machine)
+        alone = machine.window is not None and not any(each.window for each in others)
+        first = machine.iteration
+        fits = first is None or first.start_ns >= boundary.start_ns
+        yes = is_new and alone and fits and self.model < MOST_MODELS and boundary.claim()
+        if self.membership.begin().world_size == 1:
+            return yes
+        self.membership.settle_within(store.PATIENCE_S)
+        own = self.membership.identity
+        return own is not None and self._vote.agree(own, machine.updates, yes=yes)
+
+    def next_run(self, boundary: Boundary, machine: LoopMachine) -> "Session":
+        """End this run at the boundary, and return the next, in which the machine goes on."""
+        ended = boundary.take_records(self.loops.queue.records)
+        self.loops.failed &= boundary.window is None
+        self.flusher.hand_over(machine)
+        if (sink := self.metrics.wandb) is not None:
+            sink.stay_with_run()
+        # One wait in vain for the collector is enough: a study may have hundreds of trials.
+        self.close(GLANCE_S if self.flusher.gave_up else EXIT_S, exiting=False)
+        links = self._on_run, self._takes_user_spans
+        new = Session(self.settings, *links, None, self.model + 1, boundary.start_ns)
+        new.flusher.gave_up = bool(self.destinations.backlog)
+        new.first_step, new.resource.layout = 0, self.resource.layout
+        if missing := self.resource.attributes.get(schema.MISSING_HOOKS):
+            new.resource.attributes[schema.MISSING_HOOKS] = missing
+        files, before = new.metrics.files, self.metrics.files
+        files.summary_dir, files.all_ranks = before.summary_dir, before.all_ranks
+        new.loops.add(machine)
+        machine.begin_run(new, new.loops.queue, boundary, ended)
+        if sink is not None and new.metrics.wandb is not None:
+            new.metrics.wandb.only = sink.only
+        return new
+
     def new_machine(self) -> LoopMachine:
-        recorder = Recorder(self.loops.queue, self._context_of, nvtx=self.settings.nvtx)
+        recorder = Recorder(self.loops.queue, nvtx=self.settings.nvtx)
         self.loops.add(machine := LoopMachine(self, recorder, self.first_step))
         return machine
 
@@ -121,7 +172,8 @@ class Session:
             self._start.end()
         world_size = self.membership.begin().world_size
         if self.membership.rank == 0 and self.settings.wandb and self.metrics.wandb is None:
-            self.between_iterations = self.metrics.start_wandb(self.flusher.before_wandb_ends).pump
+            sink = self.metrics.start_wandb(self.flusher.before_wandb_ends, is_later=self.model > 1)
+            self.between_iterations = sink.pump
             self.between_iterations()
         if not self._stepping:
             self._stepping = True

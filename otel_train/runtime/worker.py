@@ -12,6 +12,7 @@ from otel_train.export.otlp.encoder import Encoder
 from otel_train.export.otlp.sdk import UserSpans
 from otel_train.export.otlp.trace_ids import EarlyIds
 from otel_train.export.resource import Resource
+from otel_train.record.boundary import Boundary
 from otel_train.record.calls import CallCounts
 from otel_train.record.readiness import awaits_device, may_get_logs, use_device_times
 from otel_train.record.recorder import RecordQueue
@@ -100,8 +101,15 @@ class Worker:
         records, meter = self._queue.records, self._meter
         started_ns = now_ns()
         for count in range(len(records)):
+            if not records:
+                return  # Those after a boundary have gone to a new run.
             record = records[0]
             plain = type(record) is Record
+            if not plain and type(record) is Boundary:
+                if record.keeps_back(records):
+                    return
+                records.popleft()
+                continue
             if record.end_mark is not None or record.awaited or not plain:
                 if patient and may_get_logs(record, started_ns):
                     break

@@ -2,10 +2,12 @@
 
 import logging
 import time
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from otel_train.base import schema
 from otel_train.base.background import yield_gil
 from otel_train.base.guard import logger
 from otel_train.diagnose import wording
@@ -77,9 +79,10 @@ class LiveDiagnosis:
             share = CPU_SHARES[bool(now_ns / 1e9 - self._table.starts_s[window[0].rank] > 60)]
             self._due_ns = now_ns + (time.thread_time_ns() - started_ns) / share
 
-    def note_missing_hooks(self, names: str) -> None:
-        """Take rank 0's missing hooks for those of all ranks, which have the same versions."""
-        self._table.ranks.missing_hooks = names
+    def note_resource(self, resource: Mapping[str, Any]) -> None:
+        """Take rank 0's missing hooks and its changes of model for those of all ranks."""
+        self._table.ranks.missing_hooks = resource.get(schema.MISSING_HOOKS, "")
+        self._table.ranks.note_models(resource)
 
     def _add(self, reports: list[RankRows]) -> None:
         table = self._table

@@ -148,6 +148,10 @@ def conclude(*, failed: bool = False) -> None:
     noted = (each for each in _noted(runs) if failed or each.identity.rank == 0)
     folders = list(dict.fromkeys(each.journal.parent for each in noted))
     runs.unlink()
+    if earlier := sum(map(Path.is_dir, folders[:-MOST_RUNS])):
+        print(
+            f"otel-train: `otel-train runs` also lists {earlier:,} before these.", file=sys.stderr
+        )
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
         shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
         print(f"otel-train: {_verdict(folder)}The run is in {shown}", file=sys.stderr)

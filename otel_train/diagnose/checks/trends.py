@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import wording
+from otel_train.diagnose.changes import LEAST_BLOCK
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table.spells import MIN_COLUMNS, Spell, find_spells
@@ -17,13 +18,15 @@ _GROWS = (
 
 
 def long_enough(evidence: Evidence) -> bool:
-    return evidence.timings.columns >= MIN_COLUMNS
+    return evidence.timings.columns >= MIN_COLUMNS and not evidence.table.ranks.several_models
 
 
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """Describe the costliest slow spell. The cost is that of them all."""
     timings = evidence.timings
     spells = find_spells(timings, evidence.healthy_rows)
+    changes = evidence.table.ranks.model_changes
+    spells = [each for each in spells if not _comes_with(each, changes, timings)]
     if evidence.suspects:
         # In another phase, the ranks may only be waiting for a straggler.
         own = (*timings.trusted_phases(), *WAIT_PHASES)
@@ -62,6 +65,13 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
             less=_steps(timings, worst.before),
         ),
     )
+
+
+def _comes_with(spell: Spell, changes: tuple[int, ...], timings: Timings) -> bool:
+    """Say whether the spell begins as other weights begin to be trained, which is its reason."""
+    start = spell.columns.start
+    near = _steps(timings, slice(max(start - LEAST_BLOCK, 0), start + LEAST_BLOCK))
+    return spell.sudden and any(step in near for step in changes)
 
 
 def _phase(spell: Spell) -> str:

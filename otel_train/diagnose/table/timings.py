@@ -1,6 +1,8 @@
 """The input of the diagnosis: how long each rank spent in each phase, step by step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +51,15 @@ class Ranks:
     """What some rank could not hook, as its version of torch or of another package lacks it."""
     from_later_version: bool = False
     """The rows have columns that this version does not know, and leaves out."""
+    model_changes: tuple[int, ...] = ()
+    """The steps from which other weights were trained, with or without the earlier ones."""
+    several_models: bool = False
+    """Some of those weights may be another model."""
+
+    def note_models(self, resource: Mapping[str, Any]) -> None:
+        steps = str(resource.get(schema.MODEL_CHANGES, "")).split()
+        self.model_changes = tuple(int(each[:18]) for each in steps if each.isdecimal())
+        self.several_models = resource.get(schema.SEVERAL_MODELS) is True
 
     def of_rows(self, rows: Ints) -> "Ranks":
         hosts = [self.hosts[row] for row in rows.tolist()]

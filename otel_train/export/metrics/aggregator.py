@@ -99,7 +99,7 @@ class Aggregator:
             world_size = self._resource.attributes[schema.WORLD_SIZE]
             self._diagnosis = LiveDiagnosis(world_size, self._settings.skip_first_steps)
         live = self._diagnosis
-        live.note_missing_hooks(self._resource.attributes.get(schema.MISSING_HOOKS, ""))
+        live.note_resource(self._resource.attributes)
         live.update([each.rows for each in summaries if each.rows], last=last)
         slowest, totals = live.straggler, self._totals
         rank, cost_s = (slowest.rank, slowest.seconds_per_step) if slowest else (None, None)

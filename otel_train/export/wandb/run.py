@@ -14,6 +14,7 @@ from typing import Any
 
 from otel_train.base.background import Deadline, start_thread
 from otel_train.base.guard import contained
+from otel_train.export.metrics.rows import Row
 from otel_train.export.wandb.keys import UserKeys
 
 CONFIG_KEY = "otel_train"
@@ -42,6 +43,10 @@ class TrackedRun:
         """The run's step is at least this."""
         self.advanced = False
         """Whether the step has moved while we tracked the run."""
+        self.axis_end = 0
+        """How far our x-axis has come."""
+        self.queued: list[Row] = []
+        """The rows that a run of ours has left for the next one to write."""
         self.pending: PendingRow | None = None
         self.user_logs = self.written = 0
         """The number of the user's calls of `log`, and of ours."""

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -46,8 +47,12 @@ class WandbSink:
         resource: Resource,
         files: FileSink,
         before_finish: Callable[[], list[Row]],
+        *,
+        is_later: bool = False,
     ) -> None:
-        """`before_finish` brings the rows up to date, and returns those of the open window."""
+        """`before_finish` brings the rows up to date, and returns those of the open window. A run
+        that `is_later` than the process's first model counts its steps from 0 again."""
+        self._is_later = is_later
         self.only: frozenset[str] | None = None
         """If set, the only keys to write, by the names that they have in our files."""
         self._settings, self._resource, self._files = settings, resource, files
@@ -62,6 +67,10 @@ class WandbSink:
         """The user's keys as they were when we last wrote the run's config."""
         self._exit_code = 0
         """Not 0 if an exception has ended the loop, and training has not gone on since."""
+        self._follows = True
+        """Whether we go on to the next wandb run that the user starts."""
+        self._shift = self._last_iteration = 0
+        """What is added to a row's iteration on wandb's axis, and the last one that was written."""
         self._pid = os.getpid()
 
     def put(self, row: Row) -> None:
@@ -81,16 +90,30 @@ class WandbSink:
         self._exit_code = _exit_code_of(sys.exc_info()[1]) or self._exit_code
         self._safely(self._pump)
 
+    def stay_with_run(self) -> None:
+        """Our run is about to end. A wandb run that has begun since is the next one's."""
+        self._follows = False
+
     def close(self, *, exiting: bool) -> None:
         """What is still queued in a run of the user's is written when that run finishes."""
         self._before_finish, self._may_start = None, False
         self.flush()
-        if not threading.main_thread().is_alive():
+        if not self._follows and not self._in_own_run():
+            self._pass_on()
+        elif not threading.main_thread().is_alive():
             self._at_exit()
         elif self._in_own_run() and not self._ended:
             self._finish_own_run()
         elif exiting:
             self._finishing(self._tracked)
+
+    def _pass_on(self) -> None:
+        """Leave the user's wandb run, with the rows that still wait, to our next run."""
+        atexit.unregister(self._at_exit)
+        if (tracked := self._tracked) is not None and self._rows:
+            tracked.queued = [_shifted(row, self._shift) for row in self._rows]
+            tracked.axis_end = tracked.queued[-1].iteration
+        self._tracked = None
 
     def _at_exit(self) -> None:
         """Python tells exit handlers no exit status. wandb has hooks that learn it, so we leave
@@ -116,7 +139,7 @@ class WandbSink:
 
                 self._own_run = wandb.init(name=self._settings.run_name)
         if (run := live_run()) is not (self._tracked and self._tracked.run):
-            self._follow(run)
+            self._follow(run if self._follows else None)
         if (tracked := self._tracked) is None or self._ended:
             self._rows.clear()
             return
@@ -136,6 +159,11 @@ class WandbSink:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
         self._tracked = tracked = track(run)
+        # The axis starts anew with each wandb run, and never goes back within one.
+        self._shift = tracked.axis_end if self._is_later else 0
+        self._shift -= 0 if run.resumed else self._last_iteration
+        earlier, tracked.queued = tracked.queued, []
+        self._rows.extendleft(_shifted(row, -self._shift) for row in reversed(earlier))
         hook = TeardownHook(lambda: self._finishing(tracked), TeardownStage.EARLY)
         run._teardown_hooks.append(hook)
         # At exit wandb skips those hooks. Ours is registered after its handler, so runs before it.
@@ -236,12 +264,17 @@ class WandbSink:
     def _commit(self, tracked: TrackedRun) -> None:
         row = self._rows.popleft()
         # Without a step, wandb uses the run's current one, and so never drops the row.
-        ahead = self._owns_steps and not tracked.shared and row.iteration > tracked.step
-        tracked.log(self._prepare(tracked, row), step=row.iteration if ahead else None, commit=True)
+        step = row.iteration + self._shift
+        ahead = self._owns_steps and not tracked.shared and step > tracked.step
+        tracked.log(self._prepare(tracked, row), step=step if ahead else None, commit=True)
 
     def _prepare(self, tracked: TrackedRun, row: Row) -> dict[str, Any]:
         """Return the row as it goes to wandb, having put its keys on our x-axis."""
         values: dict[str, Any] = {**row.values, **wandb_charts.media(row, sys.modules["wandb"])}
+        if row.iteration + self._shift < 0:
+            self._shift = 0  # The user has set the step back.
+        self._last_iteration = row.iteration
+        values[X_AXIS] = tracked.axis_end = row.iteration + self._shift
         if self.only is not None:
             values = {k: v for k, v in values.items() if k in self.only or k == X_AXIS}
         names = {
@@ -260,6 +293,10 @@ class WandbSink:
             self._ended = True
             # Not the error's text, which can hold the API key.
             warn_once("wandb", f"wandb fails ({type(error).__name__}); see metrics.jsonl instead")
+
+
+def _shifted(row: Row, steps: int) -> Row:
+    return replace(row, values=row.values | {X_AXIS: row.iteration + steps})
 
 
 def _exit_code_of(error: BaseException | None) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import is_grad_enabled, nn
 
 from otel_train.base import schema
-from otel_train.hooks.torch import layout
+from otel_train.hooks.torch import layout, models
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
@@ -40,8 +40,10 @@ class _Modules(threading.local):
                 return None
         key, grad = id(module), is_grad_enabled()
         if isinstance(module, nn.Module):
+            if machine.boundary is not None:
+                models.of(machine).note_call(machine.boundary, module)
             trainable = self._is_trainable(module)
-            learns = grad and trainable and self._learns(module)
+            learns = grad and trainable and self._learns(machine, module)
             evaluates = not learns and not module.training
             weightless = not learns and bool(self._trained) and not _has_weights(module)
         else:
@@ -69,11 +71,12 @@ class _Modules(threading.local):
             layout.from_module(module)
         return trainable[key]
 
-    def _learns(self, module: nn.Module) -> bool:
+    def _learns(self, machine: LoopMachine, module: nn.Module) -> bool:
         if module.training:
             self._trained.add(id(module))
         if self.learner() is not module:
             self.learner = weakref.ref(module)
+            models.of(machine).note_learner(machine, module)
         return module.training or id(module) not in self._trained
 
 

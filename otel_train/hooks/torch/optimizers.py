@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from otel_train.base import schema
 from otel_train.hooks.patching import Patches, safely, threads, uncompiled
-from otel_train.hooks.torch import resumes
+from otel_train.hooks.torch import models, resumes
 from otel_train.hooks.torch.compiled import note_optimizer_step
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
@@ -37,6 +37,7 @@ def _optimizer_init(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Recor
 def _scaler_step(
     machine: LoopMachine, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Record | None:
+    models.of(machine).note_step(machine, optimizer)
     return machine.begin_scaled_step(id(optimizer), scales=scaler.is_enabled())
 
 
@@ -81,6 +82,7 @@ def _begin_step(
     machine: LoopMachine, optimizer: Any, args: Any, kwargs: Any
 ) -> tuple[Any, Any] | None:
     resumes.before_step(machine, optimizer)
+    models.of(machine).note_step(machine, optimizer)
     if kwargs and callable(closure := kwargs.get("closure")):
         return args, {**kwargs, "closure": _Closure(closure, machine, optimizer)}
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):

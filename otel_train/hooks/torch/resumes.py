@@ -28,9 +28,15 @@ def after_load(counters: Counters) -> Callable[..., None]:
 
     def loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         if (machine := threads.machine) is not None and machine.may_be_resumed():
-            machine.resumed(id(optimizer), counters(optimizer, *args, **kwargs))
+            found = counters(optimizer, *args, **kwargs)
+            machine.resumed(id(optimizer), found, loaded=_is_resume(machine, optimizer))
 
     return loaded
+
+
+def _is_resume(machine: LoopMachine, optimizer: Any) -> bool:
+    """Accelerate and Lightning also give a fresh optimizer its own, empty state."""
+    return machine.loaded_from is not None or bool(getattr(optimizer, "state", None))
 
 
 def before_step(machine: LoopMachine, optimizer: Any, counters: Counters | None = None) -> None:

@@ -1,5 +1,6 @@
 """Finds what a user means by a path or a run's id."""
 
+import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,6 +29,14 @@ def locate(name: Path | None, beside: Iterable[Path] = ()) -> Path:
     runs += [settings.run_folder(above, str(name.relative_to(above))) for above in name.parents]
     found = next((each for each in runs if each != name and os.path.isdir(each)), None)
     return found if found and (not os.path.exists(name) or _holds_nothing(name)) else name
+
+
+def later_runs(run: Path) -> list[Path]:
+    """Return the folders of the models that were trained after that of a run with a user's id."""
+    stem = settings.later_run_id(run.name, "")
+    beside = run.parent.glob(f"{glob.escape(stem)}*") if run.name else ()
+    numbers = (each.name.removeprefix(stem) for each in beside)
+    return [run.with_name(stem + each) for each in sorted(filter(str.isdecimal, numbers), key=int)]
 
 
 def _holds_nothing(path: Path) -> bool:

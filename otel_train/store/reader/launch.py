@@ -214,7 +214,9 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     numbers = np.array([each.rank for each in inputs])
     columns = set().union(*(each.columns for each in _stored(inputs)))
     later = not set(",".join(columns).split(",")) <= set(rows.COLUMNS)
-    return Ranks(numbers, hosts, stages, told or any(stages), missing, later)
+    ranks = Ranks(numbers, hosts, stages, told or any(stages), missing, later)
+    ranks.note_models(inputs[0].resource)
+    return ranks
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:

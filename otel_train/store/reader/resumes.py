@@ -10,6 +10,10 @@ UNPLACED = (
     "A later launch does not know at which step it resumed, so none of the steps before it count "
     "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
 )
+UNCOUNTED = (
+    "The job has loaded an optimizer's state that has no count of its steps, as SGD's has none. So "
+    "the steps are numbered from 0. After a resume, call ot.set_step(n)."
+)
 _SAVE = schema.CHECKPOINT_SAVE
 _ROWS_AT_ONCE = 1 << 14
 
@@ -23,6 +27,8 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
         return True
     # The ranks that save do so together, so one of each launch is enough.
     savers = [each for launch in earlier for each in _with(launch, _SAVE)[:1]]
+    if schema.UNCOUNTED in sources:
+        return False
     if schema.FROM_ZERO in sources:
         # It has begun anew, if the job died and nothing was kept of it.
         died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
@@ -32,6 +38,10 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
         step = inputs[0].setting(schema.FIRST_STEP, 0)
         return any(_may_have_saved(each, step) for each in savers or earlier[-1][:1])
     return True
+
+
+def is_uncounted(each: RankInput) -> bool:
+    return each.resource.get(schema.FIRST_STEP_SOURCE) == schema.UNCOUNTED
 
 
 def _with(inputs: list[RankInput], column: str) -> list[RankInput]:

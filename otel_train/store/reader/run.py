@@ -181,6 +181,8 @@ class Reader:
                 resumed_at = min([resumed_at, *launches[-1].table.first.first_steps])
             elif resumes.UNPLACED not in notes:
                 notes.append(resumes.UNPLACED)
+        if resumes.UNPLACED not in notes and any(map(resumes.is_uncounted, self._inputs)):
+            notes.append(resumes.UNCOUNTED)
         return launches[::-1]
 
     def _checked_run_id(self) -> str:

@@ -5,12 +5,14 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_train.store.journal import last_words, reader
 from otel_train.store.journal.limits import Unreadable
+from otel_train.store.journal.locations import later_runs
 from otel_train.store.journal.segments import Tail
 from otel_train.store.otlp import exits, files, otlp_json
 from otel_train.store.reader.collect import RankInput
@@ -58,6 +60,12 @@ class Input:
         for path in paths if paths[1:] else ():
             if folders[path] and set(journals).isdisjoint(folders[path]):
                 notes.append(f"{path} holds nothing of the run {chosen}.")
+        if journals and (later := later_runs(journals[0].parent)):
+            names = " to ".join(dict.fromkeys(unquote(each.name) for each in (later[0], later[-1])))
+            notes.append(
+                f"This is the first of {len(later) + 1:,} models with the id {chosen}. The others "
+                f"have runs of their own: {names}. `otel-train runs {chosen}` lists them all."
+            )
         found = cls(", ".join(map(str, paths)), journals, json_files)
         found._notes = notes
         return found
