@@ -22,6 +22,7 @@ from otel_train.record.records import (
     Failure,
     Iteration,
     LoaderPass,
+    Loop,
     Record,
     TraceWindow,
     Validation,
@@ -168,7 +169,12 @@ class LoopMachine:
         return self._steps.was_told and (first.step if first else self._steps.next) > 0
 
     def begin_run(
-        self, session: SessionLink, queue: RecordQueue, boundary: Boundary, ended: list[Record]
+        self,
+        session: SessionLink,
+        queue: RecordQueue,
+        loop: Loop,
+        boundary: Boundary,
+        ended: list[Record],
     ) -> None:
         """Go on in a new run, with the records that have `ended` since the boundary."""
         recorder, first = self.recorder, self.iteration
@@ -177,7 +183,7 @@ class LoopMachine:
         self._epochs.begin_again(first)
         self._updates.forget_turns()
         self._step_at_hooks_on, self._logs.last, self.loaded_from = 0, None, None
-        boundary.move([*recorder.stack, *ended], self.window, session.new_loop())
+        boundary.move([*recorder.stack, *ended], self.window, loop)
         recorder.connect(queue)
         queue.records.extend(ended)
         self._startup.begin_again(session)

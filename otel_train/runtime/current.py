@@ -105,13 +105,15 @@ def attach() -> "LoopMachine | None":
         return threads.machine
 
 
-def follow_model(machine: "LoopMachine", boundary: "Boundary", *, is_new: bool) -> bool:
+def follow_model(
+    machine: "LoopMachine", boundary: "Boundary", *, is_new: bool, failed: bool
+) -> bool:
     """Training has moved to other weights. Return whether a new run has begun at the boundary."""
     global session, threads
     with _lock:
         if session is None or machine not in session.loops.machines:
             return False
-        if not session.may_end_at(boundary, machine, is_new=is_new):
+        if not session.may_end_at(boundary, machine, is_new=is_new, failed=failed):
             return False
         session, threads = session.next_run(boundary, machine), _Threads()
         threads.machine = machine

@@ -102,7 +102,9 @@ class Session:
             self.first_step = earlier.first_step
         self.resource.layout = earlier.resource.layout
 
-    def may_end_at(self, boundary: Boundary, machine: LoopMachine, *, is_new: bool) -> bool:
+    def may_end_at(
+        self, boundary: Boundary, machine: LoopMachine, *, is_new: bool, failed: bool
+    ) -> bool:
         """Return whether the run ends there on all ranks, if this one finds the model `is_new`."""
         others = (each for each in self.loops.machines if each is not machine)
         alone = machine.window is not None and not any(each.window for each in others)
@@ -112,7 +114,8 @@ class Session:
         if self.membership.begin().world_size == 1:
             return yes
         self.membership.settle_within(store.PATIENCE_S)
-        own = self.membership.identity
+        # A rank that has failed must not be kept waiting for the others.
+        own, yes = self.membership.identity, yes and not failed
         return own is not None and self._vote.agree(own, machine.updates, yes=yes)
 
     def next_run(self, boundary: Boundary, machine: LoopMachine) -> "Session":
@@ -132,8 +135,9 @@ class Session:
             new.resource.attributes[schema.MISSING_HOOKS] = missing
         files, before = new.metrics.files, self.metrics.files
         files.summary_dir, files.all_ranks = before.summary_dir, before.all_ranks
+        loop = new.new_loop()
         new.loops.add(machine)
-        machine.begin_run(new, new.loops.queue, boundary, ended)
+        machine.begin_run(new, new.loops.queue, loop, boundary, ended)
         if sink is not None and new.metrics.wandb is not None:
             new.metrics.wandb.only = sink.only
         return new
@@ -184,6 +188,8 @@ class Session:
         if timeline is not None and schema.GPU_UUID not in self.resource.attributes:
             self.resource.attributes.update(cuda.describe(timeline.index))
             self.metrics.gpu_sensors.watch(self.resource.attributes[schema.GPU_UUID])
+        if recorder.clock.untimed_device:
+            self.resource.attributes[schema.DEVICE] = recorder.clock.untimed_device
         return world_size
 
     def loop_ended(self, failed: bool) -> None:

@@ -94,11 +94,19 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
     def open_file(target: Any, mode: str) -> Any:
         # Pickling a tensor goes through here too, always in memory.
         if threads.machine is None or isinstance(target, io.BytesIO):
+            if threads.machine is not None and "r" in mode:
+                safely(_note_load_from_memory, threads.machine, target)
             return original(target, mode)
         name = _SAVE if "w" in mode else _LOAD
         return _while_open(name, target, lambda: original(target, mode))
 
     return open_file
+
+
+def _note_load_from_memory(machine: LoopMachine, buffer: io.BytesIO) -> None:
+    # A checkpoint is a zip file, and a pickled tensor is none.
+    if not buffer.closed and buffer.getvalue().startswith(b"PK"):
+        machine.loaded_from = ""
 
 
 def timed_opener(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -41,8 +41,8 @@ class _Sightings:
         self.has_new_weights = False
         self.continues = False
         """The weights are the old ones, are part of one model with those, or were resumed."""
-        self.uses_old = False
-        """A module with old weights was called, so that may be trained again."""
+        self.returns = False
+        """An optimizer of an earlier run has stepped."""
 
 
 class Models:
@@ -62,7 +62,7 @@ class Models:
         """The optimizers of earlier runs."""
         self._began_s = time.time()
         """When this run first updated its weights. An older file is no checkpoint of it."""
-        self._seen, self._changed_at = _Sightings(), 0
+        self._seen, self._changed_at, self._rebuilt = _Sightings(), 0, False
 
     # What the hooks report
 
@@ -74,10 +74,7 @@ class Models:
                 self._since(machine.boundary).learners[id(module)] = module
 
     def note_call(self, boundary: Boundary, module: nn.Module) -> None:
-        seen = self._since(boundary)
-        if not seen.uses_old and id(module) not in seen.called:
-            seen.called[id(module)] = module
-            seen.uses_old = id(module) in self._learners or self._has_trained_part(module)
+        self._since(boundary).called[id(module)] = module
 
     def note_made(self, machine: LoopMachine, optimizer: Any) -> None:
         if machine.boundary is not None and (weights := _weights(optimizer)):
@@ -93,6 +90,7 @@ class Models:
             machine.loaded_from = None  # The checkpoint was for this model, and not for the next.
         elif self._is_own_checkpoint(machine.loaded_from) or self._is_live_state(state):
             self._add_learners([module])
+            self._rebuilt = True
 
     def note_step(self, machine: LoopMachine, optimizer: Any) -> None:
         if (key := id(optimizer)) in self._steady:
@@ -112,7 +110,7 @@ class Models:
             seen.optimizers[key], seen.stepped_s = optimizer, time.time()
             seen.has_new_weights |= is_new
             seen.continues |= not is_new or (_has_history(optimizer) and key not in self._former)
-            seen.uses_old |= key in self._former
+            seen.returns |= key in self._former
             return
         if is_new and machine.updates >= _TURN_STEPS:
             self._stay(machine, machine.next_step, apart=True)
@@ -125,19 +123,23 @@ class Models:
         machine, seen, self._seen = self.machine(), self._seen, _Sightings()
         if machine is None or seen.boundary is not boundary:
             return
-        stepped = first.optimizers if first is not None else ()
-        if seen.has_new_weights and (seen.stepped_s or failed):
+        rebuilt, self._rebuilt = self._rebuilt, False
+        # Perhaps only this rank has loaded the checkpoint, so the others must hear of it.
+        if (seen.has_new_weights or rebuilt) and (seen.stepped_s or failed):
+            old = [each for each in seen.called.values() if self._has_trained_part(each)]
+            stepped = first.optimizers if first is not None else ()
             same = seen.continues or any(each in self._optimizers for each in stepped)
-            same |= machine.is_told_to_go_on(first)
-            same |= any(map(self._has_trained_part, seen.learners.values()))
-            ended = not (same or seen.uses_old) and self._has_ended(boundary)
-            if current.follow_model(machine, boundary, is_new=ended):
+            same = same or machine.is_told_to_go_on(first) or _hold_weights(old, seen.optimizers)
+            # An old model that is still called may be trained again, as a generator is.
+            ended = not (same or old or seen.returns) and self._has_ended(boundary)
+            if current.follow_model(machine, boundary, is_new=ended, failed=failed):
                 self._former.update(self._optimizers)
                 for known in (self._optimizers, self._learners, self._trained, self._steady):
                     known.clear()
                 self._began_s = seen.stepped_s or time.time()
-            else:
+            elif seen.has_new_weights:
                 self._stay(machine, boundary.step, apart=not same)
+                self._add_learners(old)
         self._add_learners(seen.learners.values())
         self._add_optimizers(seen.optimizers.values())
 
@@ -199,6 +201,11 @@ def _weights(optimizer: Any) -> list[Any]:
     """Other tensors, such as an attack's perturbation, are no model."""
     groups = getattr(optimizer, "param_groups", ())
     return [each for group in groups for each in group["params"] if isinstance(each, nn.Parameter)]
+
+
+def _hold_weights(modules: list[nn.Module], optimizers: _Known) -> bool:
+    held = {id(each) for module in modules for each in module.parameters()}
+    return any(id(each) in held for owner in optimizers.values() for each in _weights(owner))
 
 
 def _trainable_weights(module: nn.Module) -> Iterable[bool]:
