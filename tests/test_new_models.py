@@ -307,7 +307,7 @@ def test_the_users_id_finds_all_models(capsys):
     assert len(json.loads(capsys.readouterr().out)) == 3
 
 
-def test_a_resume_with_sgd_is_said_to_be_numbered_from_zero():
+def test_a_resume_with_sgd_is_said_to_lack_its_step():
     model = Net()
     torch.save(fit(model, 2).state_dict(), "sgd.pt")
 
@@ -318,7 +318,7 @@ def test_a_resume_with_sgd_is_said_to_be_numbered_from_zero():
         fit(model, 5, optimizer)
 
     resume()
-    assert "numbered from 0" in reports()[0].run.notes[0]
+    assert "SGD keeps no count" in reports()[0].run.notes[0]
 
 
 @ot.instrument(wandb=False)

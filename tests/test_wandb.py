@@ -127,7 +127,7 @@ def two_runs(rank):
 def test_rows_go_to_the_live_run_only():
     jobs.run(two_runs)
     first, second = offline_runs()
-    assert (windows(first), windows(second)) == ([4, 8, 10], [16, 20])
+    assert (windows(first), windows(second)) == ([4, 8, 10], [6, 10])
     assert len(second.having("profiler/val/loss")) == len(second.having("test")) == 1
     assert [row["iteration"] for row in jobs.recorded().rows] == [4, 8, 12, 16, 20, 20]
 

@@ -24,10 +24,9 @@ class Boundary(Record):
 
     suppressed = True
 
-    def __init__(self, window: TraceWindow | None, iteration: Iteration | None, step: int) -> None:
-        """`window` and `iteration` are the open ones, and `step` is the next."""
+    def __init__(self, window: TraceWindow | None, iteration: Iteration | None) -> None:
+        """`window` and `iteration` are the open ones."""
         self.start_ns = self.end_ns = now_ns()
-        self.step = step
         self.last = iteration if iteration is not None and iteration.updated else None
         """The old model's last iteration, which ends only as the next one begins."""
         self.window = window

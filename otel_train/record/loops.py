@@ -62,7 +62,7 @@ class OpenLoops:
         has_trained = self.judge is not None and self._steps.updates
         if has_trained and self.boundary is None and not self.validates_by_hand:
             self._recorder.end_pending_checkpoint()
-            self.boundary = Boundary(self.window, iteration, self._steps.next)
+            self.boundary = Boundary(self.window, iteration)
             self._recorder.queue.records.append(self.boundary)
 
     def close_boundary(self, first: Iteration | None = None, *, failed: bool = False) -> None:
@@ -75,6 +75,8 @@ class OpenLoops:
                 self.judge.judge(boundary, first, failed=failed)
         finally:
             boundary.release()
+            # Ending a run takes time, which is no part of the next fetch.
+            self._recorder.clock.shared_cuda_event = None
 
     # Opening
 

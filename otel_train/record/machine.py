@@ -164,6 +164,10 @@ class LoopMachine:
     def set_judge(self, judge: Judge) -> None:
         self._loops.judge = judge
 
+    def note_load(self, path: str | None) -> None:
+        """A checkpoint is loaded. With None, the last one has been used up."""
+        self.loaded_from = path
+
     def is_told_to_go_on(self, first: Iteration | None) -> bool:
         """Return whether the user or a trainer has given this iteration a step after 0."""
         return self._steps.was_told and (first.step if first else self._steps.next) > 0
@@ -491,7 +495,7 @@ class LoopMachine:
 
     def begin_checkpoint(self, name: str, attributes: Mapping[str, Any]) -> Record | None:
         if name is schema.CHECKPOINT_LOAD:
-            self.loaded_from = str(attributes.get(schema.CHECKPOINT_PATH, ""))
+            self.note_load(str(attributes.get(schema.CHECKPOINT_PATH, "")))
         if (outer := self.recorder.innermost(name)) is not None:
             # The user's own span may not know the path that we do.
             if schema.CHECKPOINT_PATH not in (outer.attributes or ()):
@@ -613,6 +617,11 @@ class LoopMachine:
             self._rules.after_fetch(exhausted=exhausted)
         elif error is not None or record.name is schema.BACKWARD or not self._paused.take(record):
             self._rules.end(record, error)
+
+    def drop(self, record: Record) -> None:
+        """End a record without giving it a span."""
+        record.suppressed = True
+        self.end(record)
 
     def recompiled(self, function: Place, guard: str) -> None:
         if (iteration := self.iteration) is not None and len(iteration.recompiles) < MAX_HELD:

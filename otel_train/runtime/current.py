@@ -115,8 +115,9 @@ def follow_model(
             return False
         if not session.may_end_at(boundary, machine, is_new=is_new, failed=failed):
             return False
-        session, threads = session.next_run(boundary, machine), _Threads()
-        threads.machine = machine
+        # If Ctrl-C comes in between, no run is left half ended.
+        ending, session, threads = session, None, _Threads()
+        session, threads.machine = ending.next_run(boundary, machine), machine
         return True
 
 

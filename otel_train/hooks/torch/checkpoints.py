@@ -106,7 +106,7 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
 def _note_load_from_memory(machine: LoopMachine, buffer: io.BytesIO) -> None:
     # A checkpoint is a zip file, and a pickled tensor is none.
     if not buffer.closed and buffer.getvalue().startswith(b"PK"):
-        machine.loaded_from = ""
+        machine.note_load("")
 
 
 def timed_opener(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,8 +39,8 @@ class GradientSync:
         if (record := self._unhook()) is not None:
             # On a GPU, only the device's times will show in which pass it has waited.
             is_brief = now_ns() - record.start_ns < _SHORTEST_WAIT_NS
-            record.suppressed = is_brief and record.start_mark is None
-            self._machine.end(record)
+            is_empty = is_brief and record.start_mark is None
+            (self._machine.drop if is_empty else self._machine.end)(record)
 
     def _unhook(self) -> Record | None:
         for handle in self._handles:

@@ -32,8 +32,8 @@ _Known = WeakValueDictionary[int, Any]
 class _Sightings:
     """The sightings are what the hooks have seen since a boundary."""
 
-    def __init__(self) -> None:
-        self.boundary: Boundary | None = None
+    def __init__(self, boundary: Boundary | None = None) -> None:
+        self.boundary = boundary
         self.called: _Known = WeakValueDictionary()
         self.learners: _Known = WeakValueDictionary()
         self.optimizers: _Known = WeakValueDictionary()
@@ -60,6 +60,8 @@ class Models:
         """The modules that directly hold weights that have been trained."""
         self._former: _Known = WeakValueDictionary()
         """The optimizers of earlier runs."""
+        self._may_collect = True
+        """False once a garbage collection has been in vain, as each one stops training."""
         self._began_s = time.time()
         """When this run first updated its weights. An older file is no checkpoint of it."""
         self._seen, self._changed_at, self._rebuilt = _Sightings(), 0, False
@@ -87,7 +89,7 @@ class Models:
         if not machine.updates:
             return
         if self._has_trained_part(module):
-            machine.loaded_from = None  # The checkpoint was for this model, and not for the next.
+            machine.note_load(None)  # The checkpoint was for this model, and not for the next.
         elif self._is_own_checkpoint(machine.loaded_from) or self._is_live_state(state):
             self._add_learners([module])
             self._rebuilt = True
@@ -109,7 +111,8 @@ class Models:
             seen = self._since(machine.boundary)
             seen.optimizers[key], seen.stepped_s = optimizer, time.time()
             seen.has_new_weights |= is_new
-            seen.continues |= not is_new or (_has_history(optimizer) and key not in self._former)
+            seen.continues |= bool(weights) and not is_new
+            seen.continues |= _has_history(optimizer) and key not in self._former
             seen.returns |= key in self._former
             return
         if is_new and machine.updates >= _TURN_STEPS:
@@ -136,18 +139,19 @@ class Models:
                 self._former.update(self._optimizers)
                 for known in (self._optimizers, self._learners, self._trained, self._steady):
                     known.clear()
-                self._began_s = seen.stepped_s or time.time()
+                self._began_s, self._may_collect = seen.stepped_s or time.time(), True
             elif seen.has_new_weights:
-                self._stay(machine, boundary.step, apart=not same)
+                self._stay(machine, first.step if first else machine.next_step, apart=not same)
                 self._add_learners(old)
         self._add_learners(seen.learners.values())
         self._add_optimizers(seen.optimizers.values())
 
     def _has_ended(self, boundary: Boundary) -> bool:
         """Return whether the old weights are surely no longer trained."""
-        if boundary.window is not None and self._optimizers:
+        if boundary.window is not None and self._optimizers and self._may_collect:
             # A scheduler, a trainer or a traceback often keeps an optimizer in a cycle.
             gc.collect()
+            self._may_collect = not self._optimizers
         return boundary.window is None or not self._optimizers
 
     def _stay(self, machine: LoopMachine, step: int, *, apart: bool) -> None:
@@ -159,8 +163,7 @@ class Models:
 
     def _since(self, boundary: Boundary) -> _Sightings:
         if self._seen.boundary is not boundary:
-            self._seen = _Sightings()
-            self._seen.boundary = boundary
+            self._seen = _Sightings(boundary)
         return self._seen
 
     def _add_optimizers(self, optimizers: Iterable[Any]) -> None:

@@ -11,8 +11,9 @@ UNPLACED = (
     "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
 )
 UNCOUNTED = (
-    "The job has loaded an optimizer's state that has no count of its steps, as SGD's has none. So "
-    "the steps are numbered from 0. After a resume, call ot.set_step(n)."
+    "The job has loaded an optimizer's state that does not tell the step: SGD keeps no count, and "
+    "no optimizer counts skipped steps. So the steps' numbers may be too low. To tell it, call "
+    "ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
 )
 _SAVE = schema.CHECKPOINT_SAVE
 _ROWS_AT_ONCE = 1 << 14
@@ -41,7 +42,9 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
 
 
 def is_uncounted(each: RankInput) -> bool:
-    return each.resource.get(schema.FIRST_STEP_SOURCE) == schema.UNCOUNTED
+    source = each.resource.get(schema.FIRST_STEP_SOURCE)
+    is_guess = source == schema.FROM_ZERO and each.setting(schema.FIRST_STEP, 0) > 0
+    return is_guess or source == schema.UNCOUNTED
 
 
 def _with(inputs: list[RankInput], column: str) -> list[RankInput]:
