@@ -5,6 +5,7 @@ import copy
 import gc
 import io
 import json
+import os
 import threading
 import time
 import weakref
@@ -25,6 +26,7 @@ from otel_train.store.reader.run import read_run
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status
 from tests import jobs
+from tests.gpu.devices import attached
 from tests.wandb_files import offline_runs
 
 
@@ -276,6 +278,39 @@ def test_a_failure_belongs_to_its_own_trial_and_pruning_is_none():
             trial(*arguments)
     states = [each.state for each in reports()]
     assert states == ["finished", "failed", "finished", "failed", "finished"]
+
+
+@ot.instrument(wandb=False, detail="loop")
+def dies_in_the_second(rank):
+    fit(Net(), 5)
+    fit(Net(), 2)
+    os.abort()
+
+
+def test_a_death_just_after_a_new_run_has_begun_is_seen():
+    with jobs.Job(dies_in_the_second) as job:
+        job.wait()
+    first, second = reports()
+    assert (first.state, status(statements(second))) == ("finished", "failure")
+
+
+def test_on_a_gpu_each_run_has_its_own_times(warned):
+    @ot.instrument
+    def study(gpu):
+        for seconds in (0.002, 0.008):
+            model = Net()
+            model.register_forward_hook(lambda *_, seconds=seconds: gpu.work(seconds))
+            fit(model, 12)
+
+    with attached("simulated") as gpu:
+        study(gpu)
+        runs = reports() and spans_by_run()
+    for spans, seconds in zip(runs, (0.002, 0.008), strict=True):
+        forwards = [each for each in spans if each["name"] == "forward"]
+        assert len(forwards) == 12
+        assert all(each["duration_s"] >= 0.9 * seconds for each in forwards[1:])
+        assert "gpu.uuid" in forwards[-1]["resource"]
+    assert not warned()
 
 
 def test_many_trials_keep_no_model_and_no_thread(monkeypatch):

@@ -113,6 +113,12 @@ class Flusher:
         self._catch_up()
         self._loops.machines = [each for each in self._loops.machines if each is not machine]
 
+    def begin_journal(self) -> None:
+        """Store a first frame, so that a death from now on is not hidden by the run before."""
+        self._destinations.is_awaited = True
+        if self._catch_up():
+            self._destinations.is_stored(Deadline(LOOP_END_S))
+
     def close(self, timeout_s: float | None, *, exiting: bool) -> None:
         metrics = self._metrics
         # An interactive session keeps the last of its errors there, too.

@@ -138,6 +138,7 @@ class Session:
         loop = new.new_loop()
         new.loops.add(machine)
         machine.begin_run(new, new.loops.queue, loop, boundary, ended)
+        new.flusher.begin_journal()
         if sink is not None and new.metrics.wandb is not None:
             new.metrics.wandb.only = sink.only
         return new

@@ -47,6 +47,21 @@ def test_accumulation_evaluation_checkpoints_and_a_resume():
     assert len(captured.named("checkpoint_load")) == 1
 
 
+def test_each_model_has_a_run_with_its_own_sanity_check(lit):
+    with capture() as captured:
+        for count in (3, 5):
+            options = {"max_epochs": 1, "enable_checkpointing": False, "num_sanity_val_steps": 1}
+            trainer = lit.trainer([TelemetryCallback()], **options)
+            trainer.fit(lit.Module(), language.batches(count), language.batches(1))
+    steps = {}
+    for span in captured.named("iteration"):
+        told = span["attributes"]["train.mode"][0], span["attributes"]["train.step"]
+        steps.setdefault(span["resource"]["train.run.id"], []).append(told)
+    assert list(steps.values()) == [
+        [("v", 0), *(("t", step) for step in range(count)), ("v", count)] for count in (3, 5)
+    ]
+
+
 def test_a_crash():
     with capture() as captured, pytest.raises(ValueError, match="out of memory"):
         trainers.lightning("traced", [TelemetryCallback()], fails_in=7)

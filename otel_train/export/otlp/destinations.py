@@ -32,6 +32,8 @@ class Destinations:
         self._shipper = Shipper(target, self._writer) if target else None
         self._exporters = Exporters(settings.exporters) if settings.exporters else None
         self._spans = self._overflow = 0
+        self.is_awaited = False
+        """The journal must begin at once, even if there are no spans yet."""
         self._run_folder = Path()
         self._warns_for_host = True
         with contained("preparing for a crash"):
@@ -71,7 +73,9 @@ class Destinations:
         """Make a frame of what is new. `overflow` counts all spans that never got into one."""
         eventful, table, interim = encoder.eventful, None, False
         # A sign of life alone starts no journal.
-        if steps is not None and (self._spans or encoder.size or steps[0].new_rows):
+        if steps is not None and (
+            self._spans or encoder.size or steps[0].new_rows or self.is_awaited
+        ):
             table, interim = steps[0].take(resource, steps[1], batch=eventful)
         if not encoder.size and table is None and overflow == self._overflow:
             return

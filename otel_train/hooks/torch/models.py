@@ -64,7 +64,9 @@ class Models:
         """False once a garbage collection has been in vain, as each one stops training."""
         self._began_s = time.time()
         """When this run first updated its weights. An older file is no checkpoint of it."""
-        self._seen, self._changed_at, self._rebuilt = _Sightings(), 0, False
+        self._rebuilt = self._may_be_rebuilt = False
+        """A module has got this run's weights, or those of a file whose age is unknown."""
+        self._seen, self._changed_at = _Sightings(), 0
 
     # What the hooks report
 
@@ -126,7 +128,8 @@ class Models:
         machine, seen, self._seen = self.machine(), self._seen, _Sightings()
         if machine is None or seen.boundary is not boundary:
             return
-        rebuilt, self._rebuilt = self._rebuilt, False
+        rebuilt, unsure = self._rebuilt, self._may_be_rebuilt or seen.returns
+        self._rebuilt = self._may_be_rebuilt = False
         # Perhaps only this rank has loaded the checkpoint, so the others must hear of it.
         if (seen.has_new_weights or rebuilt) and (seen.stepped_s or failed):
             old = [each for each in seen.called.values() if self._has_trained_part(each)]
@@ -134,7 +137,7 @@ class Models:
             same = seen.continues or any(each in self._optimizers for each in stepped)
             same = same or machine.is_told_to_go_on(first) or _hold_weights(old, seen.optimizers)
             # An old model that is still called may be trained again, as a generator is.
-            ended = not (same or old or seen.returns) and self._has_ended(boundary)
+            ended = not (same or old or unsure) and self._has_ended(boundary)
             if current.follow_model(machine, boundary, is_new=ended, failed=failed):
                 self._former.update(self._optimizers)
                 for known in (self._optimizers, self._learners, self._trained, self._steady):
@@ -190,11 +193,13 @@ class Models:
         return not {*map(id, weights)}.isdisjoint(map(id, self._old_weights(learners=learners)))
 
     def _is_own_checkpoint(self, path: str | None) -> bool:
-        """A path that cannot be looked at, or a file in memory, may well be this run's."""
+        if not path:
+            return path is not None  # It was in memory.
         try:
-            return path is not None and os.stat(path).st_mtime >= self._began_s
+            return os.stat(path).st_mtime >= self._began_s
         except (OSError, ValueError):
-            return True
+            self._may_be_rebuilt = True
+            return False
 
     def _is_live_state(self, state: Any) -> bool:
         return not _addresses(self._old_weights()).isdisjoint(_addresses(state.values()))
