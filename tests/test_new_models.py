@@ -225,6 +225,14 @@ def test_a_resume_that_the_hooks_did_not_see_stays_one_run():
     assert steps_by_run() == [20]
 
 
+def test_weights_outside_any_module_are_not_taken_for_new_ones():
+    weight = nn.Parameter(torch.ones(4))
+    for _ in range(2):
+        ot.instrument(lambda: fit(weight.mul, 10, torch.optim.SGD([weight], lr=0.1)))()
+        gc.collect()
+    assert steps_by_run() == [20]
+
+
 def test_trials_from_one_pretrained_file_and_on_one_frozen_model_are_runs():
     torch.save(Net().state_dict(), "pretrained.pt")
     time.sleep(0.02)

@@ -42,6 +42,7 @@ from otel_train.sensors.streams import Streams
 MAX_WAITS = 1000
 """A phase times this many waits at most, as each costs two CUDA events."""
 
+_SHORTEST_WAIT_NS = 200_000
 _CONTAIN_THEIR_WAITS = frozenset({*checkpoints.NAMES, *WAIT_PHASES, schema.COMPILE})
 
 
@@ -407,6 +408,12 @@ class LoopMachine:
             self._rules.end(wait, error)
             self._rules.end(backward, error)
 
+    def end_inner_wait(self, wait: Record) -> None:
+        """An inner backward pass ends, in which DDP may have waited for the gradients."""
+        # On a GPU, only the device's times will show whether it has.
+        wait.suppressed = wait.start_mark is None and now_ns() - wait.start_ns < _SHORTEST_WAIT_NS
+        self._rules.end(wait)
+
     def watch_weights(self, moved: Callable[[], bool]) -> None:
         """A backward pass has ended. From now on, `moved` says if an update has followed."""
         self._updates.weights_moved = moved
@@ -617,11 +624,6 @@ class LoopMachine:
             self._rules.after_fetch(exhausted=exhausted)
         elif error is not None or record.name is schema.BACKWARD or not self._paused.take(record):
             self._rules.end(record, error)
-
-    def drop(self, record: Record) -> None:
-        """End a record without giving it a span."""
-        record.suppressed = True
-        self.end(record)
 
     def recompiled(self, function: Place, guard: str) -> None:
         if (iteration := self.iteration) is not None and len(iteration.recompiles) < MAX_HELD:

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -58,6 +59,8 @@ class Models:
         """The outermost modules whose parts are in `_trained`."""
         self._trained: _Known = WeakValueDictionary()
         """The modules that directly hold weights that have been trained."""
+        self._loose: set[int] = set()
+        """The ids of trained weights whose modules are unseen, as inside a compiled function."""
         self._former: _Known = WeakValueDictionary()
         """The optimizers of earlier runs."""
         self._may_collect = True
@@ -135,13 +138,17 @@ class Models:
             old = [each for each in seen.called.values() if self._has_trained_part(each)]
             stepped = first.optimizers if first is not None else ()
             same = seen.continues or any(each in self._optimizers for each in stepped)
-            same = same or machine.is_told_to_go_on(first) or _hold_weights(old, seen.optimizers)
+            same |= machine.is_told_to_go_on(first) or _hold_weights(old, seen.optimizers.values())
+            # Such an id may have been used again, so it proves nothing.
+            unsure |= any(self._loose & {*map(id, _weights(o))} for o in seen.optimizers.values())
             # An old model that is still called may be trained again, as a generator is.
             ended = not (same or old or unsure) and self._has_ended(boundary)
             if current.follow_model(machine, boundary, is_new=ended, failed=failed):
                 self._former.update(self._optimizers)
-                for known in (self._optimizers, self._learners, self._trained, self._steady):
+                for known in (self._optimizers, self._learners, self._trained):
                     known.clear()
+                self._steady.clear()
+                self._loose.clear()
                 self._began_s, self._may_collect = seen.stepped_s or time.time(), True
             elif seen.has_new_weights:
                 self._stay(machine, first.step if first else machine.next_step, apart=not same)
@@ -171,6 +178,8 @@ class Models:
 
     def _add_optimizers(self, optimizers: Iterable[Any]) -> None:
         for optimizer in optimizers:
+            if not _hold_weights(self._trained.values(), [optimizer]):
+                self._loose.update(map(id, _weights(optimizer)))
             self._optimizers[id(optimizer)] = optimizer
             self._steady.add(id(optimizer))
             weakref.finalize(optimizer, self._steady.discard, id(optimizer)).atexit = False
@@ -211,9 +220,9 @@ def _weights(optimizer: Any) -> list[Any]:
     return [each for group in groups for each in group["params"] if isinstance(each, nn.Parameter)]
 
 
-def _hold_weights(modules: list[nn.Module], optimizers: _Known) -> bool:
+def _hold_weights(modules: Iterable[nn.Module], optimizers: Iterable[Any]) -> bool:
     held = {id(each) for module in modules for each in module.parameters()}
-    return any(id(each) in held for owner in optimizers.values() for each in _weights(owner))
+    return any(id(each) in held for owner in optimizers for each in _weights(owner))
 
 
 def _trainable_weights(module: nn.Module) -> Iterable[bool]:
@@ -227,7 +236,8 @@ def _addresses(tensors: Iterable[Any]) -> set[int]:
 
 def _has_history(optimizer: Any) -> bool:
     """Return whether an optimizer has been given a state. Adagrad makes one, with a count of 0."""
-    for state in [*getattr(optimizer, "state", {}).values()][:_MOST_WEIGHTS]:
+    states = islice(getattr(optimizer, "state", {}).values(), _MOST_WEIGHTS)
+    for state in (each for each in states if isinstance(each, dict)):
         tensors = [each for each in state.values() if isinstance(each, torch.Tensor)]
         step = state.get("step")
         if tensors and not (isinstance(step, torch.Tensor) and step.is_cpu and not step.any()):
