@@ -159,6 +159,10 @@ def conclude() -> None:
     for name in (RUNS, STARTS):
         with contextlib.suppress(OSError, KeyError):
             os.unlink(os.environ[_LISTS] + name)
+    if earlier := sum(map(Path.is_dir, folders[:-MOST_RUNS])):
+        print(
+            f"otel-train: `otel-train runs` also lists {earlier:,} before these.", file=sys.stderr
+        )
     for folder in filter(Path.is_dir, folders[-MOST_RUNS:]):
         shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
         print(f"otel-train: {_verdict(folder)}The run is in {shown}", file=sys.stderr)

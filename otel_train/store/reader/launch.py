@@ -216,7 +216,9 @@ def _ranks(inputs: list[RankInput]) -> Ranks:
     missing = max((str(each.resource.get(schema.MISSING_HOOKS, "")) for each in inputs), key=len)
     numbers = np.array([each.rank for each in inputs])
     later = not _columns(_stored(inputs)) <= set(rows.COLUMNS)
-    return Ranks(numbers, hosts, stages, told or any(stages), missing, later)
+    ranks = Ranks(numbers, hosts, stages, told or any(stages), missing, later)
+    ranks.note_models(inputs[0].resource)
+    return ranks
 
 
 def _progress(each: RankInput, last_step: int, offset_s: float) -> Progress:

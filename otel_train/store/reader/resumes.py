@@ -10,6 +10,11 @@ UNPLACED = (
     "A later launch does not know at which step it resumed, so none of the steps before it count "
     "as repeated. To tell it, call ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
 )
+UNCOUNTED = (
+    "The job has loaded an optimizer's state that does not tell the step: SGD keeps no count, and "
+    "no optimizer counts skipped steps. So the steps' numbers may be too low. To tell it, call "
+    "ot.set_step(n) or set OTEL_TRAIN_FIRST_STEP."
+)
 _SAVE = schema.CHECKPOINT_SAVE
 _ROWS_AT_ONCE = 1 << 14
 
@@ -23,6 +28,8 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
         return True
     # The ranks that save do so together, so one of each launch is enough.
     savers = [each for launch in earlier for each in _with(launch, _SAVE)[:1]]
+    if schema.UNCOUNTED in sources:
+        return False
     if schema.FROM_ZERO in sources:
         # It has begun anew, if the job died and nothing was kept of it.
         died = any(each.state not in (FINISHED, IDLE) for each in earlier[-1])
@@ -32,6 +39,12 @@ def knows_its_step(inputs: list[RankInput], earlier: list[list[RankInput]]) -> b
         step = inputs[0].setting(schema.FIRST_STEP, 0)
         return any(_may_have_saved(each, step) for each in savers or earlier[-1][:1])
     return True
+
+
+def is_uncounted(each: RankInput) -> bool:
+    source = each.resource.get(schema.FIRST_STEP_SOURCE)
+    is_guess = source == schema.FROM_ZERO and each.setting(schema.FIRST_STEP, 0) > 0
+    return is_guess or source == schema.UNCOUNTED
 
 
 def _with(inputs: list[RankInput], column: str) -> list[RankInput]:
