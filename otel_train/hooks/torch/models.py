@@ -1,6 +1,6 @@
 """These hooks notice when training moves on to a new model, which gets a run of its own.
 
-docs/api.md states the rules. Only modules and optimizers are remembered, and weakly: a weak
+docs/models.md states the rules. Only modules and optimizers are remembered, and weakly: a weak
 reference to a weight would make `torch.utils.swap_tensors` raise.
 """
 
@@ -158,7 +158,12 @@ class Models:
 
     def _has_ended(self, boundary: Boundary) -> bool:
         """Return whether the old weights are surely no longer trained."""
-        if boundary.window is not None and self._optimizers and self._may_collect:
+        if (
+            boundary.window is not None
+            and self._optimizers
+            and self._may_collect
+            and gc.isenabled()
+        ):
             # A scheduler, a trainer or a traceback often keeps an optimizer in a cycle.
             gc.collect()
             self._may_collect = not self._optimizers
