@@ -211,7 +211,7 @@ def compiled_between_collectives(gpu):
     sharded[0].compile(backend="eager")
     workload.fsdp2(sharded, gpu.hardware)
     captured = traced(lambda: (train(replicated), train(sharded)), f"runs{dist.get_rank()}")[0]
-    assert captured.named("collective", step=9, **{"collective.op": "wait_event"})
+    assert captured.named("collective", step=4, **{"collective.op": "wait_event"})
     return [span["attributes"].get("train.hidden_waits") for span in captured.named("iteration")]
 
 
