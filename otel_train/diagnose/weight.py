@@ -9,6 +9,8 @@ WEIGHT_S = 0.1
 """The time lost, times its share of the run: 0.2 s at a half, 5 s at 2%, 100 s at 0.1%."""
 TRIAL_S, TRIAL_STEP_S, TRIAL_SHARE = 0.2, 0.002, 0.01
 """A short trial of a real job loses little in all. It must lose this much, also in each step."""
+TRIAL_STEPS = 100
+"""A rank that is still slow is taken to stay so for this many steps in all."""
 
 
 def matters(lost_s: float, steps: int, step_s: float) -> bool:
@@ -32,7 +34,10 @@ def without_trifles(found: list[Found], timings: Timings) -> list[Found]:
         if each.first_step is not None and each.last_step is not None:
             own_steps = min(abs(each.last_step - each.first_step) + 1, all_steps)
             # What still goes on is judged by its own steps, as the rest will be like them.
-            steps = own_steps if each.last_step == timings.last_steps[-1] else all_steps
+            goes_on = each.last_step == timings.last_steps[-1]
+            steps = own_steps if goes_on else all_steps
+            if goes_on and isinstance(each, Straggler) and steps < TRIAL_STEPS:
+                cost_s, steps = each.seconds_per_step * TRIAL_STEPS, TRIAL_STEPS
             if masked and isinstance(each, Straggler):
                 cost_s = each.excess_seconds_per_step * own_steps
         return matters(cost_s, steps, step_s)

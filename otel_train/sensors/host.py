@@ -12,13 +12,15 @@ import psutil
 from otel_train.base import schema
 from otel_train.base.background import Background, JobThread, is_ours, yield_gil
 from otel_train.sensors import processes
-from otel_train.sensors.cgroups import Limits
+from otel_train.sensors.cgroups import LITTLE_BYTES, Limits
 from otel_train.sensors.worker_memory import WorkerMemory
 
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.25, 5.0
 READINGS_PER_AGE = 20
 _BUSY_SHARE = 0.1
 _STEEP_FALL = 0.25
+_CLOSER = 3
+"""Near the limit of memory, the readings come this many times as often."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +57,16 @@ class HostSensors(Background):
         age_s = time.monotonic() - self._born_s
         self._limits = limits = self._limits or Limits()
         free_before, self._free_bytes = self._free_bytes, limits.free_bytes()
-        runs_out = self._free_bytes < (1 - _STEEP_FALL) * free_before
+        is_steep = self._free_bytes < (1 - _STEEP_FALL) * free_before
+        runs_out = is_steep or self._free_bytes < LITTLE_BYTES <= free_before
+        if runs_out:
+            # First, as the kill may come before the rest is read.
+            now_ns, free = time.perf_counter_ns(), {schema.HOST_MEMORY_FREE: self._free_bytes}
+            self._on_reading(HostReading(now_ns, now_ns, free, runs_out))
         period_s = 0 if runs_out else age_s / READINGS_PER_AGE
         self.period_s = min(max(period_s, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
+        if self._free_bytes < 2 * LITTLE_BYTES:
+            self.period_s /= _CLOSER
         workers, own = _workers(), self._process
         since_ns, self._read_ns = self._read_ns, time.perf_counter_ns()
         values = self._cpu(own.pid, workers, self._read_ns - since_ns) | {

@@ -11,6 +11,7 @@ from otel_train.diagnose.failures.failure import (
     EXITING,
     SIGNAL,
     STARTUP,
+    VANISHED,
     RankFailure,
 )
 from otel_train.diagnose.failures.memory.shortage import Shortage
@@ -106,6 +107,9 @@ class Words:
             return f" after step {known.last_step}"
         starting = first.phase == STARTUP or known.starting_at is not None
         who = "they" if self.group[1:] else "it"
+        # A rank that is killed has not written its last seconds, which may have had steps.
+        if starting and first.kind in (SIGNAL, VANISHED) and not self.shortage:
+            return " in start-up or its first seconds of training"
         return " in start-up" if starting else f" before {who} had recorded a step"
 
     def _where_to_look(self) -> str:

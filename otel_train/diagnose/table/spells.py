@@ -19,8 +19,10 @@ LEAST_PASSED_STEPS = 25
 """Fewer slow steps that are over count as stalls."""
 STANDS_OUT = 4.0
 """A spell's peak is this many times the run's own noise above the earlier steps."""
-RISE, RISE_IF_LONG, LONG_S = 0.25, 0.05, 60.0
-"""A shared machine's speed changes by tens of percent for seconds, but less over a minute."""
+RISE, RISE_IF_STEADY, LONG_S = 0.25, 0.05, 60.0
+"""A machine's speed wanders by itself. The smaller rise counts only as a jump between level
+stretches, in a run that has few of them, and if both last that long."""
+STEADY_PIECES = 3
 SWING, SWING_S = 0.75, 10.0
 """A core that is shared with a hyperthread or another virtual machine computes up to this much
 longer, for seconds at a time."""
@@ -70,14 +72,15 @@ def find_spells(timings: Timings, rows: Ints) -> list[Spell]:
     spells = (
         _describe(low, _trimmed(rise, low, series), phases) for low, rise in _rises(pieces, noise_s)
     )
-    return [each for each in spells if _is_more_than_noise(each, some, phases, noise_s)]
+    steady = len(pieces) <= STEADY_PIECES and all(each.first == each.last for each in pieces)
+    return [each for each in spells if _is_more_than_noise(each, some, phases, noise_s, steady)]
 
 
 def _rises(pieces: list[Piece], noise_s: float) -> Iterator[tuple[Piece, list[Piece]]]:
     """Yield each run of pieces above the quickest steps so far, and those steps."""
     lowest, rise = _end_of(pieces[0], first=True), []
     for piece in pieces:
-        margin_s = max(STANDS_OUT * noise_s, RISE_IF_LONG * lowest.first) / 2
+        margin_s = max(STANDS_OUT * noise_s, RISE_IF_STEADY * lowest.first) / 2
         if max(piece.first, piece.last) > lowest.first + margin_s:
             rise.append(piece)
         if piece.last <= lowest.first + margin_s:
@@ -128,7 +131,7 @@ def _describe(lowest: Piece, rise: list[Piece], phases: dict[str, Floats]) -> Sp
 
 
 def _is_more_than_noise(
-    spell: Spell, timings: Timings, phases: dict[str, Floats], noise_s: float
+    spell: Spell, timings: Timings, phases: dict[str, Floats], noise_s: float, steady: bool
 ) -> bool:
     columns, width = len(spell.extra_s), timings.steps_per_column
     is_over = spell.columns.stop < timings.columns
@@ -140,7 +143,8 @@ def _is_more_than_noise(
     expected_s = spell.before_s * _more_data(spell, timings)
     if lasted_s < SWING_S:
         expected_s *= _slower_machine(spell, timings, phases)
-    least = RISE_IF_LONG if lasted_s >= LONG_S else RISE
+    is_clean = steady and spell.peak_s - spell.before_s >= 2 * STANDS_OUT * noise_s
+    least = RISE_IF_STEADY if is_clean and lasted_s >= LONG_S else RISE
     beyond_swing = spell.peak_s > (1 + SWING) * spell.before_s * _more_data(spell, timings)
     stands_out = spell.peak_s - spell.before_s >= STANDS_OUT * noise_s
     return stands_out and (beyond_swing or spell.peak_s >= (1 + least) * expected_s)

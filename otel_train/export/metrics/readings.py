@@ -47,7 +47,7 @@ class StepReadings:
 
     def add_host(self, reading: HostReading) -> None:
         self._host.append(reading)
-        self._totals.host = reading.values
+        self._totals.host = self._totals.host | reading.values
 
     def after_last_step(self) -> HostReading | None:
         """Return the host's newest reading, if no step has it. It may tell why none followed."""
