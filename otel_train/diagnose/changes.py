@@ -53,8 +53,10 @@ def fit(series: Floats) -> Fit:
     lines = _best_lines(blocks, PENALTY * math.log(count) * noise**2)
     misses = blocks - np.concatenate([line.values for line in lines])
     edges = [0, *(_edge(series, *pair, size) for pair in pairwise(lines)), len(series)]
+    # A line through a curve can begin below every value, and even below 0.
+    least = float(series.min())
     pieces = [
-        Piece(start, stop, _at(line, start, size), _at(line, stop - 1, size))
+        Piece(start, stop, *(max(least, _at(line, at, size)) for at in (start, stop - 1)))
         for line, (start, stop) in zip(lines, pairwise(edges), strict=True)
     ]
     return Fit(pieces, max(noise, robust.spread(misses)))

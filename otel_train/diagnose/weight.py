@@ -22,10 +22,8 @@ def matters(lost_s: float, steps: int, step_s: float) -> bool:
 
 def without_trifles(found: list[Found], timings: Timings) -> list[Found]:
     """Return what matters in these steps. Single stalls are only remarks, and all stay."""
-    step_s, all_steps = (
-        robust.mean(timings.total(STEP_PHASES)),
-        timings.columns * timings.steps_per_column,
-    )
+    step_s = robust.mean(timings.total(STEP_PHASES))
+    all_steps = timings.columns * timings.steps_per_column
 
     def is_grave(each: Found, *, masked: bool = False) -> bool:
         if isinstance(each, Stall) or each.cost_seconds is None:

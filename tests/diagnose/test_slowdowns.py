@@ -72,6 +72,13 @@ def test_a_ramp_has_its_true_start_and_size(start):
     assert "crept in" in found.evidence and found.last_step == 149
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_steep_curve_never_begins_below_its_values(seed):
+    noise = np.random.default_rng(seed).uniform(0.5, 1.5, 60)
+    series = 0.001 + np.linspace(0, 1, 60) ** 2 * noise
+    assert min(piece.first for piece in changes.fit(series).pieces) >= series.min()
+
+
 def test_half_a_step_more_in_one_phase_is_no_swing_of_the_cores():
     job = Job.healthy(1)
     job.work["forward"][:, 50:] += 0.05

@@ -58,10 +58,8 @@ def find_spells(timings: Timings, rows: Ints) -> list[Spell]:
     work = some.total(WORK_PHASES) - some[schema.COMPILE]
     # Of two ranks the quicker one, as one slow rank is a straggler.
     middle = (np.count_nonzero(~np.isnan(work), axis=0) - 1) // 2
-    typical = (
-        np.argsort(work, axis=0)[middle, np.arange(timings.columns)],
-        np.arange(timings.columns),
-    )
+    columns = np.arange(timings.columns)
+    typical = np.argsort(work, axis=0)[middle, columns], columns
     series = work[typical] + timings.shared_wait()
     series = np.nan_to_num(series, nan=np.nan_to_num(robust.median(series)))
     pieces, noise_s = changes.fit(series)
@@ -166,5 +164,5 @@ def _slower_machine(spell: Spell, timings: Timings, phases: dict[str, Floats]) -
     if not is_cpu_training(timings):
         return factor
     before = {name: robust.median(phases[name][spell.before]) for name in WORK_PHASES}
-    grown = [spell.grown_s[name] / s for name, s in before.items() if s >= 0.01 * spell.before_s]
+    grown = [spell.grown_s[name] / s for name, s in before.items() if s > 0.01 * spell.before_s]
     return max(factor, 1 + min(grown, default=0.0))
