@@ -43,8 +43,8 @@ def _path_of(target: Any) -> str | None:
 
 
 @contextmanager
-def _in_other_thread(target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
-    has_begun, error = safely(_begin_in_other_thread, target), None
+def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
+    end, error = safely(_begin_file, name, target), None
     try:
         with opener() as file:
             yield file
@@ -52,40 +52,27 @@ def _in_other_thread(target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
         error = raised
         raise
     finally:
-        if has_begun:
-            safely(saves.end, error)
+        if end is not None:
+            safely(end, error)
 
 
-def _begin_in_other_thread(target: Any) -> bool:
+def _begin_file(name: str, target: Any) -> Callable[[BaseException | None], object] | None:
+    """Return what ends the span. In a thread without hooks, only a save gets here."""
+    if (machine := threads.machine) is not None:
+        record = begin(machine, name, target)
+        return None if record is None else functools.partial(machine.end, record)
     callers = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(None))
     # `async_save` already has its spans.
-    if any(name.startswith("torch.distributed.checkpoint") for name in callers):
-        return False
-    return saves.begin({schema.CHECKPOINT_PATH: _path_of(target)})
-
-
-@contextmanager
-def _while_open(name: str, target: Any, opener: Callable[[], Any]) -> Iterator[Any]:
-    machine = threads.machine
-    record = safely(begin, machine, name, target)
-    error = None
-    try:
-        with opener() as file:
-            yield file
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        if machine is not None and record is not None:
-            safely(machine.end, record, error)
+    if any(each.startswith("torch.distributed.checkpoint") for each in callers):
+        return None
+    return saves.end if saves.begin({schema.CHECKPOINT_PATH: _path_of(target)}) else None
 
 
 def _zip_writer(original: Callable[..., Any]) -> Callable[..., AbstractContextManager[Any]]:
     def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
         opener = functools.partial(original, target, *args, **kwargs)
-        if threads.machine is not None:
-            return _while_open(_SAVE, target, opener)
-        return opener() if _path_of(target) is None else _in_other_thread(target, opener)
+        is_timed = threads.machine is not None or _path_of(target) is not None
+        return _while_open(_SAVE, target, opener) if is_timed else opener()
 
     return open_writer
 
