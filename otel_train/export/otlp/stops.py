@@ -19,7 +19,8 @@ def append_exit(journal: Path, status: int, time_ns: int, *, by_launcher: bool =
     # The launcher may have stopped a rank that had crashed, and was still dumping its core.
     if (words := last_words.read(journal)) is not None and words.status:
         status, time_ns, by_launcher = words.status, end.time_of(words), False
-    if end.heartbeat.state in (FINISHED, FAILED) and (status == 0 or by_launcher):
+    has_shut_down = end.heartbeat.state in (FINISHED, FAILED)
+    if end.explains(status) or (has_shut_down and (status == 0 or by_launcher)):
         return
     request = end.exit_span(status, time_ns, words, by_launcher=by_launcher)
     writer = segments.Journal(journal, sys.maxsize)

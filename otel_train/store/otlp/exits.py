@@ -13,7 +13,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
 
 from otel_train.base import schema
 from otel_train.base.text import storable
-from otel_train.diagnose.failures.progress import SILENT_S
+from otel_train.diagnose.failures.progress import FAILED, SILENT_S
 from otel_train.store.journal import segments
 from otel_train.store.journal.frames import Frame
 from otel_train.store.journal.last_words import LastWords
@@ -43,6 +43,10 @@ class JournalEnd:
     @property
     def heartbeat(self) -> steps.Heartbeat:
         return steps.heartbeat_of(self.table.scope_spans[0].spans[-1])[0]
+
+    def explains(self, status: int) -> bool:
+        """Say whether the rank has itself recorded the failure that gave it this exit status."""
+        return status > 0 and self.heartbeat.state == FAILED
 
     def time_of(self, words: LastWords) -> int:
         """Return when they were written. A copy, or a disk with a wrong clock, does not tell."""

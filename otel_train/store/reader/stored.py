@@ -120,7 +120,7 @@ class Input:
         yield from _requests_of(journal, heads)
         if words and (words.status or words.abrupt) and words != self._last_words.get(folder):
             self._last_words[folder] = words
-            if (end := exits.JournalEnd.of(folder)) is not None:
+            if (end := exits.JournalEnd.of(folder)) and not end.explains(words.status):
                 yield end.exit_span(words.status, end.time_of(words), words)
 
 
