@@ -190,13 +190,13 @@ def test_the_run_can_be_chosen_and_its_links_find_its_traces(stack, run, board):
         assert {tags(process)["train.run.id"] for process in processes} == {run.run_id}
 
 
-def test_a_rank_has_60_series_and_9_of_its_host_at_most_with_these_labels(stack, run):
+def test_a_rank_has_60_series_and_10_of_its_host_at_most_with_these_labels(stack, run):
     match = fill("{" + THIS_RUN + ', train_rank="0"}', run.variables)
     found = prometheus(stack, "series", **{"match[]": match})
     series = [each for each in found if ":" not in each["__name__"]]
     of_the_host = [each for each in series if each["__name__"].startswith("train_host_")]
 
-    assert len(of_the_host) == 9
+    assert len(of_the_host) == 10
     assert len(series) - len(of_the_host) <= 60
     assert {label for each in series if each["__name__"] != "target_info" for label in each} == {
         *("__name__", "job", "instance", "host_name"),
