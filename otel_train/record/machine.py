@@ -221,7 +221,7 @@ class LoopMachine:
         if recorder.clock.times_spans and not recorder.clock.is_sharing:
             return recorder.clock.with_shared_event(self.begin_fetch, loader, first, grad)
         if (inside := recorder.inside) is None:
-            self._rules.before_fetch(loader, grad)
+            self._rules.before_fetch(loader, grad, first)
         elif inside is schema.DATALOADING:
             self.busy_ns = now_ns()
         else:

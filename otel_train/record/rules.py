@@ -49,7 +49,9 @@ class LoopRules:
 
     # Where an iteration starts and ends
 
-    def before_fetch(self, loader: int | None = None, grad: bool = True) -> None:
+    def before_fetch(
+        self, loader: int | None = None, grad: bool = True, first: bool = False
+    ) -> None:
         loops, recorder, paused = self._loops, self._recorder, self._paused
         if self._updates.weights_moved is not None:
             self._updates.check_weights(loops.iteration)
@@ -73,7 +75,9 @@ class LoopRules:
             self.decide_training()
         elif (
             loader is not None
-            and iteration.loader not in (None, loader)
+            and iteration.loader is not None
+            # A new iterator can get the id of one that was just freed.
+            and (iteration.loader != loader or (first and not grad))
             and iteration.validation is None
             and (iteration.worked or not grad)
         ):

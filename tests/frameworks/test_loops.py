@@ -164,8 +164,11 @@ def test_a_module_that_is_a_whole_update():
     assert inside(trace(loop)) == [("iteration", STEP[1] + UNFED[1])]
 
 
-@pytest.mark.parametrize("saves", [False, True])
-def test_a_batch_that_is_fetched_and_left_is_no_iteration(saves):
+@pytest.mark.parametrize(("saves", "same_id"), [(False, False), (False, True), (True, False)])
+def test_a_batch_that_is_fetched_and_left_is_no_iteration(saves, same_id, monkeypatch):
+    if same_id:
+        monkeypatch.setattr("otel_train.hooks.torch.loaders.id", lambda _: 1, raising=False)
+
     def loop(model, optimizer):
         for index, batch in enumerate(loader(5)):
             if index == 1:
