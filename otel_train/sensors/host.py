@@ -61,10 +61,8 @@ class HostSensors(Background):
         runs_out = is_steep or self._free_bytes < LITTLE_BYTES <= free_before
         if runs_out:
             # First, as the kill may come before the rest is read.
-            now_ns, free = (
-                time.perf_counter_ns(),
-                {schema.HOST_MEMORY_FREE: float(self._free_bytes)},
-            )
+            now_ns = time.perf_counter_ns()
+            free = {schema.HOST_MEMORY_FREE: float(self._free_bytes)}
             self._on_reading(HostReading(now_ns, now_ns, free, runs_out))
         period_s = 0 if runs_out else age_s / READINGS_PER_AGE
         self.period_s = min(max(period_s, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)

@@ -14,7 +14,7 @@ from otel_train.diagnose.table.table import StepTable
 USEFUL = "useful"
 STARTUP = "startup"
 DOWNTIME = "downtime"
-REPEATED = "repeated_steps"
+REPEATED = losses.REPEATED_STEPS.removeprefix(losses.PREFIX)
 OTHER = "other"
 
 _PARTS = {name: PHASES[name].lost_to or name for name in PAUSES} | {rows.OUTSIDE: OTHER}

@@ -45,9 +45,10 @@ def explain(
         advice = f"Give the container a larger /dev/shm, as with --shm-size. {_FEWER_BATCHES}"
         sign = "The shared memory, through which workers hand over their batches, was full."
         return shortage.Shortage(shortage.HOST_MEMORY, sign, advice)
+    worker_killed = _WORKER_KILLED.search(message)
     if _REFUSED.search(message):
         sign = "The host refused to give more memory."
-    elif not (killed or _WORKER_KILLED.search(message)):
+    elif not (killed or worker_killed):
         return None
     elif free_bytes < LITTLE_BYTES:
         sign = f"Only {wording.size(free_bytes)} were left under its memory limit."
@@ -55,7 +56,7 @@ def explain(
         sign = "The memory in use had grown steadily."
     else:
         return None
-    if _WORKER_KILLED.search(message):
+    if worker_killed:
         sign += " So the worker was probably killed for lack of memory."
     held = np.array([np.where(neighbours, table.last_reading(name), 0) for name in _HOLDERS])
     evidence, advice = _holders(table, held, place, leaks=bool(leaks))
