@@ -55,6 +55,8 @@ class Finding:
     last_step: int | None = None
     """The last step that had it, where that is known."""
     code: list[CodePlace] = field(default_factory=list)
+    module: str | None = None
+    """The module that is to blame, if one is."""
     cost_seconds: float | None = None
     """What a fix would have saved in all. `diagnose` works it out."""
 
