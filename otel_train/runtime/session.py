@@ -33,8 +33,8 @@ from otel_train.runtime.ranks.vote import Vote
 from otel_train.runtime.start import Start
 from otel_train.runtime.watchdog import Watchdog
 from otel_train.runtime.worker import Worker
-from otel_train.sensors import cuda
-from otel_train.sensors.places import place_of
+from otel_train.sensors import cuda, paths
+from otel_train.sensors.autograd import AutogradThreads
 from otel_train.sensors.sampler import Sampler
 from otel_train.store.otlp.steps import Heartbeat
 
@@ -90,6 +90,7 @@ class Session:
         self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)
         self.sampler: Sampler | None = None
+        self._autograd = AutogradThreads()
         if settings.sample_stacks:
             self.sampler = Sampler(self._sample, time.monotonic(), thread=metrics.sensor_thread)
 
@@ -240,10 +241,13 @@ class Session:
             return
         recorder = machine.recorder
         before = recorder.stack[-1:], recorder.moved_ns
-        place = place_of(sys._current_frames().get(recorder.thread.ident or 0))
-        sample = place and machine.sample(place, seconds)
+        stack = self._autograd.stack(recorder.thread.ident or 0)
+        if (found := paths.read(stack)) is None:
+            return
+        innermost = stack[0].f_code, stack[0].f_lasti
+        sample = machine.sample(found[0], seconds)._replace(path=found[1], instruction=innermost)
         # If training got the GIL meanwhile, the stack and the phase may not belong together.
-        if sample and before == (recorder.stack[-1:], recorder.moved_ns):
+        if before == (recorder.stack[-1:], recorder.moved_ns):
             self.metrics.meter.observations.samples.append(sample)
 
     def _on_settled(self, identity: Identity) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ _PLUMBING = re.compile(
     r"(_wrapped)?_call_impl|decorate_context|_use_grad|\w*wrap(ped|per)(_f\w*)?|inner(_func)?|_fn"
 )
 _TRAINER_ENTRIES = frozenset({"train", "fit", "learn"})
-_LONGEST_NAME = 200
+LONGEST_NAME = 200
 
 
 class Place(NamedTuple):
@@ -42,7 +43,7 @@ class Place(NamedTuple):
         return cls(str(file), int(line), str(function), None if calls is None else str(calls))
 
 
-class _Origin(enum.Enum):
+class Origin(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
     BASE = enum.auto()
@@ -50,26 +51,42 @@ class _Origin(enum.Enum):
     OURS = enum.auto()
 
 
+def stack_of(frame: FrameType | None, outermost: FrameType | None = None) -> list[FrameType]:
+    """Return that frame and its callers inside `outermost`, the innermost first."""
+    stack = []
+    while frame is not None and frame is not outermost:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack
+
+
 def place_of(frame: FrameType | None, outermost: FrameType | None = None) -> Place | None:
-    """Return the user's innermost frame inside `outermost`, unless that only starts a trainer.
-    Then it is a library's."""
+    found = choose(stack_of(frame, outermost))
+    return found and place_at(*found)
+
+
+def choose(stack: Iterable[FrameType]) -> tuple[FrameType, FrameType | None] | None:
+    """Return the user's innermost frame and its callee. If that frame only starts a trainer,
+    return a library's."""
     callee: FrameType | None = None
     library: tuple[FrameType, FrameType | None] | None = None
     base: FrameType | None = None
-    while frame is not None and frame is not outermost:
-        origin, code = _origin(frame.f_code.co_filename), frame.f_code
-        if origin is _Origin.USER:
-            return _place(frame, callee)
-        if origin is _Origin.LIBRARY and code.co_name in _TRAINER_ENTRIES and library is not None:
+    for frame in stack:
+        origin, code = origin_of(frame.f_code.co_filename), frame.f_code
+        if origin is Origin.USER:
+            return frame, callee
+        if origin is Origin.LIBRARY and code.co_name in _TRAINER_ENTRIES and library is not None:
             break
-        if origin is not _Origin.OURS and not _PLUMBING.fullmatch(code.co_name):
-            if origin is _Origin.LIBRARY and library is None:
+        if is_telling(origin, code.co_name):
+            if origin is Origin.LIBRARY and library is None:
                 library = frame, callee
             callee, base = frame, base or frame
-        frame = frame.f_back
-    if library is not None:
-        return _place(*library)
-    return None if base is None else _place(base, None)
+    return library or (None if base is None else (base, None))
+
+
+def is_telling(origin: Origin, function: str) -> bool:
+    """Return whether a function that is not the user's is more than a wrapper."""
+    return origin is not Origin.OURS and not _PLUMBING.fullmatch(function)
 
 
 def frames_of(frame: FrameType | None) -> list[tuple[str, int, str]]:
@@ -79,23 +96,23 @@ def frames_of(frame: FrameType | None) -> list[tuple[str, int, str]]:
 
 
 def is_our_file(file: str) -> bool:
-    return _origin(file) is _Origin.OURS
+    return origin_of(file) is Origin.OURS
 
 
 def is_users_file(file: str) -> bool:
-    return _origin(file) is _Origin.USER
+    return origin_of(file) is Origin.USER
 
 
 @functools.lru_cache(4096)
-def _origin(file: str) -> _Origin:
+def origin_of(file: str) -> Origin:
     if file.startswith(_PACKAGE) and file != _DEMO:
-        return _Origin.OURS
+        return Origin.OURS
     if (installed := _INSTALLED.match(file)) and file != _DEMO:
-        return _Origin.BASE if file[installed.end() :].startswith("torch/") else _Origin.LIBRARY
-    return _Origin.BASE if _STANDARD.match(file) or _GENERATED.match(file) else _Origin.USER
+        return Origin.BASE if file[installed.end() :].startswith("torch/") else Origin.LIBRARY
+    return Origin.BASE if _STANDARD.match(file) or _GENERATED.match(file) else Origin.USER
 
 
-def _place(frame: FrameType, callee: FrameType | None) -> Place:
+def place_at(frame: FrameType, callee: FrameType | None) -> Place:
     code = frame.f_code
-    calls = callee and getattr(callee.f_code, "co_qualname", callee.f_code.co_name)[:_LONGEST_NAME]
-    return Place(code.co_filename, frame.f_lineno or 0, code.co_name[:_LONGEST_NAME], calls or None)
+    calls = callee and getattr(callee.f_code, "co_qualname", callee.f_code.co_name)[:LONGEST_NAME]
+    return Place(code.co_filename, frame.f_lineno or 0, code.co_name[:LONGEST_NAME], calls or None)

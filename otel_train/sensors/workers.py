@@ -17,8 +17,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from otel_train.base.guard import contained
+from otel_train.sensors import paths
 from otel_train.sensors.motion import Motion
-from otel_train.sensors.places import Place, frames_of, place_of
+from otel_train.sensors.paths import Call, CallPath
+from otel_train.sensors.places import Place, frames_of, stack_of
 from otel_train.sensors.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ def sampled(module: str, loop: Callable[..., None], born_s: float) -> Callable[.
     return functools.partial(_run_worker, module, _WorkersEnd(), born_s)
 
 
-def received() -> Iterator[tuple[Place, float]]:
+def received() -> Iterator[tuple[Place, CallPath, float]]:
     """Yield what the workers have sent since the last call."""
     with contextlib.suppress(BlockingIOError):
         while _channel:
@@ -63,8 +65,8 @@ def received() -> Iterator[tuple[Place, float]]:
             _standing[pid] = time.perf_counter_ns(), standing, motion
             if len(_standing) > _MOST_WORKERS:
                 del _standing[next(iter(_standing))]
-            for *place, seconds in places:
-                yield Place(*place), seconds
+            for place, names, path, seconds in places:
+                yield paths.named(place, *names), tuple(Call(*each) for each in path), seconds
 
 
 def known() -> set[int]:
@@ -116,7 +118,7 @@ class _WorkerSampler:
     def __init__(self, channel: socket.socket, born_s: float, workers: int) -> None:
         channel.setblocking(False)
         self._channel, self._thread = channel, threading.get_ident()
-        self._seconds: Counter[Place] = Counter()
+        self._seconds: Counter[tuple[Place, CallPath]] = Counter()
         self._sent_s, self._said_idle = time.monotonic(), False
         # Together they take half as many samples as their rank.
         self._sampler = Sampler(self._take, born_s, slower=2 * workers)
@@ -132,16 +134,21 @@ class _WorkerSampler:
             frame, callee = frame.f_back, frame
         # A worker that waits for its next index has nothing to do.
         working = frame is not None and callee is not None and callee.f_code.co_name != "get"
-        if (place := place_of(innermost, frame) if working else None) is not None:
-            self._seconds[place] += seconds  # type: ignore[assignment]
+        if (found := paths.read(stack_of(innermost, frame)) if working else None) is not None:
+            self._seconds[found] += seconds  # type: ignore[assignment]
         if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
-            self._send(place and (place, frames_of(innermost)))
+            self._send(found and (found[0], frames_of(innermost)))
 
     def _send(self, standing: Any = None) -> None:
         found, self._seconds, self._sent_s = self._seconds, Counter(), time.monotonic()
-        places = [(*place, seconds) for place, seconds in found.most_common(_MOST_PLACES)]
+        places = [
+            (place, paths.names_of(place), path, seconds)
+            for (place, path), seconds in found.most_common(_MOST_PLACES)
+        ]
         if places or not self._said_idle:
             self._said_idle = standing is None
             message = os.getpid(), places, standing, time.process_time(), time.perf_counter_ns()
+            while len(data := json.dumps(message).encode()) > _DATAGRAM_BYTES and places:
+                places.pop()
             with contextlib.suppress(OSError):
-                self._channel.send(json.dumps(message).encode())
+                self._channel.send(data)

@@ -139,7 +139,7 @@ def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
     return Loss(*map(statistics.mean, zip(*ends, strict=True))) if ends else None
 
 
-def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
+def _scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
     """Return each phase's places. The samples give their shares, and the table the total time."""
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
     costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
@@ -152,7 +152,7 @@ def scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
 
 
 def _code(samples: code.Code, timings: Timings) -> dict[str, list[CodePlace]]:
-    costs = scaled_costs(samples, timings)
+    costs = _scaled_costs(samples, timings)
     found = {phase: code.costliest(each, sum(each.values())) for phase, each in costs.items()}
     return {phase: places for phase, places in found.items() if places}
 

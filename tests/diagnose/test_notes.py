@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from otel_train.diagnose.table import notes as limits
 from otel_train.diagnose.table.code import Code, KeptNotes
 from otel_train.diagnose.table.notes import Notes, Recompile, StepNotes
+from otel_train.sensors.paths import Call, named, names_of
 from otel_train.sensors.places import Place
 
 texts = st.text(max_size=8)
@@ -26,6 +27,13 @@ json_values = st.recursive(
     max_leaves=12,
 )
 HERE = Place("train.py", 1, "main", None)
+PATH = Call("Job.main", "train.py", 1, 3), Call("Linear.forward")
+
+
+def sampled(place, path):
+    notes = StepNotes()
+    notes.add_sample("forward", place, path, 1.0)
+    return notes
 
 
 def notes_of(each_step, first=0):
@@ -50,14 +58,41 @@ def test_notes_come_back_as_they_were(each_step):
 
 
 @given(
-    st.sampled_from(["steps", "places", "samples", "recompiles", "spans", "losses"]), json_values
+    st.sampled_from(
+        [
+            *("steps", "places", "samples", "recompiles", "spans", "losses"),
+            "names",
+            "files",
+            "calls",
+            "paths",
+        ]
+    ),
+    json_values,
 )
 def test_notes_that_were_changed_on_their_way_break_nothing(field, value):
-    fields = orjson.loads(notes_of([StepNotes([("forward", HERE, 1.0)])]).dumps())
+    fields = orjson.loads(notes_of([sampled(HERE, PATH)]).dumps())
     kept, code = KeptNotes(10**6), Code()
     kept.add(0, orjson.dumps(fields | {field: value}).decode())
     code.notes[0] = kept
     assert all(spent_s >= 0 for spent_s in code.costs([0], range(-9, 9), ["forward"]).values())
+    assert all(s >= 0 for through in code.paths([0]).values() for s in through.values())
+
+
+def test_paths_and_names_come_back_but_those_of_a_warm_up_do_not():
+    notes = notes_of([sampled(named(HERE, "Job.main", 3), PATH)] * 2, first=1)
+    notes.add(0, sampled(HERE, (Call("compile"),)), timed=False)
+    loaded = Notes.loads(notes.dumps())
+    assert loaded.paths == {("forward", HERE, PATH): 2.0}
+    assert {names_of(place) for _, _, place in loaded.samples} == {("Job.main", 3)}
+
+
+def test_the_size_of_paths_is_bounded():
+    def step(number):
+        return sampled(HERE, tuple(Call("f" * 999, f"{number}/{n}" * 999, n) for n in range(25)))
+
+    text = notes_of(map(step, range(200))).dumps()
+    assert len(text) < limits.MOST_CALLS * (2 * limits.LONGEST_TEXT + 100)
+    assert Notes.loads(text).paths
 
 
 def test_the_size_is_bounded_and_the_costliest_place_stays():

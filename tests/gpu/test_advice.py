@@ -1,6 +1,9 @@
 """The advice fits what the GPU really does, and a device that we cannot time gets none."""
 
+import sys
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -69,6 +72,54 @@ def test_a_job_that_is_bound_by_copies_is_told_so(step, nvml):
     assert found["gpu_idle"]["summary"].startswith("The GPU waits for copies")
     for kind in found.keys() & {"gpu_idle", "outside_phases"}:
         assert found[kind]["advice"].startswith("Copy less")
+
+
+def result(seconds):
+    """Like a tensor's, its methods are native. They block for as long as the GPU still works."""
+    wait = partial(time.sleep, seconds)
+    return SimpleNamespace(item=wait, cpu=wait)
+
+
+def log_on_the_host(value):
+    time.sleep(0.06)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_sync_is_named_if_the_gpu_idles_after_it(marked):
+    def step(gpu):
+        loss = result(0.06)
+        with ot.forward():
+            gpu.work(0.06 if marked else 0.001)
+        gpu.work(0.001 if marked else 0.06)
+        log_on_the_host(loss.item())
+
+    found = findings(step, 30)["gpu_idle"]
+    work, sync = found["code"][:2]
+    assert (work["function"], sync["function"]) == ("log_on_the_host", "step")
+    assert sync["calls"] == "Tensor.item" and "in Tensor.item" in found["evidence"]
+    assert found["advice"].startswith("Read results less often")
+
+
+def test_a_sync_that_does_not_wait_is_not_named():
+    def step(gpu):
+        with ot.forward():
+            gpu.work(0.001)
+        log_on_the_host(result(0).item())
+
+    found = findings(step, 12, nvml=False)["gpu_idle"]
+    assert found["code"][0]["function"] == "log_on_the_host"
+    assert "Tensor.item" not in [each["calls"] for each in found["code"]]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 knows only the line")
+def test_the_hosts_work_on_a_line_with_a_sync_is_named():
+    def step(gpu):
+        with ot.forward():
+            gpu.work(0.001)
+        time.sleep(result(0).cpu() or 0.06)
+
+    first = findings(step, 12, nvml=False)["gpu_idle"]["code"][0]
+    assert (first["line"], first["calls"]) == (step.__code__.co_firstlineno + 3, None)
 
 
 def on_another_device(rank, logs):

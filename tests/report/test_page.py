@@ -12,8 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 from otel_train.base import schema
 from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose.table.notes import StepNotes
-from otel_train.diagnose.table.rows import RowPacker
+from otel_train.diagnose.table.rows import COUNTS, RowPacker
 from otel_train.diagnose.table.timings import NONFINITE
+from otel_train.sensors.paths import Call
 from otel_train.sensors.places import Place
 from otel_train.store.otlp import steps as step_spans
 from otel_train.store.reader import launch
@@ -73,6 +74,26 @@ def slow_loader():
     job.work["dataloading"][2, 20:] += 0.05
     job.work["forward"][1, 7] += 0.1
     return render(with_table(job))
+
+
+def with_pauses():
+    """Rank 1 is slow in one module. The last of its two validations comes after the last step."""
+    main, place = Call("main", "/src/train.py", 9), Place("/src/train.py", 9, "main", "GPT.forward")
+    ranks = [Rank(number, 2) for number in range(2)]
+    for rank, mlp_s in zip(ranks, (0.01, 0.05), strict=True):
+        packer, end_ns = RowPacker(EPOCH_NS + 10**9), EPOCH_NS + 9 * 10**9
+        for step in range(40):
+            notes, row = StepNotes(), {"forward": 0.02 + mlp_s, "other": 0.01}
+            for name, seconds in (("Attention.forward", 0.02), ("MLP.forward", mlp_s)):
+                notes.add_sample("forward", place, (main, Call("GPT.forward"), Call(name)), seconds)
+            if step == 30:
+                row |= {schema.VALIDATION_LOOP: 1.0, COUNTS[schema.VALIDATION_LOOP]: 1}
+                notes.add_sample(schema.VALIDATION_LOOP, place, (main, Call("evaluate")), 1.0)
+            packer.rows.append((0, step, row))
+            packer.notes.add(step, notes, timed=True)
+        last = {schema.VALIDATION_LOOP: 3.0, COUNTS[schema.VALIDATION_LOOP]: 1}
+        rank.requests.append(step_spans.encode(packer.take(last, end_ns, end_ns), rank.resource))
+    return render(ranks)
 
 
 def one_process():
@@ -524,6 +545,30 @@ def test_the_flame_graph_goes_from_phase_to_function_line_and_callee(pages):
     )
     page.click("#flame button")
     assert "decode, 13.3 ms" in texts(page, "#flame button")
+
+
+def test_the_flame_graph_shows_the_chosen_ranks_paths_and_keeps_pauses_apart(pages):
+    page = pages(with_pauses)
+
+    def boxes(whose, step, forward, modules):
+        return [
+            f"mean step of {whose}, {step} ms",
+            *(f"{name}, {forward} ms" for name in ("forward", "main", "train.py:9", "GPT.forward")),
+            *modules,
+            "other, 10.0 ms",
+            f"mean validation loop of {whose}, 2.00 s",
+            *(f"{name}, 2.00 s" for name in ("main", "train.py:9", "evaluate")),
+        ]
+
+    attention = "Attention.forward, 20.0 ms"
+    mean = boxes("all ranks", 60.0, 50.0, ["MLP.forward, 30.0 ms", attention])
+    assert texts(page, "#flame button") == mean
+    enter(page, "#rank", "1")
+    own = boxes("rank 1", 80.0, 70.0, ["MLP.forward, 50.0 ms", attention])
+    assert texts(page, "#flame button") == own
+    enter(page, "#rank", "5")
+    assert texts(page, "#flame button") == mean
+    assert "no graph of rank 5" in page.inner_text("#flame-detail")
 
 
 def test_loss_throughput_and_memory_are_drawn_over_the_steps(pages):

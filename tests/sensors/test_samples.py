@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import otel_train as ot
 from otel_train.base import schema
-from otel_train.runtime import current, session
+from otel_train.runtime import current
+from otel_train.sensors import paths
 from otel_train.store.journal import reader
 from tests import jobs
 from tests.diagnose.cases import Net, batches
@@ -100,10 +101,10 @@ def test_pythons_switch_interval_is_never_changed(monkeypatch):
 
 
 def test_a_sample_is_dropped_if_the_phase_ends_while_its_stack_is_read(monkeypatch):
-    place_of = session.place_of
+    read = paths.read
 
-    def and_training_goes_on(frame):
-        place = place_of(frame)
+    def and_training_goes_on(stack):
+        place = read(stack)
         ot.optimizer_step().stop()
         ot.forward().start()
         return place
@@ -113,7 +114,7 @@ def test_a_sample_is_dropped_if_the_phase_ends_while_its_stack_is_read(monkeypat
     with ot.iteration():
         ot.optimizer_step().start()
         current.session._sample(0.025)
-        monkeypatch.setattr(session, "place_of", and_training_goes_on)
+        monkeypatch.setattr(paths, "read", and_training_goes_on)
         current.session._sample(0.025)
         ot.forward().stop()
         assert [sample.phase() for sample in samples] == ["optimizer_step"]

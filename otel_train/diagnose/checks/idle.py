@@ -18,6 +18,7 @@ from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.stragglers.causes import ADVICE
 from otel_train.diagnose.table.code import CodePlace
+from otel_train.diagnose.table.notes import SYNCS
 from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.timings import Timings
 from otel_train.sensors.places import COPIES
@@ -29,6 +30,11 @@ UNSURE_SHARE = 0.5
 COPYING = (
     "Copy less, or earlier: keep on the GPU what every step needs, and send small types such as "
     "uint8. Use pin_memory=True and non_blocking=True, on a second stream for the next batch."
+)
+_SYNCING = (
+    "Read results less often: keep sums such as the loss on the GPU, and call .item(), .cpu() or "
+    ".tolist() once for a whole tensor, every 50 steps or so. ot.log takes a tensor without "
+    "waiting. The host can then do its work while the GPU does its own."
 )
 _LAUNCHES = (
     "If that code launches many small kernels, use a larger batch, torch.compile or CUDA graphs. "
@@ -90,6 +96,10 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
     cause, advice = "the host", " ".join(dict.fromkeys(_ADVICE.get(n, _LAUNCHES) for n in phases))
     if mostly_copies(code):
         cause, advice = "copies", COPYING
+    elif phases != [schema.DATALOADING] and (sync := _costly_sync(evidence, idle_s, ranks)):
+        text += f" The host cannot work ahead, because it waits for the GPU in {sync.calls}."
+        advice = _SYNCING
+        code = [*code[:1], sync, *code[1:]]
     yield Finding(
         kind="gpu_idle",
         summary=f"The GPU waits for {cause}, mostly in {' or '.join(phases)}.",
@@ -100,6 +110,15 @@ def gpu_idle(evidence: Evidence) -> Iterator[Finding]:
         phase=phases[0] if len(phases) == 1 else None,
         code=code,
     )
+
+
+def _costly_sync(evidence: Evidence, idle_s: float, ranks: list[int]) -> CodePlace | None:
+    """Return the line that waits longest for the GPU, with the time that the host could use.
+
+    A host that is always behind hardly waits at its syncs, and removing them would gain nothing.
+    """
+    syncs = evidence.places((SYNCS,), idle_s, ranks=ranks)
+    return syncs[0] if sum(each.seconds_per_step for each in syncs) >= idle_s / 3 else None
 
 
 def mostly_copies(code: list[CodePlace]) -> bool:

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.notes import SEVERAL_LOSSES, WORKERS, Notes
+from otel_train.sensors.paths import Call, CallPath, names_of
 from otel_train.sensors.places import Place
 
 MOST_PLACES = 5
@@ -17,6 +18,7 @@ MOST_RANKS = 8
 LEAST_SHARE = 0.05
 """A place is shown only if it has this share of the time that is to be explained."""
 _FETCHES = ("DataLoaderIter.__next__", "__next__", "_next_data", "_try_get_data", "__iter__")
+_WORKER = Call("loader workers")
 
 Costs = dict[Place, float]
 """Seconds in a step."""
@@ -30,10 +32,19 @@ class CodePlace:
     function: str
     calls: str | None
     seconds_per_step: float
+    qualified_name: str | None = None
+    """The function with its class, as `GPT2MLP.forward`. Only places from samples have it."""
+    cell: int | None = None
+    """The notebook's cell that the file holds."""
 
     def __str__(self) -> str:
         calls = f", in {self.calls}" if self.calls else ""
-        return f"{self.function} ({'/'.join(PurePath(self.file).parts[-2:])}:{self.line}){calls}"
+        at = position("/".join(PurePath(self.file).parts[-2:]), self.line, self.cell)
+        return f"{self.qualified_name or self.function} ({at}){calls}"
+
+
+def position(file: str, line: int, cell: int | None) -> str:
+    return f"{file}:{line}" if cell is None else f"cell {cell}, line {line}"
 
 
 class KeptNotes:
@@ -102,6 +113,16 @@ class Code:
             for phase, places in seconds.items()
         }
 
+    def paths(self, ranks: Iterable[int]) -> dict[tuple[str, Place], dict[CallPath, float]]:
+        """Return the sampled seconds of each path that leads through a place, in each phase."""
+        found: dict[tuple[str, Place], dict[CallPath, float]] = {}
+        for notes in (notes for kept in self.of(ranks) for notes in kept):
+            for (phase, place, path), seconds in notes.paths.items():
+                key = schema.DATALOADING if phase == WORKERS else phase, place
+                whole = (_WORKER, *path) if phase == WORKERS else path
+                found.setdefault(key, defaultdict(float))[whole] += seconds
+        return found
+
     def costs(self, ranks: Iterable[int], steps: Steps, phases: Collection[str]) -> Costs:
         costs: Costs = defaultdict(float)
         for phase, places in self.by_phase(ranks, steps).items():
@@ -117,7 +138,9 @@ def costliest(costs: Costs, explained_s: float, less: Costs | None = None) -> li
     least_s = max(LEAST_SHARE * explained_s, 1e-9)
     # A few samples can add up to more than the time that was measured.
     scale = min(1.0, explained_s / max(sum(extra[at] for at in places if extra[at] > 0), 1e-9))
-    return [CodePlace(*at, scale * extra[at]) for at in places if extra[at] >= least_s]
+    return [
+        CodePlace(*at, scale * extra[at], *names_of(at)) for at in places if extra[at] >= least_s
+    ]
 
 
 def sentence(places: Sequence[CodePlace], per: str = "a step") -> str:

@@ -8,15 +8,22 @@ from typing import Any, NamedTuple
 import orjson
 
 from otel_train.base.text import storable
+from otel_train.sensors.paths import MOST_INNER, MOST_OUTER, Call, CallPath, named, names_of
 from otel_train.sensors.places import Place
 
 WORKERS = "loader_workers"
 """In place of a phase: the sample is from a loader's worker."""
+SYNCS = "gpu_sync"
+"""In place of a phase: the host was waiting for a result of the GPU, as in `loss.item()`."""
 SEVERAL_LOSSES, TURNS_ARE_STEPS = "several_losses", "turns_are_steps"
 """The remarks, on a loop in which several optimizers have backward passes of their own."""
 MOST_SAMPLES, MOST_MERGED_SAMPLES, MOST_PLACES = 1000, 12, 100
+MOST_PATHS, MOST_CALLS = 150, 300
 MOST_NAMES = 16
 LONGEST_TEXT = 300
+
+Paths = dict[tuple[str, Place, CallPath], float]
+"""Seconds by phase, place and path."""
 
 
 class Recompile(NamedTuple):
@@ -33,6 +40,11 @@ class StepNotes:
     """The seconds in the user's own spans."""
     loss: float | None = None
     remarks: tuple[str, ...] = ()
+    paths: Paths = field(default_factory=dict)
+
+    def add_sample(self, phase: str, place: Place, path: CallPath, seconds: float) -> None:
+        self.samples.append((phase, place, seconds))
+        _add(self.paths, {(phase, place, path): seconds})
 
 
 @dataclass(slots=True)
@@ -50,6 +62,8 @@ class Notes:
     losses: list[float] = field(default_factory=list)
     """The first and the last finite loss."""
     remarks: set[str] = field(default_factory=set)
+    paths: Paths = field(default_factory=dict)
+    """They are of all these steps but a warm-up's, and only say how a place's time divides."""
 
     def add(self, step: int, notes: StepNotes, *, timed: bool) -> None:
         if not self.steps or step < self.first_step:
@@ -67,12 +81,14 @@ class Notes:
             self.timed_steps += 1
             if notes.recompiles:
                 self.recompiles.update(notes.recompiles)
-            for name, seconds in notes.spans.items():
-                self.spans[name] = self.spans.get(name, 0.0) + seconds
+            if notes.spans:
+                _add(self.spans, notes.spans)
+            if notes.paths:
+                _add(self.paths, notes.paths)
 
     def extend(self, later: "Notes", *, merged: bool = False) -> None:
-        """Add the notes of later steps. If `merged`, the samples lose their steps, and a
-        warm-up's are left out."""
+        """Add the notes of later steps. If `merged`, the samples lose their steps and paths,
+        and a warm-up's are left out."""
         self.first_step = min(self.first_step, later.first_step) if self.steps else later.first_step
         self.last_step = max(self.last_step, later.last_step) if self.steps else later.last_step
         self.steps += later.steps
@@ -82,8 +98,8 @@ class Notes:
                 key = None if merged else step, phase, place
                 self.samples[key] = self.samples.get(key, 0.0) + seconds
         self.recompiles.update(later.recompiles)
-        for name, seconds in later.spans.items():
-            self.spans[name] = self.spans.get(name, 0.0) + seconds
+        _add(self.spans, later.spans)
+        _add(self.paths, {} if merged else later.paths)
         self.remarks |= later.remarks
         if later.losses:
             self.losses = [(self.losses or later.losses)[0], later.losses[-1]]
@@ -106,7 +122,13 @@ class Notes:
         fields = {
             "steps": [self.first_step, self.last_step, self.steps, self.timed_steps],
             "places": [_texts(place) for place in places],
+            "names": [
+                _texts((at, *names_of(place)))
+                for place, at in places.items()
+                if names_of(place) != (place.function, None)
+            ],
             "samples": samples,
+            **_dump_paths(self.paths, places),
             "recompiles": [[*_texts((*each.place, each.guard)), n] for each, n in recompiles],
             "spans": [_texts((name, _ms(seconds))) for name, seconds in spans],
             "losses": self.losses,
@@ -122,6 +144,9 @@ class Notes:
             first, last, steps, timed_steps = map(int, fields["steps"])
             notes = cls(first, last, steps, timed_steps)
             places = [Place.of(*each) for each in fields.get("places", ())]
+            for at, name, cell in fields.get("names", ()):
+                places[at] = named(places[at], str(name), None if cell is None else int(cell))
+            notes.paths = _load_paths(fields, places)
             for step, phase, at, ms in fields.get("samples", ()):
                 key = None if step is None else int(step), str(phase), places[at]
                 notes.samples[key] = _seconds(ms)
@@ -133,6 +158,39 @@ class Notes:
         except (ValueError, TypeError, LookupError, AttributeError):
             return None
         return notes if first <= last and steps > 0 else None
+
+
+def _add(sums: dict[Any, float], more: dict[Any, float]) -> None:
+    for key, seconds in more.items():
+        sums[key] = sums.get(key, 0.0) + seconds
+
+
+def _dump_paths(paths: Paths, places: dict[Place, int]) -> dict[str, list[Any]]:
+    """Paths share most of their calls, and calls their files, so each is written once."""
+    calls: dict[Call, int] = {}
+    files: dict[str, int] = {}
+    kept: list[Any] = []
+    for (phase, place, path), seconds in sorted(paths.items(), key=lambda item: -item[1]):
+        if place in places and len(kept) < MOST_PATHS and len(calls) + len(path) <= MOST_CALLS:
+            numbers = [calls.setdefault(call, len(calls)) for call in path]
+            kept.append((phase, places[place], numbers, _ms(seconds)))
+    written = [
+        _texts((name, files.setdefault(file, len(files)), line, cell) if file else (name,))
+        for name, file, line, cell in calls
+    ]
+    return {"files": _texts((*files,)), "calls": written, "paths": kept}
+
+
+def _load_paths(fields: dict[str, Any], places: list[Place]) -> Paths:
+    calls = [
+        Call.of(name, fields["files"][at[0]], *at[1:]) if at else Call.of(name)
+        for name, *at in fields.get("calls", ())
+    ]
+    longest = MOST_OUTER + MOST_INNER + 2
+    return {
+        (str(phase), places[at], tuple(calls[each] for each in numbers[:longest])): _seconds(ms)
+        for phase, at, numbers, ms in fields.get("paths", ())
+    }
 
 
 def _ms(seconds: float) -> float:

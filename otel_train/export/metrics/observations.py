@@ -9,6 +9,7 @@ from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.accounting import StepAccount
 from otel_train.diagnose.table.notes import (
     SEVERAL_LOSSES,
+    SYNCS,
     TURNS_ARE_STEPS,
     WORKERS,
     Recompile,
@@ -19,6 +20,7 @@ from otel_train.record.records import Iteration
 from otel_train.record.samples import Sample
 from otel_train.record.values import arrived
 from otel_train.sensors import workers
+from otel_train.sensors.paths import CallPath
 from otel_train.sensors.places import Place
 
 MAX_SAMPLES = 20_000
@@ -30,24 +32,30 @@ class Observations:
     def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         """The sampler's thread appends them."""
-        self._of_workers: list[tuple[str, Place, float]] = []
+        self._of_workers: list[tuple[Place, CallPath, float]] = []
         self._nonfinite_steps = 0
         self._first, self._logs_loss = True, False
 
     def receive_worker_samples(self) -> None:
-        heard = [(WORKERS, place, seconds) for place, seconds in workers.received()]
-        self._of_workers = (self._of_workers + heard)[-MAX_SAMPLES:]
+        self._of_workers = [*self._of_workers, *workers.received()][-MAX_SAMPLES:]
 
     def notes(self, iteration: Iteration, account: StepAccount) -> StepNotes:
         """Return the notes of a step that has a row. They cover the time since the last step."""
-        notes, samples = StepNotes(self._of_workers, spans=account.spans_s), self.samples
+        notes, samples = StepNotes(spans=account.spans_s), self.samples
+        for each in self._of_workers:
+            notes.add_sample(WORKERS, *each)
         self._of_workers, until_ns = [], iteration.host_end_ns or iteration.end_ns
         while samples and samples[0].time_ns <= until_ns:
             sample = samples.popleft()
             phase = sample.phase()
-            if phase in PAUSES or not sample.waits_for_gpu():
-                phase = rows.STARTUP if self._first and phase == schema.BETWEEN else phase
-                notes.samples.append((phase, sample.place_with_copy(), sample.seconds))
+            if phase not in PAUSES:
+                if (sync := sample.as_sync()) is not None:
+                    phase, sample = SYNCS, sync
+                elif sample.gpu_was_busy():
+                    continue
+            phase = rows.STARTUP if self._first and phase == schema.BETWEEN else phase
+            sample = sample.with_copy()
+            notes.add_sample(phase, sample.place, sample.path, sample.seconds)
         notes.recompiles = [Recompile(*each) for each in iteration.recompiles]
         notes.loss, self._first = self._loss(iteration, account), False
         self._logs_loss |= schema.LOSS in (iteration.attributes or ())

@@ -11,7 +11,7 @@ async function drawPlots() {
 }
 
 async function start() {
-  if (data.flame.length) drawFlame();
+  drawFlame(null);
   if (data.goodput.length) drawGoodput();
   if (data.steps) {
     selection.waterfall = firstToOpen();

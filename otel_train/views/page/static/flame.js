@@ -1,16 +1,28 @@
-// The flame graph of the mean step. Its boxes are buttons, so the keyboard reaches them too.
+// The flame graphs of the mean step and of the pauses. Their boxes are buttons, so the keyboard reaches them too.
 
 const FLAME_ROW_PX = 26;
 const NARROWEST_SHARE = 0.002;
+const flame = { rank: undefined };
 
-function drawFlame() {
-  const ms = sum(data.flame.map((phase) => phase.ms));
-  const root = { name: "sampled phases", full: "All sampled phases", ms, children: data.flame };
-  const detail = (node) => `${node.full}: ${duration(node.ms)} a step, ${((100 * node.ms) / ms).toFixed(1)}%.`;
+// Shows that rank's graphs, or with null the mean of the ranks.
+function drawFlame(rank) {
+  if (!data.flame.length || rank === flame.rank) return;
+  flame.rank = rank;
+  const graph = data.flame.find((each) => each.rank === rank) ?? data.flame[0];
+  const whose = data.alone ? "" : graph.rank === null ? " of all ranks" : ` of rank ${rank}`;
+  element("flame").style.height = "auto";
+  element("flame").replaceChildren(...graph.roots.map((root) => flameOf({ ...root, name: root.name + whose, full: root.full + whose })));
+  element("flame-detail").textContent =
+    graph.rank === rank || data.alone ? "" : `This page has no graph of rank ${rank} alone, only of the ranks with the most work.`;
+}
+
+function flameOf(root) {
+  const area = make("div", {}, { position: "relative", marginBottom: "12px" });
+  const detail = (node) => `${node.full}: ${duration(node.ms)}, ${((100 * node.ms) / root.ms).toFixed(1)}% of the ${root.name}.`;
 
   function box(path, left, width) {
     const node = path.at(-1);
-    const colour = COLOURS.get(path[1]?.name) ?? "var(--faint)";
+    const colour = COLOURS.get(path.find((each) => each.phase)?.phase) ?? "var(--faint)";
     const explain = () => (element("flame-detail").textContent = detail(node));
     const properties = {
       textContent: `${node.name}, ${duration(node.ms)}`,
@@ -23,7 +35,7 @@ function drawFlame() {
       left: `${100 * left}%`,
       width: `${100 * width}%`,
       top: `${FLAME_ROW_PX * (path.length - 1)}px`,
-      background: `color-mix(in srgb, ${colour} ${path.length === 2 ? 45 : 30}%, var(--paper))`,
+      background: `color-mix(in srgb, ${colour} ${node.phase ? 45 : 30}%, var(--paper))`,
     });
   }
 
@@ -41,9 +53,11 @@ function drawFlame() {
   function widen(path) {
     const above = path.slice(0, -1).map((_, at) => box(path.slice(0, at + 1), 0, 1));
     const all = [...above, ...boxes(path, 0, 1)];
-    element("flame").replaceChildren(...all);
+    area.replaceChildren(...all);
+    area.style.height = `${Math.max(...all.map((each) => parseInt(each.style.top))) + FLAME_ROW_PX}px`;
     return all;
   }
 
   widen([root]);
+  return area;
 }

@@ -81,6 +81,7 @@ function drawSelection() {
     `Step ${waterfall.step}${ofLaunch(waterfall.launch)}${data.alone ? "" : ", all ranks"}`;
   element("waterfall-hint").textContent = describe(waterfall, ranks);
   markColumn(waterfall.column);
+  drawFlame(rank);
   return drawWaterfall(waterfall, ranks, rows, rank);
 }
 
