@@ -99,9 +99,9 @@ def _path(stack: Sequence[FrameType]) -> CallPath:
 @functools.lru_cache(4096)
 def _classify(file: str, function: str, qualified: str) -> tuple[Origin | None, Call | None]:
     """Return no origin for a launcher, and no call for a function that says nothing."""
-    origin = places.origin_of(file)
-    if origin is not Origin.USER and function in _LAUNCHERS and _LAUNCHERS[function] in file:
+    if function in _LAUNCHERS and _LAUNCHERS[function] in file:
         return None, None
+    origin = places.origin_of(file)
     shown = origin is Origin.USER or places.is_telling(origin, function)
     return origin, Call(_name(qualified)) if shown else None
 

@@ -44,7 +44,7 @@ def flame_data(run: Run) -> list[dict[str, Any]]:
     busiest = np.argsort(-robust.row_means(timings.total(WORK_PHASES)), kind="stable")
     rows = busiest[:MOST_RANKS].tolist() if len(numbers) > 1 else []
     own = [{"rank": numbers[row], "roots": _roots(table, [row])} for row in rows]
-    return [{"rank": None, "roots": roots}, *own]
+    return [{"rank": None, "roots": roots}, *(each for each in own if each["roots"][0]["ms"])]
 
 
 def _roots(table: StepTable, rows: list[int]) -> list[dict[str, Any]]:
