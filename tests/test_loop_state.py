@@ -49,7 +49,7 @@ class Script:
     def __init__(self, *, hooked=True):
         self.queue = RecordQueue()
         session = SimpleNamespace(
-            settings=SimpleNamespace(steps_per_trace=2),
+            settings=SimpleNamespace(steps_per_trace=2, skip_first_steps=1),
             between_iterations=None,
             new_loop=lambda: Loop(0, counted=True),
             prepare_iterations=lambda recorder: None,

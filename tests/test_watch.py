@@ -193,7 +193,7 @@ def test_it_waits_for_a_run_and_follows_its_restart_and_then_the_next_run(clock)
     shutil.rmtree(RUNS)
     assert look(follower).state == "waiting"
     begun(Job.healthy(1, 100))
-    assert headlines(look(follower)) == ["Nothing holds this job up."]
+    assert headlines(look(follower)) == ["No fault found."]
 
 
 def test_the_finder_sees_a_folder_that_was_made_before_its_first_segment():
@@ -246,7 +246,7 @@ def test_a_rank_that_falls_silent_is_named_until_it_writes_again(clock):
         True,
     )
     journals.write(25)
-    assert headlines(look(follower)) == ["No rank is holding the others back."]
+    assert headlines(look(follower)) == ["No fault found: no rank holds the others back."]
 
 
 def test_a_rank_whose_alarm_comes_late_is_not_taken_for_the_silent_culprit():
@@ -372,7 +372,7 @@ def test_once_prints_plain_text_without_a_terminal(capsys, monkeypatch):
         "RUNNING  step 29, 0 s ago",
         "1 rank, run run, simulated",
         "",
-        "Nothing holds this job up.",
+        "No fault found.",
     ]
     assert lines[5:] == [
         "",

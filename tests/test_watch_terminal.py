@@ -115,7 +115,9 @@ def test_sigterm_gives_the_terminal_back():
     Journals(Path("otel_runs"), Job.healthy(2, 50)).write(50, batch=True, state=FINISHED)
     with Terminal() as terminal:
         screen = Screen(terminal)
-        screen.shows("^FINISHED step 49, .* No rank is holding the others back", r"doing \d node0")
+        screen.shows(
+            "^FINISHED step 49, .* No fault found: no rank holds the others back", r"doing \d node0"
+        )
         assert (screen.cells.buffer[0][0].fg, screen.cells.cursor.hidden) == ("green", True)
         terminal.process.terminate()
         assert terminal.wait() == 0

@@ -51,6 +51,7 @@ class Settings:
     clock: Literal["auto", "host"] = "auto"
     nvtx: bool = False
     sample_stacks: bool = True
+    inspect_steps: bool = True
     flops_per_token: float | None = None
     peak_tflops: float | None = None
     trace_url: str | None = None
@@ -258,6 +259,8 @@ class SettingKeywords(TypedDict, total=False):
     """Also emit an NVTX range for each span."""
     sample_stacks: Annotated[bool | None, _choice(switch=True)]
     """Sample where in the code the time goes (True). Samples hold file, line and function."""
+    inspect_steps: Annotated[bool | None, _choice(switch=True)]
+    """Look into a few steps, for the time of each module and for the set-up (True)."""
     flops_per_token: Annotated[float | None, _positive]
     """For TFLOP/s and MFU. It is about 6 times the model's parameters."""
     peak_tflops: Annotated[float | None, _positive]

@@ -13,6 +13,7 @@ from otel_train.diagnose.checks import (
     balance,
     cpu,
     idle,
+    inside,
     loss,
     memory,
     pauses,
@@ -77,6 +78,8 @@ CHECKS = {
         shares.outside_phases, "time outside the phases", shares.can_see_outside
     ),
     "rollout_bound": Check(shares.rollout_bound, "rollouts", _always, _any(schema.ROLLOUT)),
+    "many_small_calls": Check(inside.many_small_calls, "small calls", inside.has_modules),
+    "slow_hook": Check(inside.slow_hook, "hooks", inside.has_modules),
     "recompiles": Check(shares.recompiles, "recompiles"),
     "gc_pause": Check(resources.gc_pause, "garbage collection"),
     "cpu_oversubscribed": Check(cpu.cpu_oversubscribed, "waits for a core", _core_waits),
@@ -140,12 +143,13 @@ class Diagnosis:
                 Statement(findings.STRAGGLER, f"Also slow: {wording.ranks(rest)}; see --json.")
             )
         said += [Statement(findings.INCONCLUSIVE, doubt) for doubt in self.doubts]
-        clear = "Nothing holds this job up." if alone else "No rank is holding the others back."
-        said = said or [Statement(findings.HEALTHY, clear, self._coverage())]
+        clear = "No fault found." if alone else "No fault found: no rank holds the others back."
+        said = said or [Statement(findings.HEALTHY, clear)]
         said += [each.remark() for each in self.trifles[:MOST_OF_A_KIND]]
         return said + [each.statement(alone=alone) for each in self.stalls]
 
-    def _coverage(self) -> str:
+    def coverage(self) -> str:
+        """Return what was checked, and what could not be."""
         lists = {"Checked": self.checked, "Too little data to check": self.unchecked}
         topics = {
             k: list(dict.fromkeys(CHECKS[kind].topic for kind in v)) for k, v in lists.items()

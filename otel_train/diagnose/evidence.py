@@ -12,8 +12,10 @@ from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.stragglers import ahead, cores
 from otel_train.diagnose.stragglers.groups import peer_groups
 from otel_train.diagnose.stragglers.suspects import Suspect, find_suspects
-from otel_train.diagnose.table import code, sparse
+from otel_train.diagnose.table import code, modules, sparse
 from otel_train.diagnose.table.code import CodePlace, Steps
+from otel_train.diagnose.table.inspections import Inspection
+from otel_train.diagnose.table.modules import ModuleCosts
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
 
@@ -50,6 +52,16 @@ class Evidence:
         self.patterns = find_patterns(single_steps, self.healthy_rows, timings)
         self._total = functools.cache(timings.total)
         self._slowest: dict[tuple[str, ...], Floats] = {}
+
+    @functools.cached_property
+    def modules(self) -> ModuleCosts:
+        """What the modules cost in the healthy ranks."""
+        return modules.module_costs(self.table, self.timings.of_rows(self.healthy_rows))
+
+    def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
+        """Return those steps' inspections of some of the ranks, by default of healthy ones."""
+        ranks = ranks or self.timings.ranks.numbers[self.healthy_rows].tolist()
+        return modules.inspections(self.table, ranks, steps)
 
     def places(
         self,

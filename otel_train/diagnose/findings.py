@@ -63,9 +63,8 @@ class Finding:
     def statement(self) -> Statement:
         steps = () if self.first_step is None else (self.first_step,)
         words = self.summary, self.evidence, self.advice
-        return Statement(
-            FINDING, *words, code=sentence(self.code), ranks=(*self.ranks,), steps=steps, found=self
-        )
+        code = _where(self.module, sentence(self.code))
+        return Statement(FINDING, *words, code=code, ranks=(*self.ranks,), steps=steps, found=self)
 
 
 class HostMemoryGrowth(Finding):
@@ -92,6 +91,7 @@ class Straggler:
     advice: str
     code: list[CodePlace] = field(default_factory=list)
     """Where it spends time that its peers do not."""
+    module: str | None = None
 
     def statement(self) -> Statement:
         slow = "stalls again and again" if self.intermittent else "is slow"
@@ -101,7 +101,7 @@ class Straggler:
             f"{'the average' if self.intermittent else 'each'} step, "
             f"from step {self.first_step} to {self.last_step}."
         )
-        code = sentence(self.code, "a step more than on its peers")
+        code = _where(self.module, sentence(self.code, "a step more than on its peers"))
         words, steps = (headline, self.evidence, self.advice), (self.first_step, self.last_step)
         return Statement(STRAGGLER, *words, code=code, ranks=(self.rank,), steps=steps, found=self)
 
@@ -136,3 +136,7 @@ class Stall:
 
 
 Found = Finding | Straggler | Stall
+
+
+def _where(module: str | None, code: str) -> str:
+    return f"In the model: module {module}. {code}".rstrip() if module else code

@@ -24,6 +24,8 @@ def _explains(cause: Finding, symptom: Found) -> bool:
     if cause.kind == "cpu_oversubscribed":
         starved_loader = symptom.kind == "input_bound" and cause.phase == schema.DATALOADING
         return starved_loader or (symptom.kind in _NOISE and cause.phase is None)
+    if cause.kind in ("many_small_calls", "slow_hook") and symptom.kind == "gpu_idle":
+        return (cause.seconds_per_step or 0) >= EXPLAINED_SHARE * (symptom.seconds_per_step or 0)
     averages = symptom.kind in ("input_bound", "outside_phases", "communication_bound")
     if cause.kind in ("periodic_stall", "frequent_stalls") and averages:
         same = cause.phase == symptom.phase or {cause.phase, symptom.phase} <= set(_OUTSIDE)

@@ -3,15 +3,17 @@
 import importlib
 import os
 import threading
+from functools import partial
 
 from otel_train.hooks import frameworks, missing, patching
-from otel_train.hooks.patching import Patches, in_backward, threads
+from otel_train.hooks.patching import Patches, in_backward, safely, threads
 from otel_train.hooks.torch import (
     batches,
     checkpoints,
     compiled,
     distributed,
     gpu,
+    inspection,
     loaders,
     models,
     optimizers,
@@ -45,13 +47,14 @@ class Lease:
         self.machine, self._previous = machine, threads.machine
         machine.hooks_on(opens_loop=opens_loop)
         modules.forget()
-        threads.machine = threads.outside_modules = machine
+        threads.machine = threads.takes_calls = machine
         self._collections = Collections(machine)
+        machine.inspect_with(partial(safely, inspection.Step, machine))
 
     def release(self) -> None:
         global _leases
         self._collections.close()
-        threads.machine = threads.outside_modules = self._previous
+        threads.machine = threads.takes_calls = self._previous
         with _lock:
             _leases -= 1
             if _leases == 0:
@@ -79,8 +82,9 @@ def _install() -> None:
 def _forget_in_child() -> None:
     global _lock
     _lock = threading.Lock()
-    threads.machine = threads.outside_modules = None
+    threads.machine = threads.takes_calls = None
     in_backward.clear()
+    inspection.forget_in_child()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -29,11 +29,20 @@ _MISSING = object()
 _NOT_THE_USERS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "otel_train"})
 
 
+class InnerCalls(Protocol):
+    """In an inspected step, this times the modules that other modules call."""
+
+    def enter(self, module: Any) -> int | None: ...
+
+    def leave(self, depth: int) -> None: ...
+
+
 class _Threads(threading.local):
     machine: LoopMachine | None = None
     """Only a thread that runs an instrumented call has a machine. In others patches do nothing."""
-    outside_modules: LoopMachine | None = None
-    """This is the machine too, but None during a module's call, so inner calls cost one look-up."""
+    takes_calls: LoopMachine | InnerCalls | None = None
+    """Who is told of a module's call: the machine, if it is an outermost one. Inside a module this
+    is None, so inner calls cost one look-up, unless the step is inspected."""
 
 
 threads = _Threads()
@@ -113,12 +122,12 @@ def unhooked(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        before = threads.machine, threads.outside_modules
-        threads.machine = threads.outside_modules = None
+        before = threads.machine, threads.takes_calls
+        threads.machine = threads.takes_calls = None
         try:
             return original(*args, **kwargs)
         finally:
-            threads.machine, threads.outside_modules = before
+            threads.machine, threads.takes_calls = before
 
     return call
 

@@ -10,6 +10,7 @@ from otel_train.record import checkpoints, traces
 from otel_train.record.boundary import Boundary, Judge
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
+from otel_train.record.inspections import Inspections
 from otel_train.record.logs import Logs
 from otel_train.record.recorder import Attributes, Recorder
 from otel_train.record.records import Failure, Iteration, Record, TraceWindow, Validation, now_ns
@@ -36,6 +37,7 @@ class OpenLoops:
     _epochs: Epochs
     _paused: PausedForward
     _logs: Logs
+    _inspections: Inspections
     window: TraceWindow | None = None
     validation: Validation | None = None
     iteration: Iteration | None = None
@@ -243,6 +245,8 @@ class OpenLoops:
         recorder, stack, clock = self._recorder, self._recorder.stack, self._recorder.clock
         if self._paused.keeps_any:
             self._paused.end()
+        if self._inspections.probe is not None:
+            self._end_inspection(iteration)
         if self.boundary is not None and iteration.validation is None:
             self.close_boundary(iteration, failed=iteration.failure is not None)
         if self._steps.arriving:
@@ -271,6 +275,15 @@ class OpenLoops:
             if now_ns() - iteration.end_ns > _MOMENT_NS:
                 # The session has written to wandb, which is no part of the next fetch.
                 clock.shared_cuda_event = None
+        if self._steps.updates >= self._inspections.due and self._outer(iteration) is None:
+            self._inspections.begin_if_due(self._steps.updates)
+
+    def _end_inspection(self, iteration: Iteration) -> None:
+        """A batch of validation is not inspected. The probe starts again after it."""
+        if iteration.validation is None and iteration.failure is None:
+            self._inspections.finish(iteration)
+        else:
+            self._inspections.abandon()
 
     def _window_size(self, first: Iteration) -> int:
         chosen = self._startup.session.settings.steps_per_trace

@@ -14,6 +14,7 @@ from otel_train.record.boundary import Boundary, Judge
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.graphs import GraphContent, Graphs
+from otel_train.record.inspections import Inspections, Probe
 from otel_train.record.logs import Logs
 from otel_train.record.loops import OpenLoops
 from otel_train.record.manual import ManualPhases
@@ -68,7 +69,8 @@ class LoopMachine:
         self._paused = paused = PausedForward(recorder)
         self._logs = logs = Logs(recorder)
         self._updates, self._rollouts, self._graphs = Updates(), Rollouts(), Graphs()
-        self._loops = loops = OpenLoops(recorder, startup, steps, epochs, paused, logs)
+        self._inspections = inspections = Inspections(session.settings.skip_first_steps)
+        self._loops = loops = OpenLoops(recorder, startup, steps, epochs, paused, logs, inspections)
         self._rules = rules = LoopRules(recorder, loops, paused, startup, epochs, self._updates)
         self._manual = ManualPhases(recorder, loops, rules, paused, steps, epochs, self._rollouts)
         self._opens_loop = False
@@ -186,6 +188,7 @@ class LoopMachine:
         assert self.window is not None
         self._steps.begin_again(first.step if first else self._steps.next)
         self._epochs.begin_again(first)
+        self._inspections.begin_run()
         self._updates.forget_turns()
         self._step_at_hooks_on, self._logs.last, self.loaded_from = 0, None, None
         boundary.move([*recorder.stack, *ended], self.window, loop)
@@ -204,8 +207,14 @@ class LoopMachine:
         has_begun = self._startup.preparations or self.recorder.queue.records
         self._startup.dormant = opens_loop and not has_begun
 
+    def inspect_with(self, start: Callable[[], Probe | None]) -> None:
+        """Until `hooks_off`, call `start` before each step that is to be inspected."""
+        if self._startup.session.settings.inspect_steps:
+            self._inspections.use(start, self._steps.updates)
+
     def hooks_off(self) -> None:
         self.hooked, loops = False, self._loops
+        self._inspections.use(None, self._steps.updates)
         self._rules.settle()
         loops.close_boundary()
         self._updates.weights_moved = None

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from otel_train.base import schema
 from otel_train.record import values
+from otel_train.record.inspected import Inspected
 from otel_train.sensors.cuda import Mark, Memory
 from otel_train.sensors.places import Place
 
@@ -176,6 +177,7 @@ class Iteration(Record):
     """The bytes of the GPU's tensors at its end, if they were read then."""
     step_source: str = schema.FROM_ZERO
     """In the first iteration, where its number comes from."""
+    inspected: Inspected | None = None
 
     # What has happened in it so far, from which the rules tell where it ends.
     found: bool = False
@@ -236,8 +238,10 @@ class Iteration(Record):
         self.set(schema.HIDDEN_WAITS, ",".join(sorted({*known, *phases} - {""})))
 
     def release(self) -> None:
-        """Drop the reference that forms a cycle. Garbage would bring on collections in training."""
+        """Drop the references that form cycles. Garbage would bring on collections in training."""
         self.stepped = None
+        if self.inspected is not None:
+            self.inspected = None
 
 
 @dataclass(slots=True)

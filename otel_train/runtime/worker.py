@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from otel_train.base import schema
 from otel_train.base.background import Background, Deadline, yield_gil
 from otel_train.base.guard import contain, contained
 from otel_train.export.metrics.meter import Meter
@@ -121,6 +122,8 @@ class Worker:
             try:
                 self.calls.add(record)
                 meter.add(record)
+                if not plain and meter.inspected is not None:
+                    self._add_modules(encoder)
                 if not plain and isinstance(record, TraceWindow) and record.last:
                     # It waits for the row of its last metrics window, which it carries.
                     self._last_roots.append(record)
@@ -135,6 +138,12 @@ class Worker:
                 self._write_if_full(encoder)
                 if len(records) < _FAR_BEHIND:
                     yield_gil()
+
+    def _add_modules(self, encoder: Encoder) -> None:
+        step, self._meter.inspected = self._meter.inspected, None
+        assert step is not None
+        for record in step.spans(self._queue.ids, self._resource.attributes[schema.WORLD_SIZE]):
+            encoder.add(record)
 
     def _add_last_roots(self, ended_by_ns: float = math.inf) -> None:
         roots = self._last_roots

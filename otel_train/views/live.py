@@ -15,6 +15,7 @@ from otel_train.diagnose.diagnosis import diagnose
 from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Statement, Straggler
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.code import KeptNotes
+from otel_train.diagnose.table.inspections import KeptInspections
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.diagnose.table.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.table.timings import Ranks
@@ -51,6 +52,7 @@ class LiveDiagnosis:
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
         self._table.code.notes = {rank: KeptNotes(NOTES_BYTES) for rank in range(world_size)}
+        self._table.inspections = {rank: KeptInspections() for rank in range(world_size)}
         self._waiting: list[RankRows] = []
         self._waiting_bytes = 0
         self._due_ns = 0.0
@@ -89,6 +91,7 @@ class LiveDiagnosis:
         for each in reports:
             table.ranks.hosts[each.rank] = each.host
             table.code.notes[each.rank].add(each.packed.first_row, each.packed.notes)
+            table.inspections[each.rank].add(each.packed.first_row, each.packed.inspections)
         places = [each.rank for each in reports]
         table.ranks.stages[places] = [each.pipeline_stage for each in reports]
         table.ranks.layout_known = any(each.layout_known for each in reports)

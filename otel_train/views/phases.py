@@ -45,7 +45,7 @@ class PhaseTable:
         self.means = means(totals.sum(axis=1), self._timed.sum())
         """Seconds per iteration over all ranks, for the phases that occur."""
         self.step_s = sum(self.means.values())
-        self.timed_steps = sum(table.steps - table.warm_up.columns for table in tables)
+        self.timed_steps = sum(table.timed_steps for table in tables)
         self.rows = [
             RankRow(
                 rank, *places[row], int(iterations[row]), means(totals[:, row], self._timed[row])

@@ -177,6 +177,34 @@ def recompiles(rank):
     train(rank, steps=8, forward=lambda step: compiled(torch.ones(1), "n" * step))
 
 
+def many_small_calls(rank):
+    class Recurrent(torch.nn.Linear):
+        def forward(self, x):
+            time.sleep(0.0001)
+            return x
+
+    class Looping(torch.nn.Sequential):
+        def forward(self, x):
+            for _ in range(150):
+                x = self[0](x)
+            return self[1](x)
+
+    model = Looping(Recurrent(1, 1), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for x in DataLoader(torch.ones(2 * STEPS, 4)):
+        model(x).sum().backward()
+        optimizer.step()
+
+
+def slow_hook(rank):
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.register_hook(lambda gradient: time.sleep(0.04))
+    model, optimizer = Model(4, 1), torch.optim.SGD([weight], lr=0.01)
+    for x in DataLoader(torch.ones(STEPS, 4)):
+        model(x * weight, lambda: None).sum().backward()
+        optimizer.step()
+
+
 def cpu_oversubscribed(rank):
     """Five threads share one core. Hashing lets go of the GIL."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})

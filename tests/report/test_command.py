@@ -72,7 +72,7 @@ def test_a_healthy_run_is_said_to_be(tmp_path, as_json):
     document = as_json(write_journals(tmp_path, ranks_of(Job.healthy())))
 
     assert document["status"] == "healthy"
-    assert document["verdict"] == ["No rank is holding the others back."]
+    assert document["verdict"] == ["No fault found: no rank holds the others back."]
 
 
 def test_a_missing_rank_is_named_and_there_is_no_all_clear(tmp_path, as_json):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import robust, wording
+from otel_train.diagnose import robust, slower_module, wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Straggler
 from otel_train.diagnose.stragglers import episodes
@@ -64,6 +64,7 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
         evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
         advice=cause.advice,
         code=_code(evidence, suspect, comparison),
+        module=_module(evidence, suspect, comparison, phase),
     )
 
 
@@ -73,6 +74,17 @@ def _code(evidence: Evidence, suspect: Suspect, comparison: PeerComparison) -> l
     own = evidence.code.costs([numbers[suspect.row]], steps, suspect.phases)
     peers = evidence.code.costs(numbers[comparison.peers], steps, suspect.phases) if own else None
     return costliest(own, episode.excess_s, peers)
+
+
+def _module(
+    evidence: Evidence, suspect: Suspect, comparison: PeerComparison, phase: str
+) -> str | None:
+    timings, episode, numbers = evidence.timings, suspect.episode, evidence.timings.ranks.numbers
+    steps = range(timings.first_steps[episode.first], timings.last_steps[episode.last] + 2)
+    own = evidence.inspections(steps, [numbers[suspect.row]])
+    peers = evidence.inspections(steps, numbers[comparison.peers].tolist()) if own else []
+    own_s, peers_s = comparison.medians(timings[phase])
+    return slower_module.between(peers, own, phase, own_s - peers_s)
 
 
 def _beyond_peers(

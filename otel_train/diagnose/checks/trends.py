@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from otel_train.base.phases import WAIT_PHASES
-from otel_train.diagnose import wording
+from otel_train.diagnose import slower_module, wording
 from otel_train.diagnose.changes import LEAST_BLOCK
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
@@ -47,6 +47,8 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
     if others := [_steps(timings, each.columns) for each in spells if each is not worst]:
         stretches = wording.listed([f"{each[0]:,} to {each[-1]:,}" for each in others])
         text += f" Steps {stretches} were slow too."
+    grown_s = worst.grown_s[phase]
+    slow_steps, earlier_steps = _steps(timings, worst.peak), _steps(timings, worst.before)
     yield Finding(
         kind="slowdown",
         summary=f"The steps were slower from step {steps[0]:,} to {steps[-1]:,}, in {phase}."
@@ -58,11 +60,9 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
         phase=phase,
         first_step=steps[0],
         last_step=steps[-1],
-        code=evidence.places(
-            (phase,),
-            worst.grown_s[phase],
-            steps=_steps(timings, worst.peak),
-            less=_steps(timings, worst.before),
+        code=evidence.places((phase,), grown_s, steps=slow_steps, less=earlier_steps),
+        module=slower_module.between(
+            evidence.inspections(earlier_steps), evidence.inspections(slow_steps), phase, grown_s
         ),
     )
 

@@ -40,9 +40,11 @@ class StepAccount:
         "backward_ends_ns",
         "duration_s",
         "forwards",
+        "interruptions_s",
         "seconds",
         "spans_s",
         "start_ns",
+        "stops",
         "waits_s",
     )
 
@@ -51,8 +53,12 @@ class StepAccount:
         """The step's values, by column of the table."""
         self.waits_s: dict[str, float] = {}
         """The waits for other ranks, by the phase that they were in."""
+        self.interruptions_s: dict[str, float] = {}
+        """Compilation and garbage collection, by the phase that they were in."""
         self.spans_s: dict[str, float] = {}
         """The time in the user's own spans, by name. It also counts for the phase around them."""
+        self.stops: list[tuple[int, int]] = []
+        """The starts and ends of waits and interruptions, which are no module's time."""
         self.backward_ends_ns: list[int] = []
         self.forwards = self.start_ns = 0
         self.duration_s = 0.0
@@ -116,10 +122,14 @@ class Accounting:
                 account.backward_ends_ns.append(record.end_ns)
             elif holder is not None and name in WAIT_PHASES:
                 _move(account.waits_s, None, holder, seconds)
+                account.stops.append((record.start_ns, record.end_ns))
         elif account is not None and pause is None and name in INTERRUPTIONS:
             _move(values, None, name, seconds)
+            _move(account.interruptions_s, None, holder or schema.OTHER, seconds)
+            account.stops.append((record.start_ns, record.end_ns))
         elif account is not None and pause is None and name not in _OURS:
-            _move(account.spans_s, None, name, seconds)
+            if not name.startswith((schema.MODULE_PREFIX, schema.HOOK_PREFIX)):
+                _move(account.spans_s, None, name, seconds)
         elif (name in _PAUSES and name != pause) or name == schema.COMPILE:
             source = pause or ((holder or schema.OTHER) if account else _sparse(holder))
             _move(values, source, name if name in _PAUSES else rows.COMPILE_OUTSIDE, seconds)

@@ -20,6 +20,8 @@ OUTSIDE = "outside_steps"
 COMPILE_OUTSIDE = "compile_outside_steps"
 NEW_EPOCH = "new_epoch"
 """1 in a step whose epoch is not that of the step before."""
+SET_ASIDE = "set_aside"
+"""1 in a step that we have made longer by looking into it. The timing checks leave it out."""
 COUNTS = {pause: f"{pause}/count" for pause in PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
 CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in WORK_PHASES if name != schema.BETWEEN}
@@ -35,6 +37,7 @@ COLUMNS = (
     *CAUGHT_UP.values(),
     *ON_HOST.values(),
     *HIDDEN_WAITS.values(),
+    SET_ASIDE,
 )
 
 _PLACES = {name: 2 + index for index, name in enumerate(COLUMNS)}
@@ -58,6 +61,8 @@ class PackedRows(NamedTuple):
     end_ns: int
     data: bytes
     notes: str = ""
+    inspections: str = ""
+    """A line for each inspected step."""
 
 
 class RowBlock:
@@ -94,6 +99,7 @@ class RowPacker:
         self.rows: list[Row] = []
         """Single rows, which come after the blocks."""
         self.notes = Notes()
+        self.inspections: list[str] = []
         self._taken = 0
         self._start_ns = start_ns
         self._columns = {schema.OTHER}
@@ -110,8 +116,9 @@ class RowPacker:
         rows = np.empty(len(table), _row_type(len(names)))
         rows["key"], rows["values"] = table[:, :2], table[:, [_PLACES[name] for name in names]]
         notes, self.notes = self.notes.dumps(), Notes()
-        data = rows.tobytes()
-        packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, data, notes)
+        inspections, self.inspections = "\n".join(self.inspections), []
+        contents = rows.tobytes(), notes, inspections
+        packed = PackedRows(",".join(names), self._taken, self._start_ns, end_ns, *contents)
         self._taken, self._start_ns = self._taken + len(rows) - 1, last_step_end_ns
         return packed
 

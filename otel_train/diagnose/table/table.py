@@ -12,6 +12,7 @@ from otel_train.diagnose import robust
 from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
+from otel_train.diagnose.table.inspections import KeptInspections
 from otel_train.diagnose.table.pool import Pool
 from otel_train.diagnose.table.timings import NONFINITE, READINGS, Ranks, Timings
 
@@ -39,7 +40,10 @@ class StepTable:
         self.ranks = ranks
         self.repeated_from = repeated_from
         self.code = Code()
-        self.steps = 0
+        self.inspections: dict[int, KeptInspections] = {}
+        """By rank."""
+        self.steps = self.timed_steps = 0
+        """The timed ones are without the warm-up, and without those that are set aside."""
         self.last_step = rows.NO_STEP
         """The step that came last, which after a rollback is not the highest."""
         self.steps_by_rank, self.timed_by_rank = np.zeros((2, size), dtype=int)
@@ -49,7 +53,9 @@ class StepTable:
         self.starts_s, self.ends_s = np.full((2, size), np.nan)
         """What each rank's rows cover, in its own Unix time. Whoever adds rows sets them."""
         self.timed: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
-        """Each rank's sums without the warm-up: of the columns, and of `losses.split`."""
+        """Each rank's sums: of the columns in the timed steps, and of `losses.split` in all steps
+        after the warm-up."""
+        self._aside: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
         self.squares: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
         empty = np.zeros((size, 0), np.float32)
         none = Timings(ranks, np.arange(0), np.arange(0), {schema.OTHER: empty})
@@ -78,7 +84,6 @@ class StepTable:
         warm_up = max(0, self._warm_up_steps - self.steps)
         self.steps, self.last_step = self.steps + block.columns, int(block.last_steps[-1])
         self.steps_by_rank += present.sum(axis=1)
-        self.timed_by_rank += present[:, warm_up:].sum(axis=1)
         begun = np.where(present, block.first_steps, 2**53).min(axis=1)
         self.first_steps = np.minimum(self.first_steps, begun)
         reached = np.where(present, block.last_steps, rows.NO_STEP).max(axis=1)
@@ -93,7 +98,9 @@ class StepTable:
         if warm_up:
             self.warm_up = self.warm_up.then(block.select(slice(warm_up)))
         if warm_up < block.columns:
-            self._add_timed(block.select(slice(warm_up, None)))
+            timed = self._set_aside(block.select(slice(warm_up, None)))
+            if timed.columns:
+                self._add_timed(timed)
 
     @property
     def recorded(self) -> Ints:
@@ -125,7 +132,7 @@ class StepTable:
     def sums(self, name: str) -> Floats:
         """Return each rank's sum of a column, from the start of its process until now."""
         sums: Floats = self.timed[name] + np.nansum(self.warm_up[name], axis=1) + self._rest[name]
-        return sums
+        return sums + self._aside[name]
 
     def steps_s(self) -> float:
         """Return the time in steps of the rank with the least, which waits for no other's pause."""
@@ -167,7 +174,24 @@ class StepTable:
                 tables[name].ravel()[cells] = values
         return Timings(self.ranks, numbers, numbers, tables)
 
+    def _set_aside(self, block: Timings) -> Timings:
+        """Keep only the sums of the steps that every rank has set aside, and return the others."""
+        if rows.SET_ASIDE not in block.tables:
+            return block
+        aside = ~(block[rows.SET_ASIDE] == 0).any(axis=0)
+        aside[0] &= self.timed_steps > 0  # A table needs one timed step.
+        if aside.any():
+            steps = block.select(aside)
+            for name in steps.tables.keys() - {*READINGS}:
+                self._aside[name] += np.nansum(steps[name], axis=1)
+            for name, table in losses.split(steps, self.repeated_from).items():
+                self.timed[name] += np.nansum(table, axis=1)
+        tables = {name: table for name, table in block.tables.items() if name != rows.SET_ASIDE}
+        return replace(block, tables=tables).select(~aside)
+
     def _add_timed(self, block: Timings) -> None:
+        self.timed_steps += block.columns
+        self.timed_by_rank += np.count_nonzero(~np.isnan(block[schema.OTHER]), axis=1)
         self._pool.add(block, self.recorded)
         parts = losses.split(block, self.repeated_from)
         for name, table in (block.tables | parts).items():

@@ -45,10 +45,11 @@ class JournalRows:
         self._state, self._written_ns, self._mark = "", 0, processes.mark(os.getpid())
         self._born_ns = self._batched_until_ns = self._taken_until_ns = accounting.end_ns
 
-    def add(self, block: RowBlock, notes: Notes) -> None:
+    def add(self, block: RowBlock, notes: Notes, inspections: list[str]) -> None:
         self._new.blocks.append(block)
         self._batch.blocks.append(block)
         self._batch.notes.extend(notes)
+        self._batch.inspections += inspections
         self.new_rows += len(block.table)
         self._batch_rows += len(block.table)
 

@@ -10,12 +10,13 @@ from pybase64 import b64encode_as_string
 
 from otel_train.base import schema
 from otel_train.base.background import yield_gil
-from otel_train.base.guard import warn_once
+from otel_train.base.guard import contained, warn_once
 from otel_train.base.phases import PAUSES, PHASES, STEP_PHASES
 from otel_train.base.settings import Settings
-from otel_train.diagnose.table.accounting import Accounting
-from otel_train.diagnose.table.rows import RowPacker
+from otel_train.diagnose.table.accounting import Accounting, StepAccount
+from otel_train.diagnose.table.rows import SET_ASIDE, RowPacker
 from otel_train.export.metrics import logged
+from otel_train.export.metrics.inspected_step import InspectedStep
 from otel_train.export.metrics.journal_rows import JournalRows
 from otel_train.export.metrics.observations import Observations
 from otel_train.export.metrics.readings import StepReadings
@@ -31,6 +32,7 @@ from otel_train.export.metrics.window import (
     Steps,
 )
 from otel_train.export.resource import Resource
+from otel_train.record.inspected import Inspected
 from otel_train.record.records import Break, Iteration, Note, Record, TraceWindow, Validation
 from otel_train.record.values import arrived
 from otel_train.sensors import checkpoints
@@ -38,6 +40,7 @@ from otel_train.views.live import RankRows
 
 _IN_EVERY_STEP = frozenset(STEP_PHASES)
 _MOST_BUFFERED = 1000
+_INSPECTION_S = 0.03
 
 
 class _ValidationCounts:
@@ -76,6 +79,9 @@ class Meter:
         self._epoch: int | None = None
         self._epoch_start_ns = self._epoch_end_ns = 0
         self._peeked: object = None
+        self._last_s = 0.0
+        self.inspected: InspectedStep | None = None
+        """An inspected step that was just added, until the worker has taken its spans."""
         self._waiting: list[RankSummary] = []
         """A loop's last summary and later ones. They wait for the costly statistics of the run,
         which many short loops then share."""
@@ -191,8 +197,22 @@ class Meter:
             account.seconds |= readings
             notes = self.observations.notes(iteration, account)
             steps.notes.add(iteration.step, notes, timed=steps.kind.timed)
+            if iteration.inspected is not None:
+                with contained("an inspected step"):
+                    self._add_inspection(iteration, iteration.inspected, account)
+            self._last_s = account.duration_s
         steps.rows.append(row or (0, iteration.step, account.seconds))
         steps.accounts.append(account)
+
+    def _add_inspection(self, iteration: Iteration, seen: Inspected, account: StepAccount) -> None:
+        step = InspectedStep(iteration, seen, account)
+        iteration.set(schema.INSPECTED, True)
+        # A step that is longer than we can have made it stays in the checks, so no stall hides.
+        if account.duration_s <= 1.5 * self._last_s + 3 * step.our_s + _INSPECTION_S:
+            account.seconds[SET_ASIDE] = 1.0
+        self._steps.inspections.append(step.inspection().dumps())
+        yield_gil()
+        self.inspected = step
 
     def _fold_steps(self) -> None:
         """Hand the buffered steps to the journal, the window and the totals."""
@@ -200,7 +220,7 @@ class Meter:
             return
         self._steps = Steps(steps.kind)
         if steps.kind.whole:
-            self.journal_rows.add(steps.block, steps.notes)
+            self.journal_rows.add(steps.block, steps.notes, steps.inspections)
         if not steps.kind.counted:
             return
         self._window.add_steps(steps)
@@ -209,6 +229,7 @@ class Meter:
         if steps.kind.whole:
             self._for_rank_0.blocks.append(steps.block)
             self._for_rank_0.notes.extend(steps.notes, merged=True)
+            self._for_rank_0.inspections += steps.inspections
 
     def _jump_to(self, step: int) -> None:
         self._resource.attributes.setdefault(schema.FIRST_STEP, step)

@@ -110,7 +110,7 @@ class RankSummary:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
         if (rows := self.rows) is not None:
             data = pybase64.b64encode_as_string(rows.packed.data)
-            fields["rows"] = (*rows[:-1], *rows.packed[:4], data, rows.packed.notes)
+            fields["rows"] = (*rows[:-1], *rows.packed[:4], data, *rows.packed[5:])
         return orjson.dumps(fields)
 
     @classmethod

@@ -50,6 +50,7 @@ class Steps:
         self.rows: list[Row] = []
         self.accounts: list[StepAccount] = []
         self.notes = Notes()
+        self.inspections: list[str] = []
 
     @cached_property
     def block(self) -> RowBlock:

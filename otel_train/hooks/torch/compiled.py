@@ -20,6 +20,7 @@ from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.hooks import missing
 from otel_train.hooks.patching import Patches, current_machine, safely, threads, uncompiled
+from otel_train.hooks.torch import inspection
 from otel_train.hooks.torch.modules import modules
 from otel_train.hooks.torch.unseen import process_groups, watch
 from otel_train.record.machine import LoopMachine
@@ -32,7 +33,11 @@ _SET_AT_START = "prior_skip_guard_eval_unsafe"
 
 
 class _Call:
-    """The call of a compiled function is a forward pass, unless it steps an optimizer."""
+    """The outermost call of a compiled function is a forward pass, unless it steps an optimizer.
+
+    In an inspected step, a call inside a module also has one of these, so that nothing in it is
+    timed.
+    """
 
     def __init__(
         self, frame: FrameType, function: Callable[..., Any], machine: LoopMachine
@@ -41,9 +46,16 @@ class _Call:
         self.function = function
         self._machine = machine
         self._handled = sys.exc_info()[1]
-        self._forward = modules.begin_forward(machine, function)
+        self.takes_calls = threads.takes_calls
+        self._is_outermost = self.takes_calls is machine
+        self._forward = modules.begin_forward(machine, function) if self._is_outermost else None
+        self._leave = inspection.begin_compiled(machine, function) if inspection.steps else None
 
     def end(self) -> None:
+        if self._leave is not None:
+            self._leave()
+        if not self._is_outermost:
+            return
         machine, forward, error = self._machine, self._forward, sys.exc_info()[1]
         error = None if error is self._handled else error
         if error is None and self.function in _stepping:
@@ -151,12 +163,12 @@ def _mark(caller: FrameType) -> None:
         _hide_waits(machine, call.function if call else None)
     # torch's wrapper can raise just before its second call, and is then no longer on the stack.
     if call is not None and (caller is call.frame or not _is_inside(caller, call.frame)):
-        _open.call, threads.outside_modules = None, machine
+        _open.call, threads.takes_calls = None, machine and call.takes_calls
         call.end()
         if caller is call.frame:
             return
         call = None
-    outermost, distributed = call is None and threads.outside_modules, process_groups()
+    outermost, distributed = call is None and threads.takes_calls, process_groups()
     if machine is None or not (outermost or distributed):
         return
     names = caller.f_locals
@@ -164,7 +176,7 @@ def _mark(caller: FrameType) -> None:
     if starts and isinstance(names.get("self"), eval_frame.OptimizeContext):
         if outermost:
             _open.call = _Call(caller, names["fn"], machine)
-            threads.outside_modules = None
+            threads.takes_calls = None
         if distributed and watch.begin_call(caller, names["fn"]):
             _hide_waits(machine, names["fn"])
 

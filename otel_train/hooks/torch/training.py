@@ -11,12 +11,30 @@ from torch.compiler import is_dynamo_compiling
 from otel_train.base import schema
 from otel_train.base.phases import WORK_PHASES
 from otel_train.hooks import missing
-from otel_train.hooks.patching import Patches, in_backward, safely, threads, uncompiled
-from otel_train.hooks.torch import batches, compiled, distributed, gradient_sync, updates
+from otel_train.hooks.patching import (
+    Patches,
+    current_machine,
+    in_backward,
+    safely,
+    threads,
+    uncompiled,
+)
+from otel_train.hooks.torch import (
+    batches,
+    compiled,
+    distributed,
+    gradient_sync,
+    inspection,
+    updates,
+)
 from otel_train.hooks.torch.modules import modules
 from otel_train.hooks.torch.unseen import watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
+
+_GRAPH_ARGUMENTS = ("retain_graph", "create_graph")
+_BACKWARD_ARGUMENTS = ("tensors", "grad_tensors", *_GRAPH_ARGUMENTS, "grad_variables", "inputs")
+_GRAD_ARGUMENTS = ("outputs", "inputs", "grad_outputs", *_GRAPH_ARGUMENTS)
 
 
 def install(patches: Patches) -> None:
@@ -24,7 +42,7 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.nn.Module, "__call__", _outermost_call)
     patches.wrap(torch.autograd.profiler, "_enable_profiler", _with_torchs_call)
     patches.wrap(torch.autograd, "backward", _backward)
-    patches.time(torch.autograd, "grad", lambda machine, /, *_, **__: machine.begin_gradient())
+    patches.time(torch.autograd, "grad", _begin_gradient, _end_gradient)
 
 
 def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,18 +51,29 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     @uncompiled
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (machine := threads.outside_modules) is None:
+        if is_dynamo_compiling() or (machine := threads.takes_calls) is None:
             return original(self, *args, **kwargs)
+        if not isinstance(machine, LoopMachine):
+            depth = safely(machine.enter, self)
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                if depth is not None:
+                    safely(machine.leave, depth)
         record = safely(modules.begin_forward, machine, self)
-        threads.outside_modules = None
+        threads.takes_calls = None
+        leave = inspection.steps and safely(inspection.begin_call, machine, self, args, kwargs)
         try:
-            result = original(self, *args, **kwargs)
+            try:
+                result = original(self, *args, **kwargs)
+            finally:
+                threads.takes_calls = threads.machine
+                if leave:
+                    safely(leave)
         except BaseException as error:
             if record is not None:
                 safely(machine.end, record, error)
             raise
-        finally:
-            threads.outside_modules = threads.machine
         if record is not None:
             safely(machine.end_call, record)
         return result
@@ -76,10 +105,13 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
         if (machine := threads.machine) is None or machine in in_backward:
+            timed = inspection.steps and safely(inspection.begin_inner_pass, roots)
             inner = safely(gradient_sync.in_inner_pass, roots)
             try:
                 return original(*args, **kwargs)
             finally:
+                if timed:
+                    safely(inspection.end_pass, current_machine())
                 if inner is not None:
                     safely(inner.end_inner_pass)
         record = safely(begin_backward, machine, roots)
@@ -87,20 +119,48 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
         # DDP's own collectives are unseen too, but `gradient_sync` is the wait for them.
         if watch.has_met_any and sync is None and safely(watch.begin_backward, sys._getframe()):
             safely(machine.hide_waits)
+        timed = inspection.steps and safely(_inspect_pass, machine, args, kwargs)
         in_backward.append(machine)
         try:
-            result = original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                if timed:
+                    safely(inspection.end_pass, machine)
         except BaseException as error:
             safely(_end_backward, machine, record, sync, error)
             raise
         finally:
             in_backward.remove(machine)
             # If a module's call holds this pass, the calls that follow in it are a new forward.
-            threads.outside_modules = threads.machine
+            threads.takes_calls = threads.machine
         safely(_end_backward, machine, record, sync, None)
         return result
 
     return backward
+
+
+def _inspect_pass(machine: LoopMachine, args: Any, kwargs: Any) -> bool:
+    given = dict(zip(_BACKWARD_ARGUMENTS, args, strict=False), **kwargs)
+    is_timed = inspection.begin_pass(machine, given.get("tensors"), given, compiled.is_running())
+    inspection.note_graph(machine, given)
+    return is_timed
+
+
+def _begin_gradient(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+    record = machine.begin_gradient()
+    if inspection.steps:
+        given = dict(zip(_GRAD_ARGUMENTS, args, strict=False), **kwargs)
+        if record is not None:
+            inspection.begin_pass(machine, given.get("outputs"), given, compiled.is_running())
+        inspection.note_graph(machine, given)
+    return record
+
+
+def _end_gradient(machine: LoopMachine, record: Record, error: BaseException | None) -> None:
+    if inspection.steps:
+        inspection.end_pass(machine)
+    machine.end(record, error)
 
 
 def _end_backward(

@@ -48,6 +48,8 @@ def encode(
     span.attributes.add(key=schema.STEPS_DATA).value.bytes_value = rows.data
     if rows.notes:
         span.attributes.add(key=schema.STEPS_NOTES).value.string_value = rows.notes
+    if rows.inspections:
+        span.attributes.add(key=schema.STEPS_INSPECTIONS).value.string_value = rows.inspections
     return request
 
 
@@ -70,8 +72,9 @@ def decode(span: Span, values: dict[str, AnyValue] | None = None) -> PackedRows 
         return None
     if not 0 <= first_row < 2**53:
         return None
-    notes = values[schema.STEPS_NOTES].string_value if schema.STEPS_NOTES in values else ""
-    return PackedRows(columns, first_row, start_ns, end_ns, data, notes)
+    keys = schema.STEPS_NOTES, schema.STEPS_INSPECTIONS
+    texts = [values[key].string_value if key in values else "" for key in keys]
+    return PackedRows(columns, first_row, start_ns, end_ns, data, *texts)
 
 
 def heartbeat_of(

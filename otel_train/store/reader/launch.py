@@ -165,6 +165,7 @@ def _completed(
     stored = _stored(inputs)
     names = _names(stored)
     table.code.notes = {each.rank: each.notes for each in inputs if each.notes}
+    table.inspections = {e.rank: kept.inspections for e, kept in zip(inputs, stored, strict=True)}
     unrecorded_s = np.zeros(len(inputs))
     for place, (each, kept) in enumerate(zip(inputs, stored, strict=True)):
         born_ns = each.setting(schema.PROCESS_START, 0)

@@ -15,6 +15,7 @@ import numpy as np
 from otel_train.base.phases import PAUSES, STEP_PHASES
 from otel_train.diagnose.robust import Flags, Floats, Ints
 from otel_train.diagnose.table import rows
+from otel_train.diagnose.table.inspections import KeptInspections
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.diagnose.table.table import StepTable
 
@@ -82,6 +83,7 @@ class StoredRows:
         self.first_step_end_s = 0.0
         self.filled_gaps = 0
         """How many parts have brought rows that were missing before the last row."""
+        self.inspections = KeptInspections()
         self._file, self._last_row = file, b""
         self._pieces: list[_Piece] = []
         """In order, and without overlap."""
@@ -106,6 +108,8 @@ class StoredRows:
     def add(self, packed: PackedRows) -> None:
         self.columns.add(columns := sys.intern(packed.columns))
         self.start_ns = min(self.start_ns, packed.start_ns)
+        if packed.inspections:
+            self.inspections.add(packed.first_row, packed.inspections)
         if (packed.end_ns, packed.first_row) >= (self.latest.end_ns, self.latest.first_row):
             self.latest = packed
         size = rows.row_bytes(columns)
