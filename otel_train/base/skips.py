@@ -5,6 +5,9 @@ OTHER_TORCH, HIDDEN_WAITS, CUDA_GRAPH = "other_torch", "hidden_waits", "cuda_gra
 COMPILED, COMPILED_BACKWARD, TRANSFORM = "compiled", "compiled_backward", "transform"
 MANY_CALLS, LARGE_GRAPH, MIXED_GRAPH = "many_calls", "large_graph", "mixed_graph"
 
+OF_BACKWARD = frozenset({COMPILED_BACKWARD, TRANSFORM, LARGE_GRAPH, MIXED_GRAPH})
+"""With one of these, some backward pass was not timed, so the others would mislead."""
+
 _NO_MODULES, _NO_BACKWARD = "Modules were not timed", "Backward was not split by module"
 SENTENCES = {
     PROFILER: f"{_NO_MODULES} while a profiler ran.",

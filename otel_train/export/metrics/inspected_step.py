@@ -64,7 +64,8 @@ class InspectedStep:
         hidden = str((self._iteration.attributes or {}).get(schema.HIDDEN_WAITS)).split(",")
         if any(record.name in hidden for record in phases.values()):
             self._skipped.add(skips.HIDDEN_WAITS)
-        return {place: record for place, record in phases.items() if record.name not in hidden}
+        unsound = [*hidden, *([schema.BACKWARD] if self._skipped & skips.OF_BACKWARD else [])]
+        return {place: record for place, record in phases.items() if record.name not in unsound}
 
     def _add_up(self) -> None:
         counted, seen = set(), self._seen
