@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from otel_train.sensors import places
 from otel_train.sensors.places import Origin, Place
 
-MOST_OUTER, MOST_INNER = 8, 16
-"""A longer path loses its middle."""
+MOST_OUTER, MOST_INNER = 16, 24
+"""A longer path loses its middle. A trainer and its model can take thirty calls."""
 _LAUNCHERS = {
     "_run_code": "runpy",
     "run_code": "interactiveshell",

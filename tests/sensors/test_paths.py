@@ -60,7 +60,7 @@ def test_a_path_leads_from_the_script_through_the_modules():
 
 def test_a_deep_path_loses_its_middle():
     names = [call.name for call in read(*[(USER, f"f{n}") for n in range(100)])[1]]
-    assert names == [*(f"f{n}" for n in range(8)), "...", *(f"f{n}" for n in range(84, 100))]
+    assert names == [*(f"f{n}" for n in range(16)), "...", *(f"f{n}" for n in range(76, 100))]
 
 
 def test_a_cell_is_named_by_its_number(monkeypatch):
@@ -106,10 +106,12 @@ def deep_pass(hook, depth):
 
 def place_during(threads, depth):
     """Return the place and path that another thread sees while a hook of this pass runs."""
-    me, seen = threading.get_ident(), []
+    me, seen, of_pytest = threading.get_ident(), [], len(stack_of(sys._getframe(1)))
 
     def hook(_):
-        looker = threading.Thread(target=lambda: seen.append(paths.read(threads.stack(me))))
+        looker = threading.Thread(
+            target=lambda: seen.append(paths.read(threads.stack(me)[:-of_pytest]))
+        )
         looker.start()
         looker.join()
         seen.append(threading.get_ident() != me)
