@@ -57,7 +57,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="PATH",
         type=_path,
-        help=f"{_PATH}; or OTLP JSON; or torch's hang dumps. Give one for each disk.",
+        help=f"{_PATH}; or OTLP JSON, traces of torch.profiler, or torch's hang dumps. "
+        "Give one for each disk.",
     )
     report.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write a page")

@@ -28,7 +28,7 @@ def report(
 ) -> int:
     """Print the diagnosis of the run at `paths`; with `html`, also write it there as a page.
 
-    The paths may also hold the dumps of torch's flight recorder.
+    The paths may also hold traces of torch.profiler, or the dumps of torch's flight recorder.
     `baseline` is an earlier run to compare with, or several runs of the same code.
     `run_id` picks a run other than the newest.
     Raises Unreadable if they or the baseline hold no run, or if the page cannot be written.

@@ -7,6 +7,7 @@ from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
 from otel_train.views import restarts
 from otel_train.views.baseline import Comparison
+from otel_train.views.profiles import fields as profile_fields
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status
 
@@ -52,7 +53,10 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "notes": summary.run.notes,
         "ranks": [asdict(row) for row in table.rows],
     }
-    return fields | ({"baseline": _baseline(comparison)} if comparison else {})
+    fields |= profile_fields.profiles(summary.profiles)
+    baseline = profile_fields.baseline(summary.profiles)
+    baseline |= _baseline(comparison) if comparison else {}
+    return fields | ({"baseline": baseline} if baseline else {})
 
 
 def _baseline(comparison: Comparison) -> dict[str, Any]:

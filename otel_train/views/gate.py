@@ -5,12 +5,13 @@ from collections.abc import Collection
 from otel_train.base import settings
 from otel_train.diagnose.diagnosis import CHECKS
 from otel_train.diagnose.findings import FINDING, HEALTHY, REGRESSION, STALL, STATUSES
+from otel_train.diagnose.profiles.checks import FULL_PRECISION
 from otel_train.views import verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 ANY = "any"
-_WORDS = (ANY, *STATUSES, *CHECKS, REGRESSION)
+_WORDS = (ANY, *STATUSES, *CHECKS, FULL_PRECISION, REGRESSION)
 
 
 def check(words: Collection[str], *, has_baseline: bool) -> None:
@@ -32,4 +33,6 @@ def failures(
         found.discard(HEALTHY)
     # A single stall leaves a run healthy.
     wanted = {*words, *(found - {HEALTHY, STALL} if ANY in words else ())}
-    return sorted(found & wanted)
+    # A run's profile is no part of its verdict, so only a kind that is named counts.
+    profiled = {each.kind for each in summary.profiles.diagnosis.found} if summary.profiles else ()
+    return sorted((found & wanted) | {*words}.intersection(profiled))

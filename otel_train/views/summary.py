@@ -16,6 +16,7 @@ from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.views.overview import Overview
 from otel_train.views.phases import PhaseTable
+from otel_train.views.profiles.report import Profiles
 from otel_train.views.restarts import Restart, restart
 
 _REMARKS = {
@@ -39,6 +40,8 @@ class RunReport:
         self.iterations = sum(launch.table.steps for launch in launches)
         self.table = PhaseTable([launch.table for launch in launches])
         self.goodput = goodput.account([x.time for x in launches]) if self.iterations else None
+        self.profiles: Profiles | None = None
+        """The traces of torch.profiler. Only `read_report` reads them, as that takes seconds."""
         self.restarts: list[Restart] = []
         """The earlier launches that ended badly, beginning with the latest."""
         self.endings: list[Ending] = []

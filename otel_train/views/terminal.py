@@ -1,5 +1,7 @@
 """The report in a terminal: the verdict, then the tables."""
 
+from functools import partial
+
 from rich import box
 from rich.console import Console, JustifyMethod
 from rich.padding import Padding
@@ -9,8 +11,9 @@ from rich.text import Text
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import stacks
-from otel_train.views import tables, verdict
+from otel_train.views import profile_tables, tables, verdict
 from otel_train.views.baseline import Comparison
+from otel_train.views.profiles.report import Profiles
 from otel_train.views.summary import RunReport
 
 MOST_ROWS = 16
@@ -25,20 +28,8 @@ STYLES |= {findings.HEALTHY: GREEN, findings.STALL: ""}
 
 def show(summary: RunReport, comparison: Comparison | None) -> None:
     console = _console()
-
-    def say(text: str, style: str = "", indent: int = 0) -> None:
-        if console.is_terminal:
-            console.print(Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False))
-        else:
-            console.print(Text(" " * indent + printable(text)), soft_wrap=True)
-
-    for statement in verdict.statements(summary, comparison):
-        say(statement.headline, STYLES.get(statement.status, YELLOW))
-        for line in verdict.details(statement):
-            say(line, indent=2)
-        for line in stacks.innermost(statement.stack).splitlines():
-            say(line, "dim", indent=2)
-
+    say = partial(_say, console)
+    _say_all(console, verdict.statements(summary, comparison))
     console.print()
     say(verdict.title(summary), "bold")
     for line in tables.overview_lines(summary.overview):
@@ -61,6 +52,8 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
             console.line(min(number, 1))
             _print_grid(console, grid)
         say(tables.sameness(comparison))
+    if summary.profiles:
+        _print_profiles(console, summary.profiles)
     if summary.run.notes:
         console.print()
     for note in verdict.shortened_notes(summary.run.notes):
@@ -74,6 +67,32 @@ def show_grid(grid: tables.Grid) -> None:
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a span cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+    if console.is_terminal:
+        console.print(Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False))
+    else:
+        console.print(Text(" " * indent + printable(text)), soft_wrap=True)
+
+
+def _say_all(console: Console, statements: list[findings.Statement]) -> None:
+    for statement in statements:
+        _say(console, statement.headline, STYLES.get(statement.status, YELLOW))
+        for line in verdict.details(statement):
+            _say(console, line, indent=2)
+        for line in stacks.innermost(statement.stack).splitlines():
+            _say(console, line, "dim", indent=2)
+
+
+def _print_profiles(console: Console, profiles: Profiles) -> None:
+    if not profiles.alone:
+        console.print()
+        _say(console, profiles.title, "bold")
+        _say_all(console, profiles.statements())
+    for grid in profile_tables.grids(profiles, MOST_ROWS // 2, longest_name=60):
+        console.print()
+        _print_grid(console, grid)
 
 
 def _console() -> Console:

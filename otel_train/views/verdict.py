@@ -29,6 +29,8 @@ def details(statement: Statement) -> list[str]:
 
 
 def title(summary: RunReport) -> str:
+    if summary.profiles and summary.profiles.alone:
+        return summary.profiles.title
     parts = [wording.count(summary.world_size, "rank"), wording.count(summary.iterations, "step")]
     if summary.table.means:
         parts[-1] += f" of {wording.duration(summary.table.step_s)}"
@@ -42,6 +44,8 @@ def title(summary: RunReport) -> str:
 
 def statements(summary: RunReport, comparison: Comparison | None = None) -> list[Statement]:
     """Return at least one statement, the gravest first."""
+    if summary.profiles and summary.profiles.alone:
+        return summary.profiles.statements()
     last, deaths = summary.endings[0], summary.endings[0].statements()[:MOST_OF_A_KIND]
     stuck, passed = summary.hangs[: summary.open_hangs], [h for h in summary.hangs if h.ended]
     hangs, earlier = _hangs([*stuck, *passed]), _restarts(summary)

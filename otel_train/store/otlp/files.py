@@ -38,13 +38,15 @@ _OTHER_FORMATS = {
     rb"SQLite format": "an SQLite database",
     rb"\xff\xfe|\xfe\xff": "text in UTF-16",
     rb"\s*<": "HTML or XML",
-    rb"(?!.*resourceSpans).*\"(traceEvents|ph)\"\s*:": "a Chrome trace, as torch.profiler writes",
+    rb"(?!.*resourceSpans).*\"(traceEvents|ph)\"\s*:": (
+        "a Chrome trace, which only `report` reads: from a file, and if torch.profiler wrote it"
+    ),
     rb"\s*\{\s*\"data\"\s*:\s*\[.*\"traceID\"": "in Jaeger's own JSON",
     rb"\s*\[\s*\{[^\[]*\"traceId\"": "in Zipkin's JSON",
     rb"(?!.*resourceSpans)\s*\{\s*\"resource(Metrics|Logs)\"": "OTLP metrics or logs",
     rb"[^{\[]{0,8}[\x00\x0a].{0,16}\x0a.{0,400}(service\.name|telemetry\.sdk)\x12": "OTLP protobuf",
 }
-_DAMAGE = (OSError, EOFError, zlib.error, zstandard.ZstdError)
+DAMAGE = (OSError, EOFError, zlib.error, zstandard.ZstdError)
 
 Requests = Iterator[ExportTraceServiceRequest]
 
@@ -55,25 +57,26 @@ def read(path: Path, notes: list[str]) -> Requests:
     Raises Unreadable for a file that is over one of the limits.
     """
     try:
-        with _unpacked(path) as file:
+        with unpacked(path) as file:
             if (other := _other_format(file.peek(_HEAD_BYTES)[:_HEAD_BYTES])) is not None:
                 notes.append(f"{path.name} is {other}. Give OTLP JSON: plain, or as gzip or zstd.")
             else:
                 text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
                 yield from _Reader(text, path.name, notes).requests()
-    except _DAMAGE as error:
+    except DAMAGE as error:
         reason = getattr(error, "strerror", None) or error
         notes.append(f"{path.name} could not be read to its end: {reason}.")
 
 
 def has_spans(path: Path) -> bool:
-    with contextlib.suppress(*_DAMAGE), _unpacked(path) as file:
+    with contextlib.suppress(*DAMAGE), unpacked(path) as file:
         return b"resourceSpans" in file.read(_HEAD_BYTES)
     return False
 
 
 @contextlib.contextmanager
-def _unpacked(path: Path) -> Iterator["io.BufferedReader[Any]"]:
+def unpacked(path: Path, *, checked: bool = True) -> Iterator["io.BufferedReader[Any]"]:
+    """Open a file that may be packed. Without `checked`, the caller must limit what it reads."""
     # By its content, as a pipe has no name, and the Collector does not add one for packing.
     with path.open("rb") as file:
         magic, packed = file.peek(4), _Counted(file)
@@ -86,7 +89,7 @@ def _unpacked(path: Path) -> Iterator["io.BufferedReader[Any]"]:
         else:
             yield file
             return
-        yield io.BufferedReader(_Checked(stream, packed, path.name))
+        yield io.BufferedReader(_Checked(stream, packed, path.name) if checked else stream)
 
 
 class _Counted(io.RawIOBase):

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import JOINING
 from otel_train.diagnose.failures.progress import SILENT_S
 from otel_train.store.journal.limits import Unreadable
+from otel_train.store.otlp import attributes
 from otel_train.store.reader import clocks, launch, liveness, resumes
 from otel_train.store.reader.collect import Collected, RankInput
 from otel_train.store.reader.launch import Launch, LaunchBuilder
@@ -43,6 +44,8 @@ class Run:
     """By how much each host's clock is ahead."""
     others: frozenset[str]
     """The ids of further runs that the input was seen to hold."""
+    folders: list[Path]
+    """The folders that hold its journals."""
 
 
 class Reader:
@@ -128,6 +131,7 @@ class Reader:
             read_again=self.source.read_again,
             offsets_s=self._offsets_s,
             others=frozenset(self._run_ids) - {run_id},
+            folders=sorted({each.parent for each in self.source.journals}),
         )
 
     def close(self) -> None:
@@ -223,6 +227,23 @@ def read_run(
 def run_of(requests: Sequence[ExportTraceServiceRequest]) -> Run:
     """Return the newest run in requests that are already in memory."""
     return _read_to_the_end(Input("the input", requests=requests), None, progress=False)
+
+
+def run_without_steps(run_id: str, hosts: Mapping[int, str | None], world_size: int) -> Run:
+    """Return a run of which only these ranks are known, for input that we did not record."""
+    request = ExportTraceServiceRequest()
+    for rank, host in hosts.items():
+        group = request.resource_spans.add()
+        resource = {schema.RUN_ID: run_id, schema.RANK: rank, schema.WORLD_SIZE: world_size}
+        named = {schema.HOST_NAME: host} if host else {}
+        attributes.fill(group.resource.attributes, resource | named)
+        scope = group.scope_spans.add()
+        scope.scope.name = schema.SCOPE
+        # The least input that makes a rank known to the reader.
+        scope.spans.add(
+            name=schema.HANG, span_id=b"1" * 8, start_time_unix_nano=1, end_time_unix_nano=1
+        )
+    return run_of([request])
 
 
 def _read_to_the_end(source: Input, run_id: str | None, progress: bool) -> Run:

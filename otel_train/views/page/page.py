@@ -12,7 +12,7 @@ from otel_train.diagnose.failures import stacks
 from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.goodput import Goodput
-from otel_train.views import tables, verdict
+from otel_train.views import profile_tables, tables, verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.page import charts, flame
 from otel_train.views.page.links import Link, Links
@@ -44,7 +44,7 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     scripts = [*(files / "static" / f"{name}.js" for name in SCRIPTS), files / "page.js"]
-    goodput, links = summary.goodput, Links(summary.run)
+    goodput, links, profiles = summary.goodput, Links(summary.run), summary.profiles
     cards = [_card(said, links) for said in verdict.statements(summary, comparison)]
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
@@ -62,6 +62,10 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         comparison=comparison,
         changes=tables.changes(summary, comparison) if comparison else [],
         sameness=tables.sameness(comparison) if comparison else "",
+        profiles=profiles,
+        profile_cards=[_card(said, None) for said in profiles.statements()] if profiles else [],
+        profile_bars=profile_tables.bars(profiles) if profiles else [],
+        profile_grids=profile_tables.grids(profiles, MOST_ROWS // 2, 160) if profiles else [],
         notes=verdict.shortened_notes(summary.run.notes),
         data=_data(summary, comparison, links),
         plotly=get_plotlyjs(),
@@ -70,10 +74,11 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     )
 
 
-def _card(said: Statement, links: Links) -> Card:
+def _card(said: Statement, links: Links | None) -> Card:
+    own = links.of(said) if links else []
     if said.found is None:
-        return Card(said, links.of(said), "", None)
-    return Card(said, links.of(said), _saving(said.found), _places(said.found.code))
+        return Card(said, own, "", None)
+    return Card(said, own, _saving(said.found), _places(said.found.code))
 
 
 def _saving(found: Finding | Straggler) -> str:

@@ -1,0 +1,1 @@
+"""The report on traces of torch.profiler, alone or beside a run."""
