@@ -34,5 +34,6 @@ def failures(
     # A single stall leaves a run healthy.
     wanted = {*words, *(found - {HEALTHY, STALL} if ANY in words else ())}
     # A run's profile is no part of its verdict, so only a kind that is named counts.
-    profiled = {each.kind for each in summary.profiles.diagnosis.found} if summary.profiles else ()
-    return sorted((found & wanted) | {*words}.intersection(profiled))
+    profiled = summary.profiles.diagnosis.found if summary.profiles else []
+    named = {each.kind for each in profiled if each.kind in words}
+    return sorted((found & wanted) | (named - {REGRESSION} if comparison else named))

@@ -20,7 +20,9 @@ from otel_train.views.summary import RunReport
 
 def read_profiles(paths: Sequence[Path]) -> RunReport | None:
     """Return None if the paths hold journals, or no traces. Raises Unreadable if all are bad."""
-    if any(map(reader.folders_below, paths)) or not (files := stored.find_traces(paths)):
+    if not all(each.exists() and not reader.folders_below(each) for each in paths):
+        return None
+    if not (files := stored.find_traces(paths)):
         return None
     notes: list[str] = []
     profiles = _read(files, notes, alone=True)

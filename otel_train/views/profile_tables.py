@@ -59,8 +59,8 @@ def _ranks(profiles: Profiles) -> Grid:
     for each in _notable(profiles):
         parts = {"operators": each.compute_s, "loader": each.loader_s, "waiting": each.waiting_s}
         parts = _parts(each.gpu, hidden) if on_gpu and each.gpu else parts
-        cells = [f"{wording.duration(s)} {s / each.total_s:4.0%}" for s in parts.values()]
-        rows.append([str(each.rank), wording.duration(each.total_s), *cells])
+        cells = [f"{_time(s)} ({s / each.total_s:.0%})" for s in parts.values()]
+        rows.append([str(each.rank), _time(each.total_s), *cells])
     caption = "Waiting is time in collectives while no operator runs."
     if on_gpu:
         caption = "The GPU's time from its first event to its last. Exposed: with no compute."
@@ -72,7 +72,7 @@ def _ranks(profiles: Profiles) -> Grid:
 def _idle(profile: Profile, whose: str) -> Grid:
     causes = sorted(profile.gpu.idle_causes.items() if profile.gpu else (), key=lambda c: -c[1])
     rows = [
-        [IDLE_CAUSES[cause], wording.duration(seconds), f"{seconds / profile.total_s:.0%}"]
+        [IDLE_CAUSES[cause], _time(seconds), f"{seconds / profile.total_s:.0%}"]
         for cause, seconds in causes
         if seconds >= SMALLEST_SHARE * profile.total_s
     ]
@@ -86,7 +86,7 @@ def _costs(header: str, costs: list[Cost], profile: Profile, longest: int, capti
             short_name(each.name, longest),
             *([source(each) or "-"] if placed else []),
             f"{each.calls:,}",
-            wording.duration(each.seconds),
+            _time(each.seconds),
             f"{each.seconds / profile.total_s:.1%}",
         ]
         for each in costs
@@ -102,7 +102,7 @@ def _syncs(profile: Profile, whose: str, most_rows: int) -> Grid:
             each.operator or each.name,
             str(each.frame.costing(0)) if each.frame else "-",
             f"{each.calls:,}",
-            *map(wording.duration, (each.seconds, each.idle_seconds)),
+            *map(_time, (each.seconds, each.idle_seconds)),
         ]
         for each in profile.syncs[:most_rows]
     ]
@@ -116,10 +116,16 @@ def _changes(change: Change, most_rows: int, longest: int) -> Grid:
         [
             short_name(each.name, longest),
             " to ".join(dict.fromkeys(map(wording.number, (each.calls_before, each.calls_after)))),
-            *map(wording.duration, (each.before, each.after)),
-            ("+" if each.after > each.before else "") + wording.duration(each.after - each.before),
+            *map(_time, (each.before, each.after)),
+            ("+" if each.after > each.before else "") + _time(each.after - each.before),
         ]
         for each in change.operators[:most_rows]
+        if abs(each.after - each.before) >= 1e-6
     ]
     headers = ["against the baseline", "calls", "before", "after", "change"]
     return Grid(headers, rows, caption="For one step, where steps are marked.", folded=(0,))
+
+
+def _time(seconds: float) -> str:
+    """Many kernels take only microseconds."""
+    return f"{seconds * 1e6:.0f} µs" if 0 < abs(seconds) < 1e-4 else wording.duration(seconds)

@@ -79,7 +79,8 @@ def test_no_fault_is_not_an_all_clear_and_names_the_costs(report):
 
 
 def test_fp32_is_found_on_a_gpu_that_could_do_better(report):
-    assert kinds(report(trace := busy(name=FP32))) == ["full_precision"]
+    trace = busy(name=FP32)
+    assert kinds(report(trace)) == ["full_precision"]
     assert main(["report", "trace.json", "--json", "--fail-on", "full_precision"]) == 3
     trace.header["deviceProperties"][0]["computeMajor"] = 6
     assert main(["report", str(trace.write(Path("old.json"))), "--fail-on", "full_precision"]) == 0
@@ -132,7 +133,7 @@ def write_ranks(late_by_step, world_size=3):
             trace.step(step, start := step * 10_000, 10_000)
             trace.launch(start + 1, start + 10, work := 9500 if rank == late else 5500)
             trace.launch(start + 9, start + 10 + work, 10_000 - work, "record_param_comms", NCCL)
-        trace.write(Path(f"ranks/host_{77 - rank}.pt.trace.json.gz"))
+        trace.write(Path(f"ranks/host_{77 - rank}.pt.trace.json"))
     return Path("ranks")
 
 
@@ -151,7 +152,7 @@ def test_no_rank_is_blamed_on_less_evidence(report, late, world_size):
 
 
 def test_a_damaged_trace_among_others_is_a_doubt(report):
-    (write_ranks([2] * 4) / "host_76.pt.trace.json.gz").write_bytes(b"")
+    (write_ranks([2] * 4) / "host_76.pt.trace.json").write_bytes(b"")
     document = report("ranks")
     assert (document["missing_ranks"], document["stragglers"]) == ([1], [])
     assert document["doubts"] and "is empty" in document["notes"][0]

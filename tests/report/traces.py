@@ -24,6 +24,7 @@ class Trace:
             "deviceProperties": [{"name": "A100", "computeMajor": 8}],
             "distributedInfo": {"backend": "nccl", "rank": rank, "world_size": world_size},
         }
+        self.header["distributedInfo"]["pg_config"] = []
         self.events, self._links = [], itertools.count(1)
 
     def add(self, category, name, start, length, thread=1, **args):

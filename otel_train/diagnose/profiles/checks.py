@@ -50,7 +50,7 @@ def diagnose_profiles(profiles: Sequence[Profile]) -> Diagnosis:
         "communication_bound": (lambda p: _communication_bound(p, len(profiles)), exchanging[:1]),
         FULL_PRECISION: (_full_precision, on_gpu),
     }
-    totals_s = {each.rank: each.total_s for each in profiles}
+    totals_s = {each.rank: max(each.seconds, 1e-9) for each in profiles}
     for check, judged in checks.values():
         own = {each.rank: finding for each in judged if (finding := check(each))}
         if own:
@@ -99,7 +99,7 @@ def _finding(profile: Profile, kind: str, lost_s: float, *words: str) -> Finding
         evidence=evidence,
         advice=advice,
         seconds_per_step=_per_step(profile, lost_s) if profile.steps else None,
-        cost_seconds=lost_s,
+        cost_seconds=_per_step(profile, lost_s) * max(profile.steps, 1),
     )
 
 

@@ -42,10 +42,15 @@ def compare(after: Profile, before: Profile, baseline: str, tolerance: float) ->
     unit = "A step" if after.steps and before.steps else "The profile"
     lengths = map(wording.duration, (before.step_s, after.step_s))
     verdict = "{} went from {} to {}.".format(unit, *lengths)
-    large = [c for c in operators[:3] if abs(c.after - c.before) >= LEAST_SHARE * before.step_s]
+    added_s = {each.name[:60]: each.after - each.before for each in operators[:3]}
+    for name, (old_s, new_s) in {
+        "the DataLoader": (before.loader_s, after.loader_s),
+        "collectives": (before.waiting_s, after.waiting_s),
+    }.items():
+        added_s[name] = new_s / max(after.steps, 1) - old_s / max(before.steps, 1)
     for label, sign in (("Slower", 1), ("Faster", -1)):
-        own = (c for c in large if sign * (c.after - c.before) > 0)
-        if parts := [f"{c.name[:60]} by {wording.duration(abs(c.after - c.before))}" for c in own]:
+        large = (name for name in added_s if sign * added_s[name] > LEAST_SHARE * before.step_s)
+        if parts := [f"{name} by {wording.duration(abs(added_s[name]))}" for name in large]:
             verdict += f" {label}: {', '.join(parts)}."
     change = Change(
         baseline=baseline,
