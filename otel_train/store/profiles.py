@@ -37,7 +37,7 @@ _KINDS = {
     **dict.fromkeys(("gpu_memset", "memset"), events.MEMSET),
     **dict.fromkeys(("gpu_memcpy", "memcpy"), events.COPY),
 }
-_TRACE = re.compile(rb'(?s)\W*\{.*("traceEvents"\s*:|"deviceProperties"\s*:)')
+_TRACE = re.compile(rb'(?s)(\xef\xbb\xbf)?\s*\{.*"(traceEvents|deviceProperties)"\s*:')
 _RANK_IN_NAME = re.compile(r"(?i)(?:rank|worker)[-_]?(\d{1,6})(?!\d)")
 # torch has written these into its traces, though JSON allows neither.
 _NOT_A_NUMBER = re.compile(rb'": -?(?:inf|nan|NaN|Infinity)(?=\s*[,}])')
