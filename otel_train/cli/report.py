@@ -5,9 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from otel_train.store.dumps import find_dumps
 from otel_train.store.journal.segments import Unreadable
-from otel_train.store.profiles import find_traces
 from otel_train.views import gate, terminal
 from otel_train.views.baseline import TOLERANCE
 from otel_train.views.document import document
@@ -37,7 +35,7 @@ def report(
     """
     baselines = [baseline] if isinstance(baseline, Path) else baseline
     gate.check(fail_on, has_baseline=bool(baselines))
-    if (summary := None if run_id or _are_traces(paths) else read_dumps(paths)) is None:
+    if (summary := None if run_id else read_dumps(paths)) is None:
         summary, comparison = read_report(paths, run_id, baselines, tolerance)
     elif not baselines:
         comparison = None
@@ -56,11 +54,6 @@ def report(
     if found := gate.failures(fail_on, summary, comparison):
         print(f"otel-train: --fail-on found: {', '.join(found)}", file=sys.stderr)
     return FAILED if found else 0
-
-
-def _are_traces(paths: Sequence[Path]) -> bool:
-    """A trace of torch.profiler lists its process groups as a dump does, and can pass for one."""
-    return any(find_traces([each]) for each in find_dumps(paths, []).values())
 
 
 def _write(path: Path, text: str) -> None:

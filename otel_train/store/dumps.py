@@ -122,7 +122,8 @@ def _rank(file: Path) -> int:
 
 def _is_dump(file: Path) -> bool:
     with contextlib.suppress(OSError), file.open("rb") as stream:
-        return _KEYS.match(stream.read(4096)) is not None
+        # A trace of torch.profiler lists its process groups too.
+        return _KEYS.match(head := stream.read(4096)) is not None and b'"schemaVersion"' not in head
     return False
 
 

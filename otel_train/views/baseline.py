@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import wording
+from otel_train.base.phases import COMPUTING_PHASES, STEP_PHASES
+from otel_train.diagnose import slower_module, wording
 from otel_train.diagnose.findings import HEALTHY, REGRESSION, Finding, Statement
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace, sentence
 from otel_train.diagnose.table.timings import Timings
-from otel_train.views import noise, setups
+from otel_train.views import module_changes, noise, setups
+from otel_train.views.module_changes import ModuleChange
 from otel_train.views.summary import RunReport
 
 STANDARD_ERRORS = 4.0
@@ -20,6 +21,8 @@ LIKELY_ERRORS, LARGE_SHARE = 1.5, 1 / 3
 """Once a regression is sure, a phase that has much of it needs less proof. One stall has 1."""
 TOLERANCE = 5.0
 """Percent more time for the same work."""
+LEAST_NEW = 0.05
+"""Fewer calls of new modules may be chance, as with experts that the data chooses."""
 LARGE, BLUNT = 20.0, 40.0
 """A slowdown within the noise passes, unless it has the first percent, or the noise the second."""
 
@@ -77,6 +80,7 @@ class Comparison:
     """What the verdict says, unless there is a doubt."""
     code: list[CodePlace]
     """Where the time has grown, with what it adds to a step. In a faster run, where it fell."""
+    modules: list[ModuleChange]
     setup: setups.Setups
 
 
@@ -115,7 +119,9 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
         sizes = [replace(each, seconds_per_step=abs(each.seconds_per_step)) for each in code]
         if sure > 0:
             regression = _regression(run, speed, f"{headline}.", verdict, slower, code, setup)
+            regression = replace(regression, module=_slower_module(run, base, added_s, work))
             lines = sentence(sizes, "a step more than before")
+            lines = f"{replace(regression, code=[]).statement().code} {lines}".strip()
             said = replace(regression.statement(), status=REGRESSION, code=lines)
         elif sure < 0:
             lines = sentence(sizes, "a step less than before")
@@ -144,6 +150,7 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
         doubt=doubt,
         statement=said,
         code=code,
+        modules=module_changes.changed(run.costs, base.costs),
         setup=setup,
     )
 
@@ -178,9 +185,28 @@ def _speed(run: RunReport, bases: Sequence[RunReport]) -> tuple[RunReport, Speed
     judged = against(middle := order.pop(len(order) // 2))
     alike = _work(run, runs[middle], rates[0] / rates[middle]) == 1
     limit = noise.limit(judged[0], [judged[at] for at in (middle, *order)], same_work=alike)
+    if alike and (by_code := _by_modules(run, runs[middle], judged[0].slower)) > LEAST_NEW:
+        limit = min(limit, max(0.0, abs(judged[0].slower) - by_code))
     percents = (100 * math.expm1(each) for each in (judged[0].slower, min(limit, 10.0)))
     before, after = rates[middle], rates[0]
     return runs[middle], Speed(unit, before, after, 100 * (before / after - 1), *percents)
+
+
+def _by_modules(run: RunReport, base: RunReport, slower: float) -> float:
+    """Return how much of that logarithm is due to modules that only one of the runs calls."""
+    gone, new = (module_changes.new_share(a.costs, b.costs) for a, b in ((base, run), (run, base)))
+    return math.copysign(1, slower) * math.log(max(1 - gone, 1e-9) / max(1 - new, 1e-9))
+
+
+def _slower_module(
+    run: RunReport, base: RunReport, added_s: dict[str, float], work: float
+) -> str | None:
+    """With other work in a step, every module has another time."""
+    grown_s = sum(seconds for seconds in added_s.values() if seconds > 0)
+    phases = [phase for phase in COMPUTING_PHASES if added_s.get(phase, 0) > 0]
+    if work != 1 or not phases:
+        return None
+    return slower_module.slower(base.costs.modules, run.costs.modules, phases, grown_s)
 
 
 def _work(run: RunReport, base: RunReport, faster: float) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
-from otel_train.views import restarts
+from otel_train.views import module_tables, restarts
 from otel_train.views.baseline import Comparison
 from otel_train.views.profiles import fields as profile_fields
 from otel_train.views.summary import RunReport
@@ -53,6 +53,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "notes": summary.run.notes,
         "ranks": [asdict(row) for row in table.rows],
     }
+    fields |= module_tables.fields(summary.costs)
     fields |= profile_fields.profiles(summary.profiles)
     baseline = profile_fields.baseline(summary.profiles)
     baseline |= _baseline(comparison) if comparison else {}
@@ -71,5 +72,6 @@ def _baseline(comparison: Comparison) -> dict[str, Any]:
         "verdict": comparison.verdict,
         "speed": asdict(comparison.speed) if comparison.speed else None,
         "code": list(map(asdict, comparison.code)),
+        "modules": list(map(asdict, comparison.modules)),
         "differences": {label: {"before": a, "after": b} for label, (a, b) in differences},
     }

@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
-from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.failures.alarms import UNKNOWN, Alarm
 from otel_train.store.dumps import Dump, find_dumps, positions, read_dump
 from otel_train.store.journal import reader
 from otel_train.store.journal.limits import Unreadable
-from otel_train.store.otlp import attributes
-from otel_train.store.reader.run import run_of
+from otel_train.store.reader.run import run_without_steps
 from otel_train.views.summary import RunReport
 
 _NOBODY_WAITS = "No rank waits in a collective in these dumps, so they show no hang."
@@ -36,7 +32,7 @@ def read_dumps(paths: Sequence[Path]) -> RunReport | None:
     world_size = max(max(files) + 1, *(each.world_size for each in dumps.values()))
     waits = any(each.position.waits_in for each in dumps.values())
     folder = next(iter(files.values())).resolve().parent.name
-    run = run_of([_request(folder, rank, world_size) for rank in files])
+    run = run_without_steps(folder, dict.fromkeys(files), world_size)
     alarms = [
         Alarm(rank, 0, 0, None, UNKNOWN, None, "", at, (*filter(None, [dumps[rank].place]),))
         for rank, at in positions(dumps).items()
@@ -53,17 +49,3 @@ def read_dumps(paths: Sequence[Path]) -> RunReport | None:
     read = f"This is from {wording.count(len(dumps), 'dump')} of torch's flight recorder."
     summary.run.notes[:] = [f"{read} They have no hosts and no steps.", *notes]
     return summary
-
-
-def _request(run_id: str, rank: int, world_size: int) -> ExportTraceServiceRequest:
-    """Return the least input that makes a rank known to the reader."""
-    request = ExportTraceServiceRequest()
-    group = request.resource_spans.add()
-    resource = {schema.RUN_ID: run_id, schema.RANK: rank, schema.WORLD_SIZE: world_size}
-    attributes.fill(group.resource.attributes, resource)
-    scope = group.scope_spans.add()
-    scope.scope.name = schema.SCOPE
-    scope.spans.add(
-        name=schema.HANG, span_id=b"1" * 8, start_time_unix_nano=1, end_time_unix_nano=1
-    )
-    return request

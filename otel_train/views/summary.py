@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import Diagnosis, diagnose, version_doubts
@@ -11,13 +12,17 @@ from otel_train.diagnose.failures.deaths import Ending
 from otel_train.diagnose.failures.hangs import find_hangs
 from otel_train.diagnose.findings import Found, Straggler
 from otel_train.diagnose.table import goodput, notes
+from otel_train.diagnose.table.goodput import STARTUP
 from otel_train.diagnose.table.table import StepTable
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
+from otel_train.views.costs import StepCosts
 from otel_train.views.overview import Overview
 from otel_train.views.phases import PhaseTable
 from otel_train.views.profiles.report import Profiles
 from otel_train.views.restarts import Restart, restart
+
+TRIAL_S, TRIAL_STARTUP = 120.0, 0.1
 
 _REMARKS = {
     notes.SEVERAL_LOSSES: "Several optimizers have losses of their own, so none is shown. To see "
@@ -91,8 +96,22 @@ class RunReport:
         found = [*_stragglers(diagnoses), *_findings(diagnoses), *stalls]
         last = diagnoses[-1] if diagnoses else Diagnosis()
         self.diagnosis = Diagnosis(found, doubts, last.checked, last.unchecked, last.trifles)
-        self.overview = Overview(next((x for x in launches[::-1] if x.table.steps), launches[-1]))
+        self.trained = next((x for x in launches[::-1] if x.table.steps), launches[-1])
+        """The last launch that has steps."""
+        self.overview = Overview(self.trained)
         run.notes.extend(text for name, text in _REMARKS.items() if name in self.overview.remarks)
+
+    @cached_property
+    def costs(self) -> StepCosts:
+        return StepCosts(self.trained.table, self.overview.code)
+
+    @property
+    def has_telling_goodput(self) -> bool:
+        """A short trial's goodput says only that starting takes time."""
+        if self.goodput is None:
+            return False
+        wall_s, startup_s = self.goodput.wall_seconds, self.goodput.lost_seconds.get(STARTUP, 0.0)
+        return wall_s >= TRIAL_S or startup_s < TRIAL_STARTUP * wall_s or bool(self.restarts)
 
     def blamed_ranks(self, since_step: int) -> set[int]:
         """Return the ranks that stop the last launch, or else those that slow it since a step."""

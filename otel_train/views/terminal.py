@@ -11,12 +11,13 @@ from rich.text import Text
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import stacks
-from otel_train.views import profile_tables, tables, verdict
+from otel_train.views import module_tables, profile_tables, tables, verdict
 from otel_train.views.baseline import Comparison
+from otel_train.views.costs import StepCosts
 from otel_train.views.profiles.report import Profiles
 from otel_train.views.summary import RunReport
 
-MOST_ROWS = 16
+MOST_ROWS, MOST_MODULES = 16, 8
 _SHORT_HEADERS = {name: PHASES[name].label for name in STEP_PHASES}
 RED, YELLOW, GREEN = "bold red", "bold yellow", "bold green"
 STYLES = dict.fromkeys(
@@ -30,6 +31,8 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
     console = _console()
     say = partial(_say, console)
     _say_all(console, verdict.statements(summary, comparison))
+    if summary.costs.largest:
+        _print_costs(console, summary.costs)
     console.print()
     say(verdict.title(summary), "bold")
     for line in tables.overview_lines(summary.overview):
@@ -38,24 +41,27 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
         _print_grid(console, tables.phases_by_rank(summary, MOST_ROWS))
     for line in tables.pause_lines(summary):
         say(line)
-    for grid in filter(None, (tables.own_spans(summary), tables.code(summary))):
+    modules = module_tables.modules(summary.costs, MOST_MODULES)
+    for grid in filter(None, (modules, tables.own_spans(summary), tables.code(summary))):
         console.print()
         _print_grid(console, grid)
-    if summary.goodput:
+    if summary.goodput and summary.has_telling_goodput:
         console.print()
         say(tables.goodput_line(summary.goodput), "bold")
         _print_grid(console, tables.goodput_parts(summary.goodput))
     if comparison:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
-        for number, grid in enumerate(tables.changes(summary, comparison)):
+        for number, grid in enumerate(module_tables.changes(summary, comparison)):
             console.line(min(number, 1))
             _print_grid(console, grid)
         say(tables.sameness(comparison))
     if summary.profiles:
         _print_profiles(console, summary.profiles)
-    if summary.run.notes:
+    if (coverage := summary.diagnosis.coverage()) or summary.run.notes:
         console.print()
+    if coverage:
+        say(coverage, "dim")
     for note in verdict.shortened_notes(summary.run.notes):
         say(f"Note: {note}", "dim")
 
@@ -83,6 +89,17 @@ def _say_all(console: Console, statements: list[findings.Statement]) -> None:
             _say(console, line, indent=2)
         for line in stacks.innermost(statement.stack).splitlines():
             _say(console, line, "dim", indent=2)
+
+
+def _print_costs(console: Console, costs: StepCosts) -> None:
+    console.print()
+    _say(console, costs.heading(), "bold")
+    rows = costs.rows()
+    width = max(len(time) for time, _, _ in rows)
+    for time, share, what in rows:
+        _say(console, f"{time:>{width}} {share:>4}  {what}", indent=2)
+    for line in costs.remarks():
+        _say(console, line)
 
 
 def _print_profiles(console: Console, profiles: Profiles) -> None:

@@ -42,7 +42,7 @@ class Role(NamedTuple):
 
     def __str__(self) -> str:
         kind = f"{self.members} x {self.kind}" if self.members > 1 else self.kind
-        return f"{self.name} ({kind})" if self.name not in ("", self.kind) else kind
+        return f"{self.name} ({kind})" if self.name not in ("", "*", self.kind) else kind
 
 
 @dataclass(slots=True)

@@ -139,12 +139,14 @@ def _named_step(
     launch: Launch, step: int, blamed_phases: set[str], columns: dict[int, dict[str, Any]]
 ) -> OpenableStep:
     timings = waterfalls.find_step(launch.table, step)
+    # A step that was set aside goes with the one before it.
+    near = step - (timings is None and step <= launch.table.last_step)
     return OpenableStep(
         launch=launch,
         step=step,
         timings=timings,
         excess=None if timings is None else _excess(timings, blamed_phases)[:, 0],
-        column=next((at for at, c in columns.items() if c["first"] <= step <= c["last"]), None),
+        column=next((at for at, c in columns.items() if c["first"] <= near <= c["last"]), None),
     )
 
 

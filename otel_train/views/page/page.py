@@ -9,10 +9,10 @@ from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
 from otel_train.diagnose.failures import stacks
-from otel_train.diagnose.findings import Finding, Statement, Straggler
+from otel_train.diagnose.findings import FINDING, Finding, Statement, Straggler
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.goodput import Goodput
-from otel_train.views import profile_tables, tables, verdict
+from otel_train.views import module_tables, profile_tables, tables, verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.page import charts, flame
 from otel_train.views.page.links import Link, Links
@@ -44,8 +44,11 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     scripts = [*(files / "static" / f"{name}.js" for name in SCRIPTS), files / "page.js"]
-    goodput, links, profiles = summary.goodput, Links(summary.run), summary.profiles
+    links, profiles = Links(summary.run), summary.profiles
+    goodput = summary.goodput if summary.has_telling_goodput else None
     cards = [_card(said, links) for said in verdict.statements(summary, comparison)]
+    steps = tuple(summary.costs.modules.steps[-1:]) if summary.costs.roles else ()
+    inspected = links.of(Statement(FINDING, "", steps=steps))
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
         cards=cards,
@@ -60,14 +63,18 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         pauses=tables.pause_lines(summary),
         goodput=tables.goodput_line(goodput) if goodput else None,
         comparison=comparison,
-        changes=tables.changes(summary, comparison) if comparison else [],
+        changes=module_tables.changes(summary, comparison) if comparison else [],
         sameness=tables.sameness(comparison) if comparison else "",
+        costs=summary.costs,
+        inspected=inspected,
+        modules=module_tables.modules(summary.costs, MOST_ROWS // 2),
+        coverage=summary.diagnosis.coverage(),
         profiles=profiles,
         profile_cards=[_card(said, None) for said in profiles.statements()] if profiles else [],
         profile_bars=profile_tables.bars(profiles) if profiles else [],
         profile_grids=profile_tables.grids(profiles, MOST_ROWS // 2, 160) if profiles else [],
         notes=verdict.shortened_notes(summary.run.notes),
-        data=_data(summary, comparison, links),
+        data=_data(summary, comparison, links, goodput),
         plotly=get_plotlyjs(),
         style=(files / "static" / "page.css").read_text("utf-8"),
         script="\n".join(each.read_text("utf-8") for each in scripts),
@@ -122,7 +129,9 @@ def _launches(summary: RunReport) -> Grid | None:
     return Grid(["launch", "id", "start (UTC)", "state", "ranks", "steps"], rows, labels=4)
 
 
-def _data(summary: RunReport, comparison: Comparison | None, links: Links) -> dict[str, Any]:
+def _data(
+    summary: RunReport, comparison: Comparison | None, links: Links, goodput: Goodput | None
+) -> dict[str, Any]:
     diagnosis, base = summary.diagnosis, comparison.base if comparison else None
     blamed = {each.phase for each in diagnosis.found if not isinstance(each, Finding)}
     blamed -= set(WAIT_PHASES)
@@ -136,7 +145,7 @@ def _data(summary: RunReport, comparison: Comparison | None, links: Links) -> di
         "meanStep": _mean_step(summary),
         "baseline": _mean_step(base) if base else None,
         "flame": flame.flame_data(summary.run),
-        "goodput": _goodput_bars(summary.goodput) if summary.goodput else [],
+        "goodput": _goodput_bars(goodput) if goodput else [],
     }
 
 

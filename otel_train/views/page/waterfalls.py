@@ -25,7 +25,7 @@ class OpenableStep:
     launch: Launch
     step: int
     timings: Timings | None
-    """The column of the table that has it; None if no rank finished it."""
+    """The column of the table that has it; None if no rank finished it, or it was set aside."""
     excess: Floats | None
     """For each rank of `timings`."""
     column: int | None
@@ -64,13 +64,14 @@ def pack(
         excess[rows] = opened.excess
     pooled = timings is not None and timings.steps_per_column > 1
 
-    counts, codes, times, shortened, from_table = [], [], [], False, False
+    counts, codes, times, shortened, from_table, unfinished = [], [], [], False, False, 0
     for rank, row in zip(ranks.tolist(), seconds, strict=True):
         key = opened.launch.id, rank, opened.step
         bars = spans.bars.get(key, [])
         if not bars and row.any():
             end_to_end = zip(STEP_PHASES, np.cumsum(row) - row, row, strict=True)
             bars, from_table = [bar for bar in end_to_end if bar[2] > 0], True
+        unfinished += not bars
         bars = bars or spans.unfinished.get(key, [])
         shortened |= len(bars) > per_rank
         counts.append(min(len(bars), per_rank))
@@ -90,7 +91,7 @@ def pack(
         "shortened": shortened,
         "meansOf": means_of if pooled and from_table else None,
         "fromTable": from_table,
-        "unfinished": int(np.count_nonzero(~seconds.any(axis=1))),
+        "unfinished": unfinished,
         "order": _packed(np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable"), "<u4"),
         "counts": _packed(np.array(counts), "<u2"),
         "codes": _packed(np.array(codes), "u1"),

@@ -1,6 +1,7 @@
 // One step, with a row for each rank.
 
 const USER_SPANS = "your spans";
+const MODULES = "modules";
 const HANG = "hang";
 // Where a row's two lanes are, and how thick. The lower has the spans that are no phases.
 const LANES = { alone: { y: 0, width: 0.8 }, upper: { y: -0.11, width: 0.58 }, lower: { y: 0.3, width: 0.2 } };
@@ -70,11 +71,11 @@ function tipsOf(pieces, table) {
 }
 
 function waterfallTraces(waterfall, ranks, rows, size) {
-  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("own-span")]];
+  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("own-span")], [MODULES, themed("line-2")]];
   const traces = new Map(
     colours.map(([name, color]) => {
       const bars = { base: [], x: [], y: [], width: [], hovertext: [] };
-      const marker = { color, line: { width: 0 } };
+      const marker = { color, line: { width: name === MODULES ? 1 : 0, color: "white" } };
       return [name, { type: "bar", orientation: "h", name, hoverinfo: "text", marker, ...bars }];
     }),
   );
@@ -90,7 +91,7 @@ function waterfallTraces(waterfall, ranks, rows, size) {
       const pieces = visiblePieces(its);
       const tips = tipsOf(pieces, table);
       pieces.forEach(({ span, start, end }, at) => {
-        const trace = traces.get(span.name) ?? traces.get(USER_SPANS);
+        const trace = traces.get(span.name) ?? traces.get(/^(module|hook) /.test(span.name) ? MODULES : USER_SPANS);
         trace.base.push(start / size);
         trace.x.push((end - start) / size);
         trace.y.push(place + lane.y);
