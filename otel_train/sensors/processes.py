@@ -19,10 +19,10 @@ import orjson
 import psutil
 
 from otel_train.base.background import is_ours
+from otel_train.sensors.autograd import calls_engine
 from otel_train.sensors.places import MOST_FRAMES, frames_of, is_our_file
 
 _SPY_S = 1.5
-_BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
 
 
 def mark(pid: int) -> str:
@@ -79,16 +79,11 @@ def autograd_frame(waiting: FrameType | None) -> FrameType | None:
     On a GPU that thread runs the hooks, custom functions and recomputation. Python has not
     started it, so `threading` knows it at most as a dummy.
     """
-    if waiting is None or not _calls_engine(waiting):
+    if waiting is None or not calls_engine(waiting):
         return None
     started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
     native = [frame for ident, frame in sys._current_frames().items() if ident not in started]
-    return min(native, key=_calls_engine, default=None)
-
-
-def _calls_engine(frame: FrameType) -> bool:
-    in_autograd = Path(frame.f_code.co_filename).parts[-3:-1] == ("torch", "autograd")
-    return in_autograd and frame.f_code.co_name in _BACKWARD_CALLS
+    return min(native, key=calls_engine, default=None)
 
 
 def cpu_s(thread: threading.Thread) -> float:

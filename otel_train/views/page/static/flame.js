@@ -10,7 +10,6 @@ function drawFlame(rank) {
   flame.rank = rank;
   const graph = data.flame.find((each) => each.rank === rank) ?? data.flame[0];
   const whose = data.alone ? "" : graph.rank === null ? " of all ranks" : ` of rank ${rank}`;
-  element("flame").style.height = "auto";
   element("flame").replaceChildren(...graph.roots.map((root) => flameOf({ ...root, name: root.name + whose, full: root.full + whose })));
   element("flame-detail").textContent =
     graph.rank === rank || data.alone ? "" : `This page has no graph of rank ${rank} alone, only of the ranks with the most work.`;
