@@ -14,13 +14,16 @@ async function start() {
   drawFlame(null);
   if (data.goodput.length) drawGoodput();
   if (data.steps) {
-    selection.waterfall = firstToOpen();
-    timeline.marked = selection.waterfall.column;
+    setSelection(...chosenBy(location.hash));
   }
   await drawPlots();
   if (data.steps) {
     listenToSelection();
-    await follow(location.hash);
+    listenToAddress();
+    if (location.hash) {
+      saveInAddress(true);
+      scrollToView();
+    }
   }
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawPlots);
   new ResizeObserver(() => {

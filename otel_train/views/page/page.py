@@ -1,15 +1,15 @@
 """The report as one HTML file that needs no network."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from importlib import resources
 from typing import Any
 
-from otel_train.base.phases import PHASES, WAIT_PHASES
+from otel_train.base.phases import PAUSES, PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import MOST_OF_A_KIND
 from otel_train.diagnose.failures import stacks
-from otel_train.diagnose.findings import FINDING, Finding, Statement, Straggler
+from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views import module_tables, profile_tables, tables, verdict
@@ -21,7 +21,10 @@ from otel_train.views.tables import Grid
 
 MOST_ROWS = 32
 LONGEST_STACK = 20_000
-SCRIPTS = ("common", "timeline", "waterfall", "selection", "flame", "totals")
+SCRIPTS = (
+    *("common", "gestures", "timeline", "marks", "curves", "waterfall", "modules"),
+    *("selection", "address", "flame", "totals"),
+)
 """In `static/`. They share one scope with `page.js`, which comes last."""
 
 
@@ -44,11 +47,11 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     scripts = [*(files / "static" / f"{name}.js" for name in SCRIPTS), files / "page.js"]
-    links, profiles = Links(summary.run), summary.profiles
+    links, profiles = Links(summary), summary.profiles
     goodput = summary.goodput if summary.has_telling_goodput else None
     cards = [_card(said, links) for said in verdict.statements(summary, comparison)]
-    steps = tuple(summary.costs.modules.steps[-1:]) if summary.costs.roles else ()
-    inspected = links.of(Statement(FINDING, "", steps=steps))
+    inspected = links.to_modules()
+    opening = next((card.links[0].href for card in cards if card.links), "")
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         title=verdict.title(summary),
         cards=cards,
@@ -74,7 +77,7 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         profile_bars=profile_tables.bars(profiles) if profiles else [],
         profile_grids=profile_tables.grids(profiles, MOST_ROWS // 2, 160) if profiles else [],
         notes=verdict.shortened_notes(summary.run.notes),
-        data=_data(summary, comparison, links, goodput),
+        data=_data(summary, comparison, links, goodput) | {"opening": opening},
         plotly=get_plotlyjs(),
         style=(files / "static" / "page.css").read_text("utf-8"),
         script="\n".join(each.read_text("utf-8") for each in scripts),
@@ -138,9 +141,10 @@ def _data(
     return {
         "alone": len(summary.table.rows) == summary.world_size == 1,
         "resumed": len(summary.run.launches) > 1,
-        "steps": charts.chart_data(summary.run, blamed, links.steps, base.run if base else None),
+        "steps": charts.chart_data(summary, blamed, links.steps, base.run if base else None),
         "colours": [[name, row.colour] for name, row in PHASES.items()],
-        "stragglers": [asdict(each) for each in diagnosis.stragglers[:MOST_OF_A_KIND]],
+        "pauses": [[PHASES[name].label, PHASES[name].colour] for name in PAUSES],
+        "stragglers": [each.rank for each in diagnosis.stragglers[:MOST_OF_A_KIND]],
         "stalls": [{"step": each.step, "ms": each.seconds * 1e3} for each in diagnosis.stalls],
         "meanStep": _mean_step(summary),
         "baseline": _mean_step(base) if base else None,

@@ -1,4 +1,4 @@
-"""Reads what the page needs of a run's spans: the bars of some steps, and the losses."""
+"""Reads what the page needs of a run's spans: the bars of some steps, losses and pauses."""
 
 import math
 from collections import defaultdict
@@ -33,6 +33,14 @@ class PageSpans:
     """What there is of a step whose iteration failed or never ended."""
     losses: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))
     """Steps and their finite losses, of a few ranks, by launch id."""
+    validation_losses: dict[str, list[tuple[int, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """The same for validation loops, each with the step that follows it."""
+    pauses: dict[str, dict[tuple[str, int], float]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    """The seconds of those ranks' pauses, by launch id, and by name and the step that follows."""
 
 
 def read_spans(run: Run, wanted: dict[str, set[int]], named: dict[str, set[int]]) -> PageSpans:
@@ -41,6 +49,7 @@ def read_spans(run: Run, wanted: dict[str, set[int]], named: dict[str, set[int]]
     kept: dict[tuple[str, int], RankSpans] = defaultdict(RankSpans)
     loose: dict[RankStep, dict[bytes, tuple[str, int, int]]] = defaultdict(dict)
     loss_strides = _loss_strides(run)
+    next_steps: dict[tuple[str, int], int | None] = {}
     for request in run.read_again():
         for (run_id, launch_id, rank), _, scope in sorter.ours(request):
             if run_id != run.id:
@@ -50,6 +59,10 @@ def read_spans(run: Run, wanted: dict[str, set[int]], named: dict[str, set[int]]
                 continue
             if stride := loss_strides.get((launch_id, rank)):
                 found.losses[launch_id] += _losses(scope.spans, stride)
+            # Often only rank 0 saves and validates.
+            if stride or rank == 0:
+                step = next_steps.get((launch_id, rank))
+                next_steps[launch_id, rank] = _add_pauses(found, launch_id, scope.spans, step)
             steps, its_named = wanted.get(launch_id), named.get(launch_id, ())
             if not steps or (launch_id in has_table and not _may_hold(scope.spans, steps)):
                 continue
@@ -68,6 +81,49 @@ def read_spans(run: Run, wanted: dict[str, set[int]], named: dict[str, set[int]]
         first = min((start for _, start, _ in valid), default=0)
         found.unfinished[key] = [(n, (a - first) / 1e9, (b - a) / 1e9) for n, a, b in valid]
     return found
+
+
+def read_step_lengths(run: Run, launch_id: str, steps: set[int]) -> dict[int, float]:
+    """Return the seconds from the end of the step before to the end of each, on one rank."""
+    ends_ns: dict[int, int] = {}
+    sorter, chosen, last = Sorter(), None, max(steps)
+    for request in run.read_again():
+        for key, _, scope in sorter.ours(request):
+            if key[:2] != (run.id, launch_id) or key != (chosen := chosen or key):
+                continue
+            for span in scope.spans:
+                step = _step(span) if span.name == schema.ITERATION else None
+                # A validation batch has the number of the next step, which ends later.
+                if step is not None and (step in steps or step + 1 in steps or step > last):
+                    ends_ns[step] = span.end_time_unix_nano
+        if max(ends_ns, default=last) > last:
+            break
+    return {n: (ends_ns[n] - ends_ns[n - 1]) / 1e9 for n in steps if {n - 1, n} <= ends_ns.keys()}
+
+
+def _add_pauses(
+    found: PageSpans, launch_id: str, spans: Sequence[Span], next_step: int | None
+) -> int | None:
+    """Note the pauses among one rank's spans, and return the step that follows the spans."""
+    latest = None
+    for span in [*(s for s in spans if s.name == schema.ITERATION or s.name in PAUSES), None]:
+        if span is not None and span.name == schema.ITERATION:
+            latest = span
+            continue
+        if latest is not None and (step := _step(latest)) is not None:
+            trains = as_dict(latest.attributes).get(schema.MODE) != schema.VALIDATION
+            next_step, latest = step + trains, None
+        values = {} if span is None else as_dict(span.attributes)
+        step = whole_number(values.get(schema.STEP, next_step))
+        if span is None or step is None or values.get(schema.CONTINUED):
+            continue
+        length_s = max(0, span.end_time_unix_nano - span.start_time_unix_nano) / 1e9
+        pauses = found.pauses[launch_id]
+        pauses[span.name, step] = max(length_s, pauses.get((span.name, step), 0.0))
+        loss = number(values.get(schema.LOSS))
+        if span.name == schema.VALIDATION_LOOP and math.isfinite(loss):
+            found.validation_losses[launch_id].append((step, loss))
+    return next_step
 
 
 def _bars(spans: RankSpans) -> list[tuple[int, Bar]]:

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from pybase64 import b64encode_as_string
 
+from otel_train.base import schema
 from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import losses
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
 from otel_train.store.reader.launch import Launch
-from otel_train.views.page.page_spans import PageSpans
+from otel_train.views.page.page_spans import Bar, PageSpans
 
-MOST_NAMES = 256
-"""A name is kept as one byte. Later ones are all called "span"."""
+MOST_NAMES, MOST_NAMES_IN_A_STEP = 4000, 256
+"""A bar has one byte for its name. Later names are all "span"."""
 TICKS = 65_535
 """A waterfall's times are 16-bit fractions of its length."""
 
@@ -64,6 +65,7 @@ def pack(
         excess[rows] = opened.excess
     pooled = timings is not None and timings.steps_per_column > 1
 
+    own_names = {0: 0}
     counts, codes, times, shortened, from_table, unfinished = [], [], [], False, False, 0
     for rank, row in zip(ranks.tolist(), seconds, strict=True):
         key = opened.launch.id, rank, opened.step
@@ -75,9 +77,9 @@ def pack(
         bars = bars or spans.unfinished.get(key, [])
         shortened |= len(bars) > per_rank
         counts.append(min(len(bars), per_rank))
-        for name, start_s, length_s in sorted(bars, key=lambda bar: -bar[2])[:per_rank]:
-            full = len(names) >= MOST_NAMES
-            codes.append(names.get(name, 0) if full else names.setdefault(name, len(names)))
+        for name, start_s, length_s in sorted(bars, key=_first_to_keep)[:per_rank]:
+            code = _code(names, name, MOST_NAMES)
+            codes.append(_code(own_names, code, MOST_NAMES_IN_A_STEP))
             times.append((start_s, start_s + length_s))
     starts, ends = np.reshape(times, (-1, 2)).T
     tick_s = float(ends.max(initial=1e-9)) / TICKS
@@ -92,14 +94,26 @@ def pack(
         "meansOf": means_of if pooled and from_table else None,
         "fromTable": from_table,
         "unfinished": unfinished,
+        "setAside": timings is None and opened.column is not None,
         "order": _packed(np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable"), "<u4"),
         "counts": _packed(np.array(counts), "<u2"),
+        "names": list(own_names),
         "codes": _packed(np.array(codes), "u1"),
         "starts": _packed(np.minimum(np.rint(starts / tick_s), TICKS), "<u2"),
         "ends": _packed(np.minimum(np.rint(ends / tick_s), TICKS), "<u2"),
         "phases": [STEP_PHASES[at] for at in occurring],
         "seconds": _packed(np.minimum(seconds[:, occurring], np.finfo("f2").max), "<f2"),
     }
+
+
+def _first_to_keep(bar: Bar) -> tuple[bool, float]:
+    """Long modules must not push the phases out."""
+    name, _, length_s = bar
+    return name.startswith((schema.MODULE_PREFIX, schema.HOOK_PREFIX)), -length_s
+
+
+def _code(codes: dict[Any, int], key: object, most: int) -> int:
+    return codes.get(key, 0) if len(codes) >= most else codes.setdefault(key, len(codes))
 
 
 def _packed(values: np.ndarray, dtype: str) -> str:

@@ -5,7 +5,8 @@ const data = JSON.parse(element("data").textContent);
 
 // Every legend lists the phases in this order.
 const COLOURS = new Map(data.colours);
-const CONFIG = { displayModeBar: false, showTips: false };
+// A double click is ours to handle, as it must not also count as a click.
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
 const MARGIN = { l: 70, r: 10, t: 20, b: 38, autoexpand: false };
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -52,8 +53,6 @@ function layout(height, more) {
     plot_bgcolor: themed("paper"),
     hovermode: "closest",
     hoverlabel: { bgcolor: themed("panel"), bordercolor: themed("faint"), font, align: "left" },
-    // A finger that drags over a chart should scroll the page.
-    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     showlegend: false,
     ...more,
   };

@@ -1,8 +1,10 @@
-// Which step and rank are open, and the ways to choose them: the address, links, fields and arrows.
+// Which step and rank are open, and the ways to choose them: charts, fields and arrows.
 
 // The browser takes many seconds to draw the bars of a thousand ranks at once.
 const RANKS_PER_PAGE = 32;
-const selection = { waterfall: null, rank: null, page: 0 };
+// `zoom` is a range of columns, `ms` a part of the open step, and `view` the chart that a link led to.
+const NOTHING_CHOSEN = { waterfall: null, rank: null, page: 0, zoom: null, ms: null, view: null };
+const selection = { ...NOTHING_CHOSEN };
 
 const wholeNumber = (text) => (/^\d[\d,]*$/.test(text?.trim()) ? +text.replaceAll(",", "") : null);
 // More than one if the steps went back within a launch.
@@ -11,20 +13,9 @@ const runsOf = ({ step, launch }) =>
 const openedBy = (column) =>
   data.steps.waterfalls.find((each) => each.column === column && each.step === data.steps.columns[column].opens);
 
-// A typical step of the worst straggler; without one, the longest stall or the most uneven step.
-function firstToOpen() {
-  const { columns, waterfalls } = data.steps;
-  const [worst] = data.stragglers;
-  const tops = columns.map((column) => Math.max(...column.heat));
-  const byTop = columns.map((_, index) => index).sort((a, b) => tops[a] - tops[b]);
-  const blamed = byTop.filter((index) => {
-    const { who, heat, first, last } = columns[index];
-    const during = worst && last >= worst.first_step && first <= worst.last_step;
-    const marked = during && tops[index] > 500 * worst.excess_seconds_per_step;
-    return marked && who[heat.indexOf(tops[index])] === worst.rank;
-  });
-  if (blamed.length) return openedBy(blamed[blamed.length >> 1]);
-  return longest(waterfalls.filter(({ step }) => step === data.stalls[0]?.step)) ?? openedBy(byTop.at(-1));
+function mostUnevenStep() {
+  const tops = data.steps.columns.map((column) => Math.max(...column.heat));
+  return openedBy(tops.indexOf(Math.max(...tops)));
 }
 
 // Returns that step, or else the nearest that the page has. `launch` decides between equals.
@@ -40,16 +31,20 @@ function nearestStep(step, launch, waterfalls = data.steps.waterfalls) {
 
 function describe(waterfall, ranks) {
   const column = data.steps.columns[waterfall.column];
-  const standsFor = column && column.first !== column.last && column.opens === waterfall.step;
-  const { unfinished, meansOf } = waterfall;
+  const isWorst = column && column.first !== column.last && column.opens === waterfall.step;
+  const { unfinished, meansOf, setAside, inspected } = waterfall;
+  const absent = data.steps.absentRanks[waterfall.launch];
   const who = data.alone ? "The process" : unfinished === ranks.length ? "The ranks" : `${unfinished} of the ranks`;
   return [
     data.alone ? "" : "Each rank from the start of its own iteration.",
     ranks.length > RANKS_PER_PAGE ? `The slowest come first${selection.rank === null ? "" : ", after the chosen rank"}.` : "",
-    standsFor ? `This step stands for ${stepRange(column.first, column.last)}.` : "",
+    isWorst ? `Of ${stepRange(column.first, column.last)}, this one is most out of line.` : "",
+    setAside ? `${inspected ? "This step was inspected, which takes a little longer" : "This step was not timed"}, so the charts leave it out.` : "",
     waterfall.fromTable ? "Where its spans were not kept, the phases are laid end to end." : "",
     meansOf ? `Those are the means of ${stepRange(...meansOf)}.` : "",
-    unfinished ? `${who} did not record the end of this step; the spans that were written are shown.` : "",
+    unfinished && setAside ? "Not all of its spans were kept." : "",
+    unfinished && !setAside ? `${who} did not record the end of this step; the spans that were written are shown.` : "",
+    absent ? `There is no data of ${absent}.` : "",
     waterfall.shortened ? "The shortest spans are left out." : "",
   ].join(" ");
 }
@@ -80,59 +75,42 @@ function drawSelection() {
   element("waterfall-title").textContent =
     `Step ${waterfall.step}${ofLaunch(waterfall.launch)}${data.alone ? "" : ", all ranks"}`;
   element("waterfall-hint").textContent = describe(waterfall, ranks);
-  markColumn(waterfall.column);
+  element("unzoom-step").disabled = selection.ms === null;
   drawFlame(rank);
-  return drawWaterfall(waterfall, ranks, rows, rank);
-}
-
-function saveInAddress() {
-  const { waterfall, rank, page } = selection;
-  const runs = runsOf(waterfall);
-  const fields = {
-    step: waterfall.step,
-    rank,
-    launch: data.resumed ? waterfall.launch : null,
-    repeat: runs.length > 1 ? runs.indexOf(waterfall) : null,
-    page: page ? page + 1 : null,
-  };
-  const query = new URLSearchParams(Object.entries(fields).filter(([, value]) => value !== null));
-  try {
-    history.replaceState(null, "", `#${query}`);
-  } catch (error) {
-    // A sandboxed frame, as in a notebook, has no address of its own.
-    if (error.name !== "SecurityError") throw error;
-  }
+  return drawWaterfall(waterfall, ranks, rows, rank, selection.ms);
 }
 
 // `step` is the one that was asked for, if any.
-function select(changes, step = null) {
-  Object.assign(selection, changes);
+function setSelection(changes, step = null) {
+  const sameStep = (changes.waterfall ?? selection.waterfall) === selection.waterfall;
+  Object.assign(selection, { view: null }, sameStep ? {} : { ms: null }, changes);
   const { waterfall, rank } = selection;
   const hasRank = rank === null || data.steps.launchRanks[waterfall.launch].includes(rank);
   element("notice").textContent = [
     step === null || step === waterfall.step ? "" : `Step ${step} is not in this page. The nearest is step ${waterfall.step}.`,
     hasRank ? "" : `There is nothing of rank ${rank}${data.resumed ? " in this launch" : ""}.`,
   ].join(" ").trim();
-  saveInAddress();
-  return drawSelection();
+}
+
+// Every change of the view comes through here, so that the address always has it.
+function select(changes, step = null, { replace = false } = {}) {
+  const before = { ...selection };
+  setSelection(changes, step);
+  if (replace || addressOf(before) !== addressOf(selection)) saveInAddress(replace);
+  // A drag leaves Plotly's own range behind, even if it ends in the same columns.
+  const zoomed = "zoom" in changes && (before.zoom || selection.zoom || !("waterfall" in changes));
+  const moved = before.waterfall !== selection.waterfall;
+  return Promise.all([zoomed ? drawTimeline() : moved && markOpenStep(), drawSelection()]);
+}
+
+function scrollToView() {
+  const chart = selection.view && element(selection.view);
+  element("opened").focus({ preventScroll: true });
+  if (chart) chart.parentElement.scrollIntoView({ block: "start" });
+  else element("opened").scrollIntoView({ block: "nearest" });
 }
 
 const inLaunch = (launch) => data.steps.waterfalls.filter((each) => each.launch === launch);
-
-// Opens what an address such as "#step=7&rank=2" names, and scrolls to it.
-async function follow(hash) {
-  const query = new URLSearchParams(hash.slice(1));
-  const [step, rank, launch, repeat, page] = ["step", "rank", "launch", "repeat", "page"].map((key) =>
-    wholeNumber(query.get(key)),
-  );
-  if (step === null && rank === null) return;
-  const among = inLaunch(launch).length ? inLaunch(launch) : undefined;
-  const nearest = step === null ? selection.waterfall : nearestStep(step, launch, among);
-  const waterfall = runsOf(nearest)[repeat] ?? nearest;
-  await select({ waterfall, rank: data.alone ? null : rank, page: Math.max(0, page - 1) }, step);
-  element("opened").focus({ preventScroll: true });
-  element("opened").scrollIntoView({ block: "nearest" });
-}
 
 function move(by) {
   const { waterfalls } = data.steps;
@@ -147,11 +125,13 @@ function onTyped(id, accept) {
 }
 
 function listenToSelection() {
-  listenToTimeline(async (column, rank = selection.rank) => {
-    await select({ waterfall: openedBy(column), rank });
-    element("opened").focus({ preventScroll: true });
-    element("opened").scrollIntoView({ block: "nearest" });
-  });
+  listenToTimeline((waterfall, rank = selection.rank) => select({ waterfall, rank }).then(scrollToView));
+  const zoomStep = (range) => {
+    const { size } = timeUnit(selection.waterfall.tickMs * 65535);
+    return select({ ms: range && range.map((value) => +Math.max(0, value * size).toPrecision(7)) });
+  };
+  for (const id of ["waterfall", "calls"]) listenToZoom(element(id), zoomStep);
+  element("unzoom-step").onclick = () => zoomStep(null);
   element("earlier").onclick = () => move(-1);
   element("later").onclick = () => move(1);
   element("opened").onkeydown = ({ key, target, altKey, metaKey }) => {
@@ -165,13 +145,4 @@ function listenToSelection() {
   element("page").onchange = ({ target }) => select({ page: +target.value });
   element("launch").onchange = ({ target }) =>
     select({ waterfall: nearestStep(selection.waterfall.step, +target.value, inLaunch(+target.value)) });
-  for (const link of document.querySelectorAll("#verdict a")) {
-    link.onclick = (event) => {
-      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-      // In a notebook's frame the browser would load the notebook's own address.
-      event.preventDefault();
-      follow(link.getAttribute("href"));
-    };
-  }
-  addEventListener("hashchange", () => follow(location.hash));
 }

@@ -1,16 +1,13 @@
-// The charts over the steps: phases, heat map, loss, throughput and memory. They zoom together.
+// What the charts over the steps share, and the first two: the phases and the heat map.
 
-const timeline = { zoom: null, marked: null };
 const timelineCharts = () =>
   ["phases", "heatmap", "loss", "throughput", "memory"].map(element).filter(Boolean);
-// A double click is ours to handle, as it must not also count as a click.
-const TIMELINE_CONFIG = { ...CONFIG, doubleClick: false, showAxisDragHandles: false };
 const DOUBLE_CLICK_MS = 500;
 
 const ofLaunch = (launch) => (data.resumed ? ` of launch ${launch}` : "");
 const stepRange = (first, last) => (first === last ? `step ${first}` : `steps ${first} to ${last}`);
 const stepsOf = ({ first, last, launch }) => stepRange(first, last) + ofLaunch(launch);
-const visibleColumns = () => timeline.zoom ?? [0, data.steps.columns.length - 1];
+const visibleColumns = () => selection.zoom ?? [0, data.steps.columns.length - 1];
 
 function stepAxis() {
   const { columns } = data.steps;
@@ -41,15 +38,16 @@ function launchStarts() {
   return data.resumed ? columns.map((_, x) => x).filter(starts) : [];
 }
 
+// A step that was set aside lies between two columns.
+function stepEdges({ column, step }) {
+  return step > data.steps.columns[column].last ? [column + 0.5, column + 0.5] : [column - 0.5, column + 0.5];
+}
+
 function timelineShapes() {
-  const tall = { yref: "paper", y0: 0, y1: 1 };
-  const color = themed("text");
-  const lines = launchStarts()
-    .slice(1)
-    .map((x) => ({ ...tall, type: "line", x0: x - 0.5, x1: x - 0.5, line: { color, dash: "dot" } }));
-  const x = timeline.marked;
-  const box = { ...tall, type: "rect", x0: x - 0.5, x1: x + 0.5, line: { color: themed("faint"), width: 1 } };
-  return x === null ? lines : [...lines, box];
+  if (selection.waterfall.column === null) return markLines();
+  const [x0, x1] = stepEdges(selection.waterfall);
+  const line = { color: themed("faint"), width: 1 };
+  return [...markLines(), { type: x0 === x1 ? "line" : "rect", yref: "paper", y0: 0, y1: 1, x0, x1, line }];
 }
 
 // Of labels that would overlap, keeps the earlier in the list.
@@ -78,14 +76,21 @@ function launchLabels() {
   return spacedOut(labels.reverse(), 54).reverse();
 }
 
-function plotOverSteps(id, traces, height, { yaxis, annotations = [], ...more }) {
+// The marks get a strip of their own above the plot.
+function plotOverSteps(id, traces, legend, height, { yaxis, annotations = [], ...more }) {
+  const marks = markTraces(id);
+  const stripPx = marks.length ? STRIP_PX : 0;
+  const split = 1 - stripPx / (height + stripPx - MARGIN.t - MARGIN.b);
   const shared = {
     xaxis: stepAxis(),
-    yaxis: axis({ fixedrange: true, ticklabelstandoff: 4, ...yaxis }),
+    yaxis: axis({ fixedrange: true, ticklabelstandoff: 4, domain: [0, split], ...yaxis }),
+    ...(stripPx && { yaxis2: { domain: [split, 1], range: [-1, 1], fixedrange: true, visible: false } }),
     shapes: timelineShapes(),
     annotations: [...launchLabels(), ...annotations],
   };
-  return Plotly.react(id, traces, layout(height, { ...shared, ...more }), TIMELINE_CONFIG);
+  const symbols = marks.map(({ name, marker }) => ({ name, colour: marker.color, shape: marker.symbol }));
+  drawLegend(id, [...legend, ...symbols]);
+  return Plotly.react(id, [...traces, ...marks], layout(height + stripPx, { ...shared, ...more }), CONFIG);
 }
 
 // Named stalls, which a column's mean can hide, and the columns that are cut off at the top.
@@ -154,11 +159,26 @@ function drawPhases() {
   const annotations = spacedOut(marks, 130).map(({ x, text }) => {
     const side = x > (from + to) / 2 ? { xanchor: "right", xshift: -8 } : { xanchor: "left", xshift: 8 };
     const look = { showarrow: false, font: { color }, bgcolor: themed("paper") };
-    return { x, text, yref: "paper", y: 1, yanchor: "top", ...side, ...look };
+    return { x, text, yref: "y domain", y: 1, yanchor: "top", ...side, ...look };
   });
-  drawLegend("phases", legend);
   const yaxis = { range: [0, top / size], ticksuffix: suffix };
-  return plotOverSteps("phases", traces, 240, { barmode: "stack", bargap: 0, yaxis, annotations });
+  return plotOverSteps("phases", traces, legend, 240, { barmode: "stack", bargap: 0, yaxis, annotations });
+}
+
+// Hatches the cells that lack a rank's data, as an empty cell would look like a healthy one.
+function absentTrace(rows) {
+  const { columns } = data.steps;
+  const bars = { base: [], x: [], y: [] };
+  for (const row of rows) {
+    const lacks = (x) => columns[x] && (columns[x].heat[row] === null || columns[x].absent?.[row] > 0);
+    columns.forEach((_, x) => {
+      if (lacks(x) && lacks(x - 1)) bars.x[bars.x.length - 1] += 1;
+      else if (lacks(x)) Object.entries({ base: x - 0.5, x: 1, y: row }).forEach(([key, value]) => bars[key].push(value));
+    });
+  }
+  const pattern = { shape: "/", size: 6, solidity: 0.35, fgcolor: themed("faint"), fgopacity: 1, bgcolor: "rgba(0,0,0,0)" };
+  const marker = { pattern, line: { width: 0 } };
+  return { type: "bar", orientation: "h", name: "no data", width: 1, marker, hoverinfo: "skip", ...bars };
 }
 
 function drawHeatmap() {
@@ -175,7 +195,8 @@ function drawHeatmap() {
       columns.map((column) => {
         const ms = column.heat[row];
         const value = ms === null ? "no data" : `${ms < 0 ? "" : "+"}${duration(ms)}`;
-        return `rank ${column.who[row]}, ${stepsOf(column)}<br>${value}`;
+        const absent = ms !== null && column.absent?.[row] ? `<br>no data of ${column.absent[row]} of this row's ranks` : "";
+        return `rank ${column.who[row]}, ${stepsOf(column)}<br>${value}${absent}`;
       }),
     ),
     hoverinfo: "text",
@@ -188,7 +209,7 @@ function drawHeatmap() {
   const plotPx = Math.min(400, Math.max(72, 24 * rows.length));
   const annotations = [];
   const isFree = (y) => annotations.every((label) => (Math.abs(label.y - y) * plotPx) / rows.length >= 13);
-  for (const { rank } of data.stragglers) {
+  for (const rank of data.stragglers) {
     const y = Math.floor(ranks.indexOf(rank) / ranksPerRow);
     const font = { color: themed("grave"), size: 11, weight: 700 };
     const place = { xref: "paper", x: 0, xanchor: "right", y, showarrow: false };
@@ -203,80 +224,31 @@ function drawHeatmap() {
     range: [rows.length - 0.5, -0.5],
     showgrid: false,
   };
-  drawLegend("heatmap", [{ name: `0 to ${duration(top)} or more`, shape: "heat" }]);
-  return plotOverSteps("heatmap", [trace], MARGIN.t + MARGIN.b + plotPx, { yaxis, annotations });
-}
-
-function curveUnit(chart, lines) {
-  if (chart === "loss") return { size: 1, suffix: "", tip: (value) => String(+value.toPrecision(4)) };
-  if (chart === "throughput") {
-    const digits = (value) => (value >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
-    return { size: 1, suffix: "", tip: (value) => value.toLocaleString("en", digits(value)) };
-  }
-  const most = Math.max(...lines.flatMap((line) => line.values));
-  const [size, suffix] = most >= 1e9 ? [1e9, " GB"] : [1e6, " MB"];
-  return { size, suffix, tip: (value) => `${+(value / size).toPrecision(3)}${suffix}` };
-}
-
-function drawCurves(chart, lines) {
-  const { columns } = data.steps;
-  const { size, suffix, tip } = curveUnit(chart, lines);
-  const trace = (name, values, color, dash) => {
-    const x = values.map((_, at) => at).filter((at) => values[at] !== null);
-    return {
-      name,
-      x,
-      y: x.map((at) => values[at] / size),
-      mode: x.length > 40 ? "lines" : "lines+markers",
-      line: { color, dash, width: dash ? 1.5 : 2 },
-      marker: { color, size: dash ? 3 : 5 },
-      hovertext: x.map((at) => `${stepsOf(columns[at])}<br>${name}: ${tip(values[at])}`),
-      hoverinfo: "text",
-    };
-  };
-  const traces = lines.flatMap(({ name, values, baseline }, at) => {
-    const color = themed(`line-${at}`);
-    const before = baseline && trace(`baseline's ${name}`, baseline, lines.length > 1 ? color : themed("faint"), "dot");
-    return [trace(name, values, color), before].filter(Boolean);
-  });
-  const legend = traces.map(({ name, line }) => ({ name, colour: line.color, shape: line.dash ? "dashed" : "line" }));
-  const bad = columns.map((_, x) => x).filter((x) => chart === "loss" && columns[x].nonfinite);
-  if (bad.length) {
-    const marker = { symbol: "triangle-up", size: 9, color: themed("grave") };
-    const highest = Math.max(...traces[0].y);
-    const hovertext = bad.map((x) => `${stepsOf(columns[x])}<br>NaN or infinite`);
-    traces.push({ name: "nonfinite", x: bad, y: bad.map(() => highest), mode: "markers", marker, hovertext, hoverinfo: "text" });
-    legend.push({ name: "NaN or infinite", colour: marker.color, shape: "peak" });
-  }
-  drawLegend(chart, legend);
-  const yaxis =
-    chart === "loss"
-      ? { exponentformat: "e" }
-      : { ticksuffix: suffix, rangemode: "tozero", exponentformat: suffix ? "none" : "SI", minexponent: 5 };
-  // Reversed, so that the baseline lies under this run where the two agree.
-  return plotOverSteps(chart, traces.reverse(), 180, { yaxis, hoverdistance: 40 });
+  const absent = [absentTrace(rows)].filter(({ x }) => x.length);
+  const legend = [
+    { name: `0 to ${duration(top)} or more`, shape: "heat" },
+    ...absent.map(({ name }) => ({ name, colour: themed("faint"), shape: "hatched" })),
+  ];
+  return plotOverSteps("heatmap", [trace, ...absent], legend, MARGIN.t + MARGIN.b + plotPx, { yaxis, annotations });
 }
 
 function drawTimeline() {
-  element("unzoom").disabled = timeline.zoom === null;
+  for (const button of document.querySelectorAll("h2 .unzoom")) button.disabled = selection.zoom === null;
   const curves = Object.entries(data.steps.curves).map(([chart, lines]) => drawCurves(chart, lines));
   return Promise.all([drawPhases(), data.alone || drawHeatmap(), ...curves]);
 }
 
-function markColumn(column) {
-  if (column === timeline.marked) return;
-  timeline.marked = column;
-  for (const chart of timelineCharts()) Plotly.relayout(chart, { shapes: timelineShapes() });
-}
+const markOpenStep = () =>
+  Promise.all(timelineCharts().map((chart) => Plotly.relayout(chart, { shapes: timelineShapes() })));
 
-function zoomTimeline(range) {
+// Returns the columns of a range on the axis, or null for all of them.
+function columnsOf(range) {
   const last = data.steps.columns.length - 1;
   const zoom = range?.map((x) => Math.max(0, Math.min(last, Math.round(x))));
-  timeline.zoom = zoom && (zoom[0] > 0 || zoom[1] < last) ? zoom : null;
-  return drawTimeline();
+  return zoom && (zoom[0] > 0 || zoom[1] < last) ? zoom : null;
 }
 
-// `open` gets the column that was clicked and, from the heat map, the rank.
+// `open` gets the step that was clicked and, from the heat map, the rank.
 function listenToTimeline(open) {
   let pending;
   let isDouble = false;
@@ -284,19 +256,19 @@ function listenToTimeline(open) {
     const pressed = ({ detail }) => {
       clearTimeout(pending);
       isDouble = detail > 1;
-      if (isDouble && timeline.zoom) setTimeout(() => zoomTimeline(null));
     };
     chart.addEventListener("mousedown", pressed, { capture: true });
-    chart.on("plotly_click", ({ points: [{ x, y }] }) => {
+    chart.on("plotly_click", ({ points: [{ x, y, data: trace, customdata }] }) => {
       if (isDouble) return;
-      const column = Math.round(x);
-      const rank = chart.id === "heatmap" ? data.steps.columns[column].who[Math.round(y)] : undefined;
+      const column = Math.min(data.steps.columns.length - 1, Math.round(x));
+      const rank = trace.type === "heatmap" ? data.steps.columns[column].who[Math.round(y)] : undefined;
+      const waterfall = data.steps.waterfalls[customdata] ?? openedBy(column);
       // While zoomed in, a click may be the first of the two that zoom out.
-      pending = setTimeout(() => open(column, rank), timeline.zoom ? DOUBLE_CLICK_MS : 0);
+      pending = setTimeout(() => open(waterfall, rank), selection.zoom ? DOUBLE_CLICK_MS : 0);
     });
-    chart.on("plotly_relayout", (changes) => {
-      if ("xaxis.range[0]" in changes) zoomTimeline([changes["xaxis.range[0]"], changes["xaxis.range[1]"]]);
-    });
+    listenToZoom(chart, (range) => select({ zoom: columnsOf(range), view: selection.view }));
   }
-  element("unzoom").onclick = () => zoomTimeline(null);
+  for (const button of document.querySelectorAll("h2 .unzoom")) {
+    button.onclick = () => select({ zoom: null, view: selection.view });
+  }
 }

@@ -6,6 +6,7 @@ const HANG = "hang";
 // Where a row's two lanes are, and how thick. The lower has the spans that are no phases.
 const LANES = { alone: { y: 0, width: 0.8 }, upper: { y: -0.11, width: 0.58 }, lower: { y: 0.3, width: 0.2 } };
 
+const isModule = ({ name }) => /^(module|hook) /.test(name);
 const unpack = (text, Type) =>
   new Type(Uint8Array.from(atob(text), (character) => character.charCodeAt(0)).buffer);
 const longest = (waterfalls) => waterfalls.reduce((a, b) => (b.tickMs > a.tickMs ? b : a), waterfalls[0]);
@@ -26,7 +27,7 @@ function unpackRows(waterfall, rows) {
   return rows.map((row) => {
     const first = sum(counts.subarray(0, row));
     const spans = Array.from({ length: counts[row] }, (_, n) => {
-      const name = data.steps.spanNames[codes[first + n]];
+      const name = data.steps.spanNames[waterfall.names[codes[first + n]]];
       const isFrame = name === "iteration";
       return { name: isFrame ? "other" : name, isFrame, start: starts[first + n] * tickMs, end: ends[first + n] * tickMs };
     });
@@ -70,16 +71,15 @@ function tipsOf(pieces, table) {
   });
 }
 
-function waterfallTraces(waterfall, ranks, rows, size) {
-  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("own-span")], [MODULES, themed("line-2")]];
+function waterfallTraces(unpacked, ranks, rows, size) {
+  const colours = [...COLOURS, [HANG, themed("grave")], [USER_SPANS, themed("own-span")], [MODULES, themed("module")]];
   const traces = new Map(
     colours.map(([name, color]) => {
       const bars = { base: [], x: [], y: [], width: [], hovertext: [] };
-      const marker = { color, line: { width: name === MODULES ? 1 : 0, color: "white" } };
+      const marker = { color, line: { width: name === MODULES ? 1 : 0, color: themed("paper") } };
       return [name, { type: "bar", orientation: "h", name, hoverinfo: "text", marker, ...bars }];
     }),
   );
-  const unpacked = unpackRows(waterfall, rows);
   const isPhase = ({ name }) => COLOURS.has(name);
   const twoLanes = unpacked.some(({ spans }) => !spans.every(isPhase));
   unpacked.forEach(({ spans, table }, place) => {
@@ -91,7 +91,7 @@ function waterfallTraces(waterfall, ranks, rows, size) {
       const pieces = visiblePieces(its);
       const tips = tipsOf(pieces, table);
       pieces.forEach(({ span, start, end }, at) => {
-        const trace = traces.get(span.name) ?? traces.get(/^(module|hook) /.test(span.name) ? MODULES : USER_SPANS);
+        const trace = traces.get(span.name) ?? traces.get(isModule(span) ? MODULES : USER_SPANS);
         trace.base.push(start / size);
         trace.x.push((end - start) / size);
         trace.y.push(place + lane.y);
@@ -103,10 +103,13 @@ function waterfallTraces(waterfall, ranks, rows, size) {
   return [...traces.values()].filter((trace) => trace.x.length);
 }
 
-// `rows` are places in `ranks`. The row of `chosenRank` is marked.
-function drawWaterfall(waterfall, ranks, rows, chosenRank) {
+// `rows` are places in `ranks`. The row of `chosenRank` is marked. `ms` is the part to show, or null.
+function drawWaterfall(waterfall, ranks, rows, chosenRank, ms) {
   const { size, suffix } = timeUnit(waterfall.tickMs * 65535);
-  const traces = waterfallTraces(waterfall, ranks, rows, size);
+  const unpacked = unpackRows(waterfall, rows);
+  const traces = waterfallTraces(unpacked, ranks, rows, size);
+  const range = (ms ?? [0, 1.01 * waterfall.tickMs * 65535]).map((each) => each / size);
+  const empty = { text: "no data", xref: "paper", x: 0, xanchor: "left", showarrow: false, font: { color: themed("faint") } };
   const chosen = rows.findIndex((row) => ranks[row] === chosenRank);
   const color = themed("link");
   const box = { type: "rect", xref: "paper", x0: 0, x1: 1, y0: chosen - 0.5, y1: chosen + 0.5, line: { color, width: 2 } };
@@ -115,7 +118,7 @@ function drawWaterfall(waterfall, ranks, rows, chosenRank) {
   const more = {
     barmode: "overlay",
     margin: { ...MARGIN, l: data.alone ? 16 : MARGIN.l, t: 26, b: 6 },
-    xaxis: axis({ side: "top", ticksuffix: suffix, tickangle: 0, rangemode: "tozero", visible: traces.length > 0 }),
+    xaxis: axis({ side: "top", ticksuffix: suffix, tickangle: 0, range, visible: traces.length > 0 }),
     yaxis: axis({
       visible: !data.alone,
       tickvals: rows.map((_, place) => place),
@@ -127,8 +130,13 @@ function drawWaterfall(waterfall, ranks, rows, chosenRank) {
       tickfont: { size: 11 },
     }),
     shapes: chosen < 0 ? [] : [box],
+    annotations: unpacked.flatMap(({ spans }, y) => (spans.length ? [] : [{ ...empty, y }])),
   };
   const height = 32 + Math.max(56, rows.length * (rows.length > 16 ? 15 : 26));
   drawLegend("waterfall", legendOf(traces));
-  return Plotly.react("waterfall", traces, layout(height, more), { ...CONFIG, doubleClick: "autosize" });
+  const nested = [chosen, ...rows.keys()].find((place) => unpacked[place]?.spans.some(isModule));
+  return Promise.all([
+    Plotly.react("waterfall", traces, layout(height, more), CONFIG),
+    drawModules(unpacked[nested]?.spans.filter(isModule) ?? [], ranks[rows[nested]], size, range, more.margin),
+  ]);
 }
