@@ -1,11 +1,11 @@
 """Names the module that makes a rank, a stretch of steps or a run slower than another."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from otel_train.base import schema
 from otel_train.diagnose.table import modules
-from otel_train.diagnose.table.inspections import Inspection, role_of
+from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.modules import ModuleCosts
 
 LEAST_EXPLAINED, MOST_EXPLAINED = 0.5, 2.0
@@ -29,7 +29,8 @@ def slower(
     (old, old_s), (new, new_s) = _seconds(before, phases), _seconds(after, phases)
     if not (old and new):
         return None
-    for names in (str, role_of):
+    roles = modules.roles_of([*before.modules, *after.modules])
+    for names in ({}, roles):
         was, now = _summed(old, names), _summed(new, names)
         name = max(now, key=lambda name: now[name] - was[name])
         share = (now[name] - was[name]) / max(explained_s, 1e-9)
@@ -39,10 +40,10 @@ def slower(
     return None
 
 
-def _summed(seconds: dict[str, float], key: Callable[[str], str]) -> dict[str, float]:
+def _summed(seconds: dict[str, float], roles: dict[str, str]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     for name, each in seconds.items():
-        sums[key(name)] += each
+        sums[roles.get(name, name)] += each
     return sums
 
 

@@ -113,7 +113,7 @@ def _what(role: Role) -> str:
 def _hook(hook: HookTime, sampled: list[CodePlace]) -> Cost:
     seconds, at = hook.forward_s + hook.backward_s, hook.place
     if hook.kind == PARALLEL_HOOK:
-        return Cost(f"sharding the model, in {hook.name}", seconds)
+        return Cost("the hooks that shard the model", seconds)
     if at is None:
         return Cost(f"the {hook.kind} hook {hook.name}", seconds)
     lines = (each.line for each in sampled if (each.file, each.function) == (at.file, at.function))

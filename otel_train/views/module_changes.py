@@ -3,8 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from otel_train.diagnose.table.inspections import role_of
-from otel_train.diagnose.table.modules import ModuleCosts
+from otel_train.diagnose.table.modules import ModuleCosts, roles_of
 from otel_train.views.costs import StepCosts
 
 MOST = 5
@@ -29,9 +28,10 @@ def changed(run: StepCosts, base: StepCosts) -> list[ModuleChange]:
     if not _are_alike(run.modules, base.modules):
         return []
     before, after = _seconds(base.modules), _seconds(run.modules)
-    roles = defaultdict(list)
+    roles, names = defaultdict(list), roles_of([*base.modules.modules, *run.modules.modules])
     for name in {**after, **before}:
-        roles[role_of(name)].append(ModuleChange(name, before.get(name, 0.0), after.get(name, 0.0)))
+        change = ModuleChange(name, before.get(name, 0.0), after.get(name, 0.0))
+        roles[names.get(name, name)].append(change)
     found = []
     for role, members in roles.items():
         whole = ModuleChange(role, sum(e.before for e in members), sum(e.after for e in members))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import Diagnosis, diagnose, version_doubts
 from otel_train.diagnose.failures.blame import Hang
@@ -29,6 +30,12 @@ _REMARKS = {
     "one, call ot.log(loss=...).",
     notes.TURNS_ARE_STEPS: "The optimizers take turns and there is no loader, so a step here is "
     "one optimizer's update. To count whole rounds, put each in `with ot.iteration():`.",
+}
+_UNSEEN = {
+    schema.DATALOADING: "No loader was seen, so the time to get a batch counts as `other`. To "
+    "time it, loop over `ot.iterations(batches)`.",
+    schema.FORWARD: "No call of a module was seen, so the forward pass counts as `other`. To time "
+    "it, put it in `with ot.forward():`.",
 }
 
 
@@ -99,6 +106,7 @@ class RunReport:
         self.trained = next((x for x in launches[::-1] if x.table.steps), launches[-1])
         """The last launch that has steps."""
         self.overview = Overview(self.trained)
+        run.notes.extend(_unseen(self.table))
         run.notes.extend(text for name, text in _REMARKS.items() if name in self.overview.remarks)
 
     @cached_property
@@ -121,6 +129,13 @@ class RunReport:
         lately = (each for each in self.diagnosis.stragglers if each.last_step >= since_step)
         slow = {each.rank for each in lately if (each.rank, each.host) in here}
         return stuck or self.endings[0].culprits(self.world_size) or slow
+
+
+def _unseen(table: PhaseTable) -> list[str]:
+    """Name a phase that every training step has, and that this run lacks."""
+    if schema.BACKWARD not in table.means:
+        return []
+    return [text for phase, text in _UNSEEN.items() if phase not in table.means]
 
 
 def _missing_ranks(launch: Launch) -> set[int]:

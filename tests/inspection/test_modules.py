@@ -340,6 +340,7 @@ def test_steps_are_inspected_early_and_then_rarely():
 
 def wait_for_rank_1(rank, wrapper):
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
 
     late = Apply(lambda self, x: Clock.sleep(3 * PLANTED_S * rank) or x * 2)
     back = Apply(lambda self, x: SlowBackward.apply(x) if rank else x.clone())
@@ -348,17 +349,22 @@ def wait_for_rank_1(rank, wrapper):
         mesh = torch.distributed.init_device_mesh("cpu", (2,))
         for each in (model[0], model[3], model[6], model):
             fully_shard(each, mesh=mesh)
+    elif wrapper == "tensor_parallel":
+        plan = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+        plan["6"] = parallel.ColwiseParallel(output_layouts=torch.distributed.tensor.Replicate())
+        model[1] = nn.Identity()
+        parallel.parallelize_module(model, torch.distributed.init_device_mesh("cpu", (2,)), plan)
     else:
         model = nn.parallel.DistributedDataParallel(model)
 
     def update(x):
         Clock.sleep(2 * PLANTED_S * rank)
-        model(x).sum().backward()
+        model(x.requires_grad_() * 2).sum().backward()
 
     ot.instrument(train, dir="runs")(model, update)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "tensor_parallel"])
 def test_a_wait_for_another_rank_is_no_modules_time(wrapper):
     jobs.run(wait_for_rank_1, 2, wrapper)
     [waiting], [late] = table_of().inspections.values()

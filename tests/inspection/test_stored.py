@@ -66,6 +66,7 @@ def step(forward_s, factor=1.0):
     return Inspection(7, sum(each.forward_s for each in times), 0.0, times)
 
 
+BLOCK = {"": "Sequential", ".0": "Linear", ".1": "ReLU", ".2": "Linear"}
 LAYERS = {f"layers.{n}.{part}": 0.01 for n in range(6) for part in ("mlp", "attention")}
 
 
@@ -78,6 +79,13 @@ def test_roles_sum_repeated_blocks_and_an_odd_one_stands_out():
         ("head (MLP)", 0.02),
     ]
     assert roles[0].times_its_siblings == pytest.approx(8)
+
+
+def test_only_the_numbers_of_repeated_blocks_make_a_role():
+    kinds = {f"blocks.{n}{part}": kind for n in range(2) for part, kind in BLOCK.items()}
+    kinds |= {f"flat.{n}": ("Conv", "Norm")[n % 2] for n in range(6)}
+    roles = modules.roles_of(ModuleTime(name, kind, 1, 0, 0, 0) for name, kind in kinds.items())
+    assert set(roles.values()) == {"blocks.*", "blocks.*.0", "blocks.*.1", "blocks.*.2", "flat.*"}
 
 
 def test_one_disturbed_step_of_three_changes_nothing():

@@ -16,7 +16,8 @@ MOST_MODULES, MOST_OTHERS = 1000, 8
 KEPT_BYTES, LEAST_KEPT = 48 << 10, 4
 LONGEST_TEXT = 300
 
-_INDEX = re.compile(r"(?<=[.#])\d+(?=\.|$)|^\d+(?=\.|$)")
+INDEX = re.compile(r"(?<=[.#])\d+(?=\.|$)|^\d+(?=\.|$)")
+"""Finds the numbers in a module's name."""
 
 
 class ModuleTime(NamedTuple):
@@ -71,8 +72,8 @@ class Inspection:
         for each in _costliest(self.modules, MOST_MODULES):
             name = storable(each.name, LONGEST_TEXT)
             times = [*map(_us, each[3:6] if each.recomputed_s else each[3:5])]
-            numbers = " ".join(_INDEX.findall(name))
-            roles[_INDEX.sub("\0", name), _plain(each.kind)].append([numbers, each.calls, *times])
+            numbers = " ".join(INDEX.findall(name))
+            roles[INDEX.sub("\0", name), _plain(each.kind)].append([numbers, each.calls, *times])
         fields = {
             "phases": [_us(self.forward_s), _us(self.backward_s)],
             "modules": [[*role, members] for role, members in roles.items()],
@@ -134,11 +135,6 @@ class KeptInspections:
 
 
 _loaded = functools.lru_cache(128)(Inspection.loads)
-
-
-def role_of(name: str) -> str:
-    """Return `layers.*.mlp` for `layers.3.mlp`."""
-    return _INDEX.sub("*", name)
 
 
 def _costliest(times: list[Any], most: int) -> list[Any]:

@@ -1,8 +1,9 @@
 """Says what each module, hook and loop costs a usual step, from several inspected ones."""
 
+import re
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose import robust
+from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table.code import MOST_RANKS
-from otel_train.diagnose.table.inspections import HookTime, Inspection, Loop, ModuleTime, role_of
+from otel_train.diagnose.table.inspections import INDEX, HookTime, Inspection, Loop, ModuleTime
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
 
@@ -21,6 +23,11 @@ LEAST_EXCESS = 0.03
 """The difference must also be this share of the two phases."""
 UNUSUAL_MEAN = 1.25
 """What a phase's mean has beyond so many medians comes from odd steps, which were not inspected."""
+
+_PHASES = (schema.FORWARD, schema.BACKWARD)
+_TIMES = ("forward_s", "backward_s", "recomputed_s")
+_LISTS = {"modules": 1, "hooks": 3, "loops": 2}
+"""How many of its first fields tell a part from the others in its list."""
 
 
 class Role(NamedTuple):
@@ -66,9 +73,9 @@ class ModuleCosts:
         return max(0.0, forward_s), max(0.0, self.backward_s - sum(e.backward_s for e in parts))
 
     def roles(self) -> list[Role]:
-        groups = defaultdict(list)
+        groups, names = defaultdict(list), roles_of(self.modules)
         for each in self.modules:
-            groups[role_of(each.name), each.kind].append(each)
+            groups[names[each.name], each.kind].append(each)
         least_s, roles = LEAST_EXCESS * (self.forward_s + self.backward_s), []
         for (name, kind), members in groups.items():
             usual_s = statistics.median_low(map(_seconds, members))
@@ -84,115 +91,142 @@ class ModuleCosts:
         return sorted(roles, key=lambda each: -each.seconds)
 
 
+def roles_of(modules: Iterable[ModuleTime]) -> dict[str, str]:
+    """Map `layers.3.mlp.0` to `layers.*.mlp.0`: a * stands for the number of a repeated block.
+
+    A block is repeated if it has two siblings of its class, or only siblings of its class.
+    """
+    kinds = {each.name: each.kind for each in modules}
+    children: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, kind in kinds.items():
+        for found in INDEX.finditer(name):
+            if found.end() == len(name):
+                children[name[: found.start()]][kind] += 1
+
+    def general(found: re.Match[str]) -> str:
+        siblings = children.get(found.string[: found.start()], Counter())
+        is_repeated = len(siblings) < 2 or siblings[kinds.get(found.string[: found.end()], "")] > 2
+        return "*" if is_repeated else found[0]
+
+    return {name: INDEX.sub(general, name) for name in kinds}
+
+
 def inspections(
     table: StepTable, ranks: Iterable[int], steps: Collection[int] | None = None
 ) -> list[Inspection]:
     """Return those in `steps` of some of the ranks, spread evenly."""
-    known = [kept for rank in ranks if (kept := table.inspections.get(rank))]
-    chosen = known[:: -(-len(known) // MOST_RANKS) or 1]
-    return [each for kept in chosen for each in kept if steps is None or each.step in steps]
+    return [each for of_rank in _by_rank(table, ranks, steps) for each in of_rank]
 
 
 def module_costs(table: StepTable, timings: Timings) -> ModuleCosts:
-    """Return the costs in these steps and ranks. In a pipeline, that is in its busiest stage.
+    """Return the mean costs of these steps and ranks. In a pipeline, of its busiest stage.
 
     The inspected steps give each module's share of a phase, and all steps give the phase's time.
     """
     if not timings.columns or not any(table.inspections.values()):
         return ModuleCosts()
-    work = robust.row_means(timings.total((schema.FORWARD, schema.BACKWARD)))
+    work = robust.row_means(timings.total(_PHASES))
     rows = max(timings.ranks.by_stage(), key=lambda rows: np.nan_to_num(work[rows]).mean())
     timings = timings.of_rows(rows)
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 2)
-    found = inspections(table, timings.ranks.numbers.tolist(), steps)
-    costs = ModuleCosts(sorted({each.step for each in found}))
-    costs.skipped = {reason for each in found for reason in each.skipped}
-    if any(each.forward_s for each in found):
-        costs.forward_s = robust.mean(timings[schema.FORWARD])
-    if any(each.backward_s for each in found):
-        costs.backward_s = robust.mean(timings[schema.BACKWARD])
-    usual_s = [
-        min(mean_s, UNUSUAL_MEAN * robust.median(timings[phase]))
-        for phase, mean_s in zip(_PHASES, (costs.forward_s, costs.backward_s), strict=True)
-    ]
-    _fill(costs, found, usual_s)
+    by_rank = _by_rank(table, timings.ranks.numbers.tolist(), steps)
+    costs = _mean([measured(each) for each in by_rank])
+    scales = []
+    for phase, inspected_s in zip(_PHASES, (costs.forward_s, costs.backward_s), strict=True):
+        mean_s = robust.mean(timings[phase]) if inspected_s else 0.0
+        usual_s = min(mean_s, UNUSUAL_MEAN * robust.mean(robust.row_medians(timings[phase])))
+        scales.append(usual_s / inspected_s if inspected_s else 0.0)
+        setattr(costs, f"{phase}_s", mean_s)
+    for name in _LISTS:
+        setattr(costs, name, _costliest(_scaled(each, *scales) for each in getattr(costs, name)))
     return costs
 
 
 def measured(found: list[Inspection]) -> ModuleCosts:
-    """Return the costs in just these inspected steps."""
-    phases_s = [_median(filter(None, (getattr(e, name) for e in found))) for name in _TIMES[:2]]
-    costs = ModuleCosts(sorted({each.step for each in found}), *phases_s)  # type: ignore[arg-type]
-    _fill(costs, found, phases_s)
+    """Return the costs in the median one of these inspected steps."""
+    costs = ModuleCosts(sorted({each.step for each in found}))
+    costs.skipped = {reason for each in found for reason in each.skipped}
+    timed = [each for each in found if each.forward_s or each.backward_s]
+    shares = {name: _median_shares(timed, name) for name in _LISTS}
+    scales = []
+    for phase in _TIMES[:2]:
+        split = [each for each in timed if getattr(each, phase)]
+        setattr(costs, phase, _median(getattr(each, phase) for each in split))
+        # The medians of the parts add up to less than the median of their sum.
+        covered = _median(_sum(e.modules, e.hooks, phase) / getattr(e, phase) for e in split)
+        total = _sum(shares["modules"], shares["hooks"], phase)
+        scales.append(getattr(costs, phase) * min(covered, 1.0) / total if total else 0.0)
+    for name, parts in shares.items():
+        setattr(costs, name, _costliest(_scaled(each, *scales) for each in parts))
     return costs
 
 
-_PHASES = (schema.FORWARD, schema.BACKWARD)
-_TIMES = ("forward_s", "backward_s", "recomputed_s")
+def _by_rank(
+    table: StepTable, ranks: Iterable[int], steps: Collection[int] | None
+) -> list[list[Inspection]]:
+    known = [kept for rank in ranks if (kept := table.inspections.get(rank))]
+    chosen = known[:: -(-len(known) // MOST_RANKS) or 1]
+    return [[each for each in kept if steps is None or each.step in steps] for kept in chosen]
 
 
-def _fill(costs: ModuleCosts, found: list[Inspection], usual_s: list[float]) -> None:
-    modules = _shares(found, lambda each: each.modules, lambda module: module.name)
-    hooks = _shares(found, lambda each: each.hooks, lambda hook: hook[:3])
-    loops = _shares(found, lambda each: each.loops, lambda loop: loop[:2])
-    # Medians of shares need not add up to what the steps' own shares do.
-    scales = []
-    for name, seconds in zip(_TIMES, usual_s, strict=False):
-        timed = [each for each in found if getattr(each, name)]
-        covered = _median(
-            sum(getattr(part, name) for part in (*each.modules, *each.hooks)) / getattr(each, name)
-            for each in timed
-        )
-        total = sum(getattr(part, name) for part in (*modules, *hooks))
-        scales.append(seconds * min(covered, 1.0) / total if total else 0.0)
-    by_field = dict(zip(_TIMES, (*scales, scales[1]), strict=True))
-
-    def scaled(parts: list[Any]) -> list[Any]:
-        parts = [
-            part._replace(
-                **{n: getattr(part, n) * s for n, s in by_field.items() if n in part._fields}
-            )
-            for part in parts
-        ]
-        return sorted(parts, key=lambda part: -_seconds(part))
-
-    costs.modules, costs.hooks, costs.loops = scaled(modules), scaled(hooks), scaled(loops)
-
-
-def _shares(
-    found: list[Inspection],
-    parts: Callable[[Inspection], list[Any]],
-    key: Callable[[Any], Hashable],
-) -> list[Any]:
-    """Return each part once, with its median shares of the phases in place of its times."""
-    found = [each for each in found if each.forward_s or each.backward_s]
-    rows: dict[Hashable, int] = {}
-    firsts: list[Any] = []
-    cells = []
-    for column, inspection in enumerate(found):
-        for part in parts(inspection):
-            if (row := rows.setdefault(key(part), len(rows))) == len(firsts):
-                firsts.append(part)
-            cells.append((row, column, part.calls, *(getattr(part, n, 0.0) for n in _TIMES)))
-    if not cells:
-        return []
-    values, table = np.array(cells), np.zeros((len(rows), len(found), 4))
-    np.add.at(table, (*values[:, :2].T.astype(int),), values[:, 2:])
-    wholes = np.array([(1, e.forward_s, e.backward_s, e.backward_s) for e in found])
-    medians = np.zeros((len(rows), 4))
+def _median_shares(found: list[Inspection], name: str) -> list[Any]:
+    """Return each part of that list once, with its shares of the phases in place of its times."""
+    firsts, table = _table([getattr(each, name) for each in found], _LISTS[name])
+    wholes = np.array([(1, e.forward_s, e.backward_s, e.backward_s) for e in found]).reshape(-1, 4)
+    medians = np.zeros((len(firsts), 4))
     for at in range(4):
-        if (timed := wholes[:, at] > 0).any():
+        if firsts and (timed := wholes[:, at] > 0).any():
             shares = table[:, timed, at] / wholes[timed, at]
             # A module that only some steps run, as an expert may, costs its mean.
             always = (table[:, timed, 0] > 0).all(axis=1)
             medians[:, at] = np.where(always, np.median(shares, axis=1), shares.mean(axis=1))
-    return [
-        part._replace(
-            calls=max(1, round(calls)),
-            **{n: share for n, share in zip(_TIMES, shares, strict=True) if n in part._fields},
-        )
-        for part, (calls, *shares) in zip(firsts, medians.tolist(), strict=True)
-    ]
+    return list(map(_with, firsts, medians.tolist()))
+
+
+def _mean(ranks: list[ModuleCosts]) -> ModuleCosts:
+    costs = ModuleCosts(sorted({step for each in ranks for step in each.steps}))
+    costs.skipped = {reason for each in ranks for reason in each.skipped}
+    if ranks := [each for each in ranks if each.modules]:
+        costs.forward_s = statistics.fmean(each.forward_s for each in ranks)
+        costs.backward_s = statistics.fmean(each.backward_s for each in ranks)
+        for name, key in _LISTS.items():
+            firsts, table = _table([getattr(each, name) for each in ranks], key)
+            setattr(costs, name, list(map(_with, firsts, table.mean(axis=1).tolist())))
+    return costs
+
+
+def _table(lists: list[list[Any]], key_fields: int) -> tuple[list[Any], Floats]:
+    """Return the distinct parts, and for each its calls and three times in each of the lists."""
+    rows: dict[Any, int] = {}
+    firsts: list[Any] = []
+    cells = []
+    for column, parts in enumerate(lists):
+        for part in parts:
+            if (row := rows.setdefault(part[:key_fields], len(rows))) == len(firsts):
+                firsts.append(part)
+            cells.append((row, column, part.calls, *(getattr(part, n, 0.0) for n in _TIMES)))
+    values, table = np.reshape(cells, (-1, 6)), np.zeros((len(rows), len(lists), 4))
+    np.add.at(table, (*values[:, :2].T.astype(int),), values[:, 2:])
+    return firsts, table
+
+
+def _with(part: Any, numbers: list[float]) -> Any:
+    """Every kind of part ends in its calls and its times."""
+    calls, *times = numbers if type(part) is ModuleTime else numbers[:3]
+    return part._make((*part[: -1 - len(times)], max(1, round(calls)), *times))
+
+
+def _scaled(part: Any, forward: float, backward: float) -> Any:
+    again_s = getattr(part, "recomputed_s", 0.0) * backward
+    return _with(part, [part.calls, part.forward_s * forward, part.backward_s * backward, again_s])
+
+
+def _costliest(parts: Iterable[Any]) -> list[Any]:
+    return sorted(parts, key=_seconds, reverse=True)
+
+
+def _sum(modules: list[ModuleTime], hooks: list[HookTime], phase: str) -> float:
+    return float(sum(getattr(each, phase) for each in (*modules, *hooks)))
 
 
 def _seconds(part: Any) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from otel_train.base import skips
-from otel_train.record.inspected import OUTSIDE, Inspected, Owner
+from otel_train.record.inspected import OUTSIDE, PARALLEL_HOOK, Inspected, Owner
 from otel_train.sensors.places import Place
 
 _OF_TORCH = ("torch.", "otel_train.")
@@ -69,12 +69,16 @@ class Names:
     def hook(self, hook: Any, kind: str, call: int) -> int:
         """One function is one hook, on however many modules or tensors it is."""
         function = function_of(hook)
-        code = getattr(function, "__code__", None)
-        if (number := self._numbers.get(key := (code or type(function), kind))) is None:
+        # The hooks that shard a model are one part, as only their sum means anything.
+        key = (
+            kind if kind == PARALLEL_HOOK else (getattr(function, "__code__", type(function)), kind)
+        )
+        if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self._seen.owners)
             name = getattr(function, "__qualname__", type(function).__name__)
-            name, caller = name.rpartition("<locals>.")[2], self._owner_of(call)
-            self._seen.owners.append(Owner(name, kind, OUTSIDE, caller, _place(function), True))
+            name, place = name.rpartition("<locals>.")[2], _place(function)
+            name, place = (kind, None) if kind == PARALLEL_HOOK else (name, place)
+            self._seen.owners.append(Owner(name, kind, OUTSIDE, self._owner_of(call), place, True))
         return number
 
     def settle(self) -> None:
