@@ -28,7 +28,7 @@ CUTS = pytest.mark.parametrize(("world_size", "kept"), [(2, 60), (2, 170), (2, 1
 def test_throughput_stays_that_of_the_whole_job(world_size, kept):
     job, summary = cut(world_size, kept)
     rates, [launch] = 100 * world_size / job.step_s(), summary.run.launches
-    [drawn] = charts.chart_data(summary.run, set(), {"first": set()}, None)["curves"]["throughput"]
+    [drawn] = charts.chart_data(summary, set(), {"first": set()}, None)["curves"]["throughput"]
     assert drawn["values"] == pytest.approx(rates, 0.05)
     latest = overview.throughput(launch, launch.table.recent().select(slice(-20, None)))
     assert latest.tokens_per_second == pytest.approx(rates[-20:].mean(), 0.02)
@@ -37,7 +37,7 @@ def test_throughput_stays_that_of_the_whole_job(world_size, kept):
 @CUTS
 def test_no_peer_looks_slow(world_size, kept):
     summary = cut(world_size, kept)[1]
-    columns = charts.chart_data(summary.run, set(), {"first": set()}, None)["columns"]
+    columns = charts.chart_data(summary, set(), {"first": set()}, None)["columns"]
     assert np.mean([each["heat"][0] for each in columns[170:]]) < 3
     latest = summary.run.launches[0].table.recent().select(slice(-50, None))
     assert not any("+" in line.doing or line.blamed for line in rank_lines(summary, latest))

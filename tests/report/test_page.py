@@ -11,8 +11,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from otel_train.base import schema
 from otel_train.base.phases import STEP_PHASES
+from otel_train.diagnose.table.inspections import Inspection, ModuleTime
 from otel_train.diagnose.table.notes import StepNotes
-from otel_train.diagnose.table.rows import COUNTS, RowPacker
+from otel_train.diagnose.table.rows import COUNTS, SET_ASIDE, RowPacker
 from otel_train.diagnose.table.timings import NONFINITE
 from otel_train.sensors.paths import Call
 from otel_train.sensors.places import Place
@@ -73,7 +74,7 @@ def slow_loader():
     job = Job.healthy(4, 60, noise=0)
     job.work["dataloading"][2, 20:] += 0.05
     job.work["forward"][1, 7] += 0.1
-    return render(with_table(job))
+    return render(with_table(job, start=0.5))
 
 
 def with_pauses():
@@ -137,10 +138,63 @@ def resumed():
     return render([*before, *with_table(second, spans=False, **later, **resource)])
 
 
+def leaking():
+    """Rank 1 leaks, and fails in step 90. The two ranks read their memory in different steps, and
+    rank 2 has written nothing. Nobody logs the loss."""
+    ranks = [Rank(number, 3) for number in range(2)]
+    for rank, steps in zip(ranks, (90, 80), strict=True):
+        packer = RowPacker(EPOCH_NS + 10**9)
+        for step in range(steps):
+            row = {"forward": 0.09, "other": 0.01}
+            if step % 2 == rank.rank:
+                row[schema.HOST_MEMORY] = 1e9 + 2e7 * step * rank.rank
+            packer.rows.append((0, step, row))
+            packer.notes.add(step, StepNotes(loss=1 / (step + 1)), timed=True)
+            if step % 40 == 39 or step == steps - 1:
+                end_ns = EPOCH_NS + (step + 11) * 10**8
+                packed = packer.take({}, end_ns, end_ns)
+                rank.requests.append(step_spans.encode(packed, rank.resource))
+    ranks[1].span("iteration", 10, 10.1, attributes={"train.step": 90})
+    ranks[1].spans[-1].status.code, ranks[1].spans[-1].status.message = 2, "MemoryError"
+    return render(ranks)
+
+
+def inspected():
+    """Steps 7 and 13 are inspected, and the third of four blocks is slow. It validates before steps
+    10 and 13 and at the end, and saves before steps 7 and 20."""
+    rank, packer, now = Rank(0, 1), RowPacker(EPOCH_NS + 10**9), 1.0
+    blocks = {f"blocks.{n}": 0.05 if n == 2 else 0.01 for n in range(4)}
+    modules = [ModuleTime(name, "Block", 1, seconds, 0, 0) for name, seconds in blocks.items()]
+    for step in range(31):
+        row = {}
+        for pause, steps in (("validation_loop", (10, 13, 30)), ("checkpoint_save", (7, 20))):
+            if step in steps:
+                own = {"train.step": step, "train.loss": 3 / step} if 10 in steps else {}
+                rank.span(pause, now, now := now + 0.5, attributes=own)
+                row = {pause: 0.5, COUNTS[pause]: 1}
+        if step == 30:
+            break
+        start, at_step = now, {"train.step": step}
+        now = rank.iteration(step, now, {"forward": 0.1}, {"train.loss": 1 / (step + 1)})
+        if step in (7, 13):
+            parent = rank.span("module Net", start, now, rank.spans[-2].span_id, at_step)
+            for name, seconds in blocks.items():
+                block = rank.span(f"module {name}", start, start + seconds, parent, at_step)
+                if seconds > 0.01:
+                    rank.span(f"hook {MARKUP}", start, start + 0.04, block, at_step)
+                start += seconds
+            packer.inspections.append(Inspection(step, 0.1, modules=modules).dumps())
+            row[SET_ASIDE] = 1
+        packer.rows.append((0, step, row | {"forward": 0.1}))
+    end_ns = EPOCH_NS + round(now * 1e9)
+    rank.requests.append(step_spans.encode(packer.take(row, end_ns, end_ns), rank.resource))
+    return render([rank])
+
+
 def thousand_ranks():
     # More steps than the page has room for, so a longer run's page is no larger.
     job = Job.healthy(1024, 74)
-    job.work["backward"][613] += 0.04
+    job.work["backward"][613, 31:] += 0.04
     return render(with_table(job))
 
 
@@ -176,7 +230,7 @@ class Pages:
         page.bring_to_front()
         page.wait_for_selector("body[data-drawn]")
         look(page, WIDE, "light")
-        page.evaluate("select({waterfall: firstToOpen(), rank: null, page: 0})")
+        page.evaluate("select({...chosenBy('')[0], rank: null})")
         return page
 
 
@@ -302,9 +356,9 @@ def test_a_tip_names_the_span_under_the_pointer_with_the_number_of_the_table(pag
 
 def test_a_step_can_be_typed_linked_and_reloaded_by_keyboard(pages):
     page = pages(slow_loader)
-    assert texts(page, "#verdict .links a") == ["rank 2", "step 20", "step 59"]
+    assert texts(page, "#verdict .links a") == ["a typical step", "rank 2", "step 20", "step 59"]
 
-    page.focus("#verdict a")
+    page.focus("#verdict a:text-is('step 20')")
     page.keyboard.press("Enter")
     has_open(page, "Step 20, all ranks")
     assert marked_rank(page) == "rank 2"
@@ -437,7 +491,7 @@ def assert_readable(page, size, theme):
                 paper,
                 inks: [...new Set(inks.map(pair => pair.join("|")))],
                 plotPapers: all(".main-svg:first-child", each => style(each).backgroundColor),
-                plots: all(".nsewdrag", each => box(each).width),
+                plots: all(".js-plotly-plot:not([hidden]) .nsewdrag", each => box(each).width),
                 pageWidth: document.documentElement.scrollWidth,
                 cutOff: all(".wide", each => each.scrollWidth > each.clientWidth),
                 edges: all(".legend li, .ytick, .annotation", e => [box(e).left, box(e).right]),
@@ -577,7 +631,7 @@ def test_loss_throughput_and_memory_are_drawn_over_the_steps(pages):
     assert trace(page, "loss", "loss")["y"] == pytest.approx(1 / np.arange(1, 61), rel=1e-4)
     rates = trace(page, "throughput", "samples/s")["y"]
     assert [rates[0], rates[-1]] == pytest.approx([32 / 0.104, 32 / 0.154], rel=1e-4)
-    assert trace(page, "memory", "host")["y"] == pytest.approx(2 + np.arange(60) / 1e4)
+    assert trace(page, "memory", "host, rank 0")["y"] == pytest.approx(2 + np.arange(60) / 1e4)
     assert tip_at(page, "loss", 3, 0.25) == "step 3loss: 0.25"
     assert trace(pages(one_process), "loss", "nonfinite")["x"] == [27, 28, 29]
 
@@ -599,6 +653,222 @@ def test_names_from_spans_stay_text(pages):
     page.locator("#flame button", has_text=MARKUP).last.hover()
     assert page.inner_text("#flame-detail").count(MARKUP) == 3
     assert page.locator("img, b").count() == 0
+
+
+def ticks_of(page, chart, axis="x"):
+    return page.locator(f"#{chart} .{axis}tick")
+
+
+def marks_of(page, chart):
+    traces = page.evaluate("id => document.getElementById(id).data", chart)
+    return [tip for each in traces if each.get("yaxis") == "y2" for tip in each["hovertext"]]
+
+
+def reopen(page, address=""):
+    page.goto("about:blank")
+    page.goto(address)
+    page.wait_for_selector("body[data-drawn]")
+
+
+@pytest.mark.slow
+def test_a_memory_line_belongs_to_one_rank_and_its_finding_leads_to_it(pages):
+    page = pages(leaking)
+
+    assert texts(page, "#memory-legend li")[:2] == ["host, rank 1", "host, rank 0"]
+    leak = 1 + 0.02 * np.arange(1, 80, 2)
+    assert trace(page, "memory", "host, rank 1")["y"] == pytest.approx(leak)
+    assert trace(page, "memory", "host, rank 0")["y"] == [1] * 45
+    page.locator("#verdict .finding").get_by_role("link", name="the memory chart").click()
+    expect(page.locator("#memory")).to_be_in_viewport(ratio=1)
+    assert page.url.endswith("&rank=1&view=memory")
+
+
+@pytest.mark.slow
+def test_pauses_restarts_hangs_and_failures_are_marked(pages):
+    page = pages(inspected)
+    pauses = [
+        *(f"validation loop {when}: 500 ms" for when in ("before step 10", "before step 13")),
+        "validation loop after step 29: 500 ms",
+        *(f"checkpoint save before step {step}: 500 ms" for step in (7, 20)),
+    ]
+    assert marks_of(page, "loss") == marks_of(page, "phases")[2:] == pauses
+    validated = trace(page, "loss", "validation loss")
+    assert validated["y"] == pytest.approx([3 / 10, 3 / 13, 3 / 30], rel=1e-4)
+    assert tip_at(page, "loss", validated["x"][0], 0.3) == "step 9validation loss: 0.3"
+
+    assert marks_of(pages(resumed), "heatmap") == ["launch 2 starts", "a hang in step 30"]
+    assert marks_of(pages(leaking), "memory") == ["rank 1 failed in step 90"]
+
+
+@pytest.mark.slow
+def test_back_and_forward_go_through_steps_and_zooms(pages):
+    page = pages(slow_loader)
+    reopen(page, address := page.url.partition("#")[0])
+    opening = page.inner_text("#waterfall-title")
+    enter(page, "#step", "5")
+    drag(page, "phases", 11, 14, 50)
+    expect(page).to_have_url(f"{address}#step=5&rank=2&zoom=11-14")
+    drag(page, "waterfall", 40, 60, 1)
+    expect(page).to_have_url(re.compile(r"&zoom=11-14&ms=(39|40)[\d.]*-(59|60)[\d.]*$"))
+
+    page.reload()
+    expect(ticks_of(page, "loss")).to_have_text(["11", "12", "13", "14"])
+    expect(ticks_of(page, "waterfall").nth(2)).to_have_text(re.compile(r"^[45]\d ms"))
+    page.wait_for_selector("body[data-drawn]")
+    page.go_back()
+    expect(ticks_of(page, "waterfall").first).to_have_text("0 ms")
+    page.go_back()
+    expect(ticks_of(page, "loss").first).to_have_text("0")
+    has_open(page, "Step 5, all ranks")
+    page.go_back()
+    has_open(page, opening)
+    assert page.url == address
+    page.go_forward()
+    has_open(page, "Step 5, all ranks")
+
+    page.goto(f"{address}#step=1000&zoom=70-57&ms=x&view=nothing")
+    expect(page).to_have_url(f"{address}#step=59&zoom=57-59")
+    expect(ticks_of(page, "phases")).to_have_text(["57", "58", "59"])
+
+
+@pytest.mark.slow
+def test_a_zoom_in_the_address_tells_launches_apart(pages):
+    page = pages(resumed)
+
+    drag(page, "heatmap", 32, 35, 1)
+
+    expect(page).to_have_url(re.compile(r"zoom=22\.1-25\.1$"))
+    page.go_back()
+    expect(ticks_of(page, "phases").first).to_have_text("0")
+    page.go_forward()
+    expect(page.locator("#heatmap .annotation")).to_have_text(["launch 2"])
+
+
+@pytest.mark.slow
+def test_the_page_opens_on_the_gravest_finding_and_a_link_opens_its_evidence(pages):
+    page = pages(resumed)
+    reopen(page, page.url.partition("#")[0])
+    # The stall in the second launch is longer, and the hang is graver.
+    has_open(page, "Step 30 of launch 1, all ranks")
+    expect(page.locator("#verdict")).to_be_in_viewport()
+
+    page = pages(slow_loader)
+    enter(page, "#step", "3")
+    page.get_by_role("link", name="a typical step").click()
+    expect(page.locator("#rank")).to_have_value("2")
+    assert 20 < int(page.input_value("#step")) < 59
+    assert trace(page, "waterfall", "dataloading")["x"] == pytest.approx([5, 5, 55, 5], abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_steps_on_both_sides_of_a_change_open_in_a_large_run(pages):
+    page = pages(thousand_ranks)
+
+    for step, least_ms, most_ms in [(30, 45, 65), (31, 85, 105)]:
+        page.evaluate("hash => { location.hash = hash }", f"#step={step}&rank=613")
+        has_open(page, f"Step {step}, all ranks")
+        assert least_ms < trace(page, "waterfall", "backward")["x"][0] < most_ms
+    tip = tip_at(page, "heatmap", page.evaluate("columnAt('31')"), 613 // 8)
+    assert re.match(r"rank 613, steps? 31\b", tip)
+
+
+@pytest.mark.slow
+def test_missing_data_looks_missing(pages):
+    page = pages(leaking)
+
+    assert texts(page, "#heatmap .ytick") == ["rank 0", "rank 1", "rank 2"]
+    hatched = trace(page, "heatmap", "no data")
+    assert (hatched["y"], hatched["base"], hatched["x"]) == ([1, 2], [79.5, -0.5], [10, 90])
+    assert "no data" in texts(page, "#heatmap-legend li")
+    assert tip_at(page, "heatmap", 85, 1) == "rank 1, step 85no data"
+    enter(page, "#step", "85")
+    expect(page.locator("#waterfall .annotation")).to_have_text(["no data"])
+    assert "There is no data of rank 2." in page.inner_text("#waterfall-hint")
+
+    assert page.locator("#loss .point").count() > page.locator("#loss .js-line").count() == 0
+    assert page.inner_text("#loss-hint") == (
+        "The loss is known at only 6 of the chart's 90 points. "
+        "For a whole curve, call ot.log(loss=...)."
+    )
+    assert pages(slow_loader).inner_text("#loss-hint") == ""
+
+
+@pytest.mark.slow
+def test_a_zoomed_curve_gets_its_own_axis(pages):
+    page = pages(slow_loader)
+
+    drag(page, "loss", 39, 49, 0.5)
+
+    expect(ticks_of(page, "loss").first).to_have_text("39")
+    for chart, values in [("loss", (1 / 50, 1 / 40)), ("memory", (2.0039, 2.0049))]:
+        low, high = page.evaluate("id => document.getElementById(id).layout.yaxis.range", chart)
+        assert values[0] - 0.005 < low < values[0] < values[1] < high < values[1] + 0.005
+
+
+@pytest.mark.slow
+def test_a_finger_scrolls_taps_and_zooms(pages, browser):
+    address = pages(slow_loader).url.partition("#")[0]
+    with browser.new_context(viewport=NARROW, has_touch=True, is_mobile=True) as phone:
+        phone.set_default_timeout(PATIENCE_MS)
+        page = phone.new_page()
+        reopen(page, f"{address}#step=5")
+        screen = phone.new_cdp_session(page)
+
+        def swipe(start, end):
+            points = np.linspace(start, end, 5).tolist()
+            for kind, (x, y) in zip(["touchStart", *["touchMove"] * 4], points, strict=True):
+                touch = {"type": kind, "touchPoints": [{"x": x, "y": y}]}
+                screen.send("Input.dispatchTouchEvent", touch)
+            # The finger comes to rest, as the next tap would only stop a fling.
+            page.wait_for_timeout(150)
+            screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+        swipe(pixel(page, "phases", 10, 50), pixel(page, "phases", 30, 50))
+        expect(page).to_have_url(f"{address}#step=5&zoom=10-30")
+        page.tap("#unzoom")
+        expect(page).to_have_url(f"{address}#step=5")
+        page.touchscreen.tap(*pixel(page, "phases", 40, 50))
+        has_open(page, "Step 40, all ranks")
+
+        x, y = pixel(page, "heatmap", 20, 1)
+        top = page.evaluate("scrollY")
+        swipe((x, y), (x, y - 40))
+        page.wait_for_function("top => scrollY > top", arg=top)
+        page.evaluate("() => new Promise(done => setTimeout(done, DOUBLE_CLICK_MS))")
+        assert page.url == f"{address}#step=40"
+
+
+@pytest.mark.slow
+def test_an_inspected_step_opens_and_shows_its_modules_nested(pages):
+    page = pages(inspected)
+    assert texts(page, "#modules .marked") == ["blocks.2 (Block)"]
+    assert "blocks.2" in page.inner_text("#costs li")
+
+    page.click("#costs a")
+
+    has_open(page, "Step 13")
+    assert "was inspected" in page.inner_text("#waterfall-hint")
+    calls = trace(page, "calls", "modules")
+    assert calls["y"] == [0, 1, 1, 1, 2, 1]
+    assert "blocks.2: 50.0 ms" in texts(page, "#calls .bartext")
+    assert tip_at(page, "calls", 30, 2) == f"hook {MARKUP}: 40.0 ms"
+    assert page.locator("img, b").count() == 0
+    assert_readable(page, NARROW, "dark")
+    look(page, WIDE, "light")
+
+    # It has no column, which must show neither as a gap nor in the arrows and the zoom.
+    assert trace(page, "phases", "forward")["y"] == pytest.approx([100] * 28)
+    assert page.inner_text("#loss-hint") == ""
+    for arrow, step in [("#later", 14), ("#earlier", 13), ("#earlier", 12)]:
+        page.click(arrow)
+        has_open(page, f"Step {step}")
+    expect(page.locator("#calls")).to_be_hidden()
+    drag(page, "phases", 5, 8, 50)
+    expect(ticks_of(page, "phases")).to_have_text(["5", "6", "8", "9"])
+    box = page.locator("#phases .xy2 .point").first.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    has_open(page, "Step 7")
+    assert page.url.endswith("#step=7&zoom=5-9")
 
 
 @pytest.mark.slow
@@ -625,7 +895,7 @@ def test_a_thousand_ranks_stay_small_and_show_the_straggler(pages):
 
     assert (pages.folder / "thousand_ranks.html").stat().st_size < 10_000_000
     assert page.text_content("#heatmap .annotation") == "rank 613"
-    assert tip_at(page, "heatmap", 3, 613 // 8).startswith("rank 613, step")
+    assert tip_at(page, "heatmap", 30, 613 // 8).startswith("rank 613, step")
     assert page.text_content("#waterfall .ytick") == "rank 613"
     assert page.locator("#page option").count() == 32
     page.select_option("#page", "31")

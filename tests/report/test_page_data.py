@@ -2,12 +2,14 @@
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from otel_train.diagnose.findings import FINDING, Statement
-from otel_train.views.page import page
+from otel_train.diagnose.findings import FINDING, Finding, Statement
+from otel_train.store.reader import launch
+from otel_train.views.page import charts, page
 from otel_train.views.page.links import Links
 from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job
@@ -15,8 +17,8 @@ from tests.report.spans import Rank, ranks_of, run_from
 
 
 @pytest.fixture(scope="module")
-def run():
-    return run_from(ranks_of(Job.healthy(16, 6)))
+def summary():
+    return RunReport(run_from(ranks_of(Job.healthy(16, 6))))
 
 
 def steps_of(ranks):
@@ -33,10 +35,57 @@ def steps_of(ranks):
         ((16,), (), {}),
     ],
 )
-def test_a_statement_links_to_its_steps_and_ranks_whatever_its_words(run, ranks, steps, links):
+def test_a_statement_links_to_its_steps_and_ranks_whatever_its_words(summary, ranks, steps, links):
     said = Statement(FINDING, "Rank 5 at step 4.", ranks=ranks, steps=steps)
 
-    assert dict(Links(run).of(said)) == links
+    assert dict(Links(summary).of(said)) == links
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "link"),
+    [
+        ("input_bound", {"phase": "dataloading"}, ("a typical step", "#step=3")),
+        ("frequent_stalls", {"phase": "dataloading"}, ("the worst step", "#step=1")),
+        (
+            "periodic_stall",
+            {"phase": "dataloading", "ranks": [1], "first_step": 2, "last_step": 4},
+            ("the worst step", "#step=4&rank=1"),
+        ),
+        ("nonfinite_loss", {"first_step": 2}, ("the loss curve", "#step=2&view=loss")),
+        ("validation_heavy", {}, ("the validations", "#view=phases")),
+        ("slow_start", {"phase": "dataloading", "first_step": 0}, ("step 0", "#step=0")),
+    ],
+)
+def test_a_findings_first_link_is_its_evidence(kind, more, link):
+    job = Job.healthy(2, 5, noise=0)
+    job.work["dataloading"] += [0.01, 0.09, 0.02, 0.03, 0.04]
+    found = Finding(kind=kind, summary="", evidence="", advice="", seconds_per_step=None, **more)
+
+    assert Links(RunReport(run_from(ranks_of(job)))).of(found.statement())[0] == link
+
+
+@pytest.mark.parametrize("cells", [1, launch.CELLS], ids=["means", "single steps"])
+def test_both_sides_of_a_change_are_kept_although_the_verdict_does_not_name_it(cells):
+    job = Job.healthy(2, 600, noise=0.01)
+    job.work["forward"][:, :203] += 0.06
+    job.work["forward"][:, :411] += 0.03
+
+    with mock.patch.object(launch, "CELLS", cells), mock.patch.object(charts, "MOST_COLUMNS", 20):
+        steps = steps_of(list(ranks_of(job)))
+
+    assert {202, 203, 410, 411} < {each["step"] for each in steps["waterfalls"]}
+    assert len(steps["waterfalls"]) < 30
+    across = [c for c in steps["columns"] if c["first"] < 203 <= c["last"]]
+    assert [c["last"] - c["first"] + 1 for c in across] == ([8] if cells == 1 else [])
+
+
+def test_a_missing_rank_is_counted_in_a_row_of_several():
+    ranks = [each for each in ranks_of(Job.healthy(8, 3)) if each.rank != 5]
+
+    with mock.patch.object(charts, "MOST_ROWS", 2):
+        steps = steps_of(ranks)
+
+    assert [each["absent"] for each in steps["columns"]] == [[0, 1]] * 3
 
 
 def test_slow_ranks_that_the_verdict_has_no_room_for_are_listed():

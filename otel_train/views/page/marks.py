@@ -7,6 +7,7 @@ import numpy as np
 
 from otel_train.base.phases import PAUSES, PHASES
 from otel_train.diagnose import wording
+from otel_train.diagnose.table.modules import inspections
 from otel_train.diagnose.table.rows import COUNTS
 from otel_train.diagnose.table.table import StepTable
 from otel_train.store.reader.launch import Launch
@@ -48,7 +49,7 @@ def mark_data(
 
 
 def inspected_steps(table: StepTable) -> list[int]:
-    return sorted({each.step for kept in table.inspections.values() for each in kept})
+    return sorted({each.step for each in inspections(table, table.ranks.numbers.tolist())})
 
 
 def _pauses(launch: Launch, own: list[Stretch], spans: PageSpans) -> Iterator[_Mark]:
@@ -72,7 +73,7 @@ def _pauses(launch: Launch, own: list[Stretch], spans: PageSpans) -> Iterator[_M
                 took = wording.duration(length_s)
                 yield label, edge_before(own, step), f"{label} before step {step}: {took}"
         if (table.last_reading(counted) > 0).any():
-            took = wording.duration(np.nanmax(table.last_reading(pause)))
+            took = wording.duration(float(np.nanmax(table.last_reading(pause))))
             yield label, len(own) - 0.5, f"{label} after step {table.last_step}: {took}"
 
 
