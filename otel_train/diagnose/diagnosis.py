@@ -18,10 +18,12 @@ from otel_train.diagnose.checks import (
     memory,
     pauses,
     resources,
+    setup,
     shares,
     stalls,
     stragglers,
     trends,
+    wasted,
 )
 from otel_train.diagnose.checks.hidden_waits import unexplained_work
 from otel_train.diagnose.evidence import Evidence
@@ -69,6 +71,13 @@ CHECKS = {
     "nonfinite_loss": Check(
         lambda evidence: loss.nonfinite_loss(evidence.table), "a finite loss", _any(NONFINITE)
     ),
+    "not_learning": Check(wasted.not_learning, "learning", wasted.has_updates),
+    "duplicate_data": Check(
+        wasted.duplicate_data, "each replica's data", wasted.has_batches, _has_peers
+    ),
+    "unsynchronized_gradients": Check(
+        wasted.unsynchronized_gradients, "the exchange of gradients", wasted.has_updates, _has_peers
+    ),
     "slowdown": Check(trends.slowdown, "steady speed", trends.long_enough),
     "stall": Check(stalls.stalls, "stalls"),
     "periodic_stall": Check(stalls.periodic_stall, "stalls"),
@@ -80,6 +89,13 @@ CHECKS = {
     "rollout_bound": Check(shares.rollout_bound, "rollouts", _always, _any(schema.ROLLOUT)),
     "many_small_calls": Check(inside.many_small_calls, "small calls", inside.has_modules),
     "slow_hook": Check(inside.slow_hook, "hooks", inside.has_modules),
+    "optimizer_heavy": Check(setup.optimizer_heavy, "the set-up", setup.is_known),
+    "padding": Check(setup.padding, "the set-up", setup.is_known),
+    "debug_mode": Check(setup.debug_mode, "the set-up", setup.is_known),
+    "full_precision": Check(setup.full_precision, "the set-up", setup.is_known, _on_gpu),
+    "memory_pressure": Check(
+        setup.memory_pressure, "the GPU's allocator", _any(GPU_MEMORY), _on_gpu
+    ),
     "recompiles": Check(shares.recompiles, "recompiles"),
     "gc_pause": Check(resources.gc_pause, "garbage collection"),
     "cpu_oversubscribed": Check(cpu.cpu_oversubscribed, "waits for a core", _core_waits),
@@ -93,7 +109,7 @@ CHECKS = {
 """Maps each kind of finding to its check. Rank 0 and the report both run these checks."""
 
 MOST_OF_A_KIND = 5
-_WITHOUT_TIMES = ("nonfinite_loss", "memory_growth")
+_WITHOUT_TIMES = ("nonfinite_loss", "memory_growth", *findings.WASTED_TRAINING)
 """The checks that hold even if the device was not timed."""
 _UNTIMED = (
     "The device was not timed, as we can time only CUDA and ROCm devices. The mean step is right, "
@@ -157,10 +173,11 @@ class Diagnosis:
         return " ".join(f"{label}: {', '.join(words)}." for label, words in topics.items() if words)
 
 
-def _gravest_first(found: Finding | Straggler) -> tuple[bool, bool, float]:
+def _gravest_first(found: Finding | Straggler) -> tuple[bool, bool, bool, float]:
     """A run that is lost, or soon will be, comes before one that is slow."""
-    kind = found.kind
-    return kind != findings.NONFINITE_LOSS, kind != "memory_growth", -(found.cost_seconds or 0.0)
+    kind, cost_s = found.kind, found.cost_seconds or 0.0
+    learns = kind not in findings.WASTED_TRAINING
+    return kind != findings.NONFINITE_LOSS, learns, kind != "memory_growth", -cost_s
 
 
 def _one_host(slow: list[Straggler], hosts: list[str]) -> list[Statement]:
@@ -192,7 +209,12 @@ def diagnose(table: StepTable) -> Diagnosis:
         lately = _check(Evidence(table, recent, recent), checked)
         found = _with_recent(found, weight.without_trifles(lately, recent), recent)
     unchecked = [kind for kind in possible if kind not in checked]
-    doubts = [*version_doubts(table), *(_doubts(table, whole) or unexplained_work(evidence))]
+    doubts = version_doubts(table)
+    # Ranks that exchange nothing wait for nobody, so there are no waits to be in doubt about.
+    if all(each.kind != findings.UNSYNCHRONIZED for each in found):
+        doubts += _doubts(table, whole) or unexplained_work(evidence)
+    else:
+        seen = []
     if table.ranks.several_models:
         doubts.append(
             "This run may hold several models, as other weights were trained from step "
@@ -225,7 +247,9 @@ def _check(evidence: Evidence, kinds: list[str]) -> list[Found]:
     steps = evidence.timings.columns * evidence.timings.steps_per_column
     return [
         replace(each, cost_seconds=each.seconds_per_step * steps)
-        if isinstance(each, Finding) and each.seconds_per_step is not None
+        if isinstance(each, Finding)
+        and each.seconds_per_step is not None
+        and each.cost_seconds is None
         else each
         for each in found
     ]

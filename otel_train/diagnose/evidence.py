@@ -16,8 +16,11 @@ from otel_train.diagnose.table import code, modules, sparse
 from otel_train.diagnose.table.code import CodePlace, Steps
 from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.modules import ModuleCosts
+from otel_train.diagnose.table.setup import Setup
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
+
+FIRST_RANKS = 4
 
 
 class Evidence:
@@ -57,6 +60,17 @@ class Evidence:
     def modules(self) -> ModuleCosts:
         """What the modules cost in the healthy ranks."""
         return modules.module_costs(self.table, self.timings.of_rows(self.healthy_rows))
+
+    @functools.cached_property
+    def setups(self) -> dict[int, list[Setup]]:
+        """The set-ups of the whole launch in their order, for the first ranks and a few others."""
+        ranks = sorted(rank for rank, kept in self.table.inspections.items() if kept)
+        chosen = {*ranks[:FIRST_RANKS], *ranks[:: -(-len(ranks) // code.MOST_RANKS) or 1]}
+        found = {
+            rank: [Setup.of(e.step, e.setup) for e in self.table.inspections[rank] if e.setup]
+            for rank in sorted(chosen)
+        }
+        return {rank: setups for rank, setups in found.items() if setups}
 
     def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
         """Return those steps' inspections of some of the ranks, by default of healthy ones."""

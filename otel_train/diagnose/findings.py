@@ -20,6 +20,9 @@ REGRESSION = "regression"
 """The kind of finding that only a baseline shows, and the status of its statement."""
 NONFINITE_LOSS = "nonfinite_loss"
 """The kind of finding that comes first, whatever the others cost."""
+UNSYNCHRONIZED = "unsynchronized_gradients"
+WASTED_TRAINING = (UNSYNCHRONIZED, "duplicate_data", "not_learning")
+"""The kinds that come next, and that are never a trifle."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust
-from otel_train.diagnose.findings import Found, Stall, Straggler
+from otel_train.diagnose.findings import WASTED_TRAINING, Found, Stall, Straggler
 from otel_train.diagnose.table.timings import Timings
 
 WEIGHT_S = 0.1
@@ -26,7 +26,7 @@ def without_trifles(found: list[Found], timings: Timings) -> list[Found]:
     all_steps = timings.columns * timings.steps_per_column
 
     def is_grave(each: Found, *, masked: bool = False) -> bool:
-        if isinstance(each, Stall) or each.cost_seconds is None:
+        if isinstance(each, Stall) or each.cost_seconds is None or each.kind in WASTED_TRAINING:
             return not isinstance(each, Stall)
         cost_s, steps = each.cost_seconds, all_steps
         if each.first_step is not None and each.last_step is not None:

@@ -12,7 +12,13 @@ from otel_train.base.background import yield_gil
 from otel_train.base.guard import logger
 from otel_train.diagnose import wording
 from otel_train.diagnose.diagnosis import diagnose
-from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Statement, Straggler
+from otel_train.diagnose.findings import (
+    NONFINITE_LOSS,
+    WASTED_TRAINING,
+    Finding,
+    Statement,
+    Straggler,
+)
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.code import KeptNotes
 from otel_train.diagnose.table.inspections import KeptInspections
@@ -151,7 +157,7 @@ class LiveDiagnosis:
             if again or last:
                 self.kinds.add(finding.kind)
                 cost_s = (finding.seconds_per_step or np.inf) * self._table.steps
-                loud = again or cost_s >= ONCE_S
+                loud = again or cost_s >= ONCE_S or finding.kind in WASTED_TRAINING
                 self._announce(finding.kind, finding.statement(), loud=loud)
         self._found_before = kinds
 

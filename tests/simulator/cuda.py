@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from types import SimpleNamespace
@@ -353,7 +354,14 @@ def memory_stats_as_nested_dict(index):
 
 
 def get_device_properties(index):
-    return SimpleNamespace(uuid=gpu.visible[index], name=gpu.name, total_memory=80 << 30)
+    return SimpleNamespace(uuid=gpu.visible[index], name=gpu.name, total_memory=80 << 30, major=9)
+
+
+def empty_cache():
+    """It waits for the device, which then stands still while the memory is given back.
+    [c10/cuda/CUDACachingAllocator.cpp, release_cached_blocks]"""
+    gpu.device.synchronize()
+    time.sleep(gpu.freeing_s)
 
 
 def _range_start(name):

@@ -41,6 +41,7 @@ class SimulatedGpu:
         self.allocated_bytes = self.peak_bytes = 1 << 30
         self.cached_bytes = self.retries = 0
         """What the allocator holds above the peak, and how often it has had to give that back."""
+        self.freeing_s = 0.02
         self.device, self.calls, self.ranges = Device(), Counter(), []
         self.capture = self.default_stream = None
         names = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from otel_train.hooks import missing
 from otel_train.hooks.patching import Begin, Patches, threads
-from otel_train.hooks.torch import layout
+from otel_train.hooks.torch import inspection, layout
+from otel_train.hooks.torch.inspection import replicas
 from otel_train.hooks.torch.modules import modules
 from otel_train.hooks.torch.unseen import watch
 from otel_train.record.machine import LoopMachine
@@ -63,6 +64,8 @@ def install(patches: Patches) -> None:
     patches.time(dist.Work, "wait", _waiting("wait"), _end_wait)
     patches.when_imported("torch.distributed._functional_collectives", _install_functional)
     ddp = torch.nn.parallel.DistributedDataParallel
+    patches.after(ddp, "__init__", replicas.note_wrapper)
+    patches.callback(replicas.silent.clear)
     patches.time(ddp, "_sync_buffers", _waiting("broadcast_buffers"), _end_wait)
     patches.time(ddp, "_pre_forward", _begin_rebuild, _end_wait)
     patches.time(ddp, "_post_forward", _note_sync)
@@ -84,6 +87,10 @@ def time_collective(patches: Patches, owner: Any, name: str) -> None:
 
 def _waiting(operation: str) -> Begin:
     def begin(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
+        if replicas.silent or inspection.steps:
+            numbers = replicas.note_collective(operation, args, kwargs)
+            if step := inspection.steps.get(machine):
+                step.setup.note_collective(operation, numbers)
         record = _begin_wait(machine, operation, is_async=bool(kwargs.get("async_op")))
         if record is None and operation != "wait":
             watch.saw_start()
@@ -131,6 +138,8 @@ def _install_functional(patches: Patches, module: Any) -> None:
 def _note_sync(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
     if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
         modules.will_sync = True
+        if replicas.silent:
+            replicas.silent.pop(id(ddp), None)
         if not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters):
             _will_rebuild.add(ddp)
 

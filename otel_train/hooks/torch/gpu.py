@@ -1,4 +1,4 @@
-"""These hooks report what only a GPU has: waits between streams, and CUDA graphs."""
+"""These hooks report what only a GPU has: waits between streams, CUDA graphs, and its cache."""
 
 import functools
 import threading
@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from otel_train.hooks.patching import Patches, current_machine, safely
-from otel_train.hooks.torch import unseen
+from otel_train.hooks.patching import Patches, current_machine, safely, threads, uncompiled
+from otel_train.hooks.torch import inspection, unseen
 from otel_train.record.graphs import GraphContent
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
@@ -38,6 +39,9 @@ def install(patches: Patches) -> None:
         patches.wrap(graph, "capture_begin", _beginning_capture)
         patches.wrap(graph, "capture_end", _ending_capture)
         patches.time(graph, "replay", _begin_replay)
+    for owner in (driver, torch.accelerator):
+        if hasattr(owner, "empty_cache"):
+            patches.wrap(owner, "empty_cache", _emptying_cache)
     # Without the hooks, the end of a capture would go unseen.
     patches.callback(cuda.captures.graphs.clear)
 
@@ -57,6 +61,21 @@ def _begin_sync(machine: LoopMachine, target: Any) -> Record | None:
     if (streams := machine.streams()) is not None and streams.note_sync(target):
         return machine.begin_wait("synchronize")
     return None
+
+
+def _emptying_cache(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    @uncompiled
+    def empty_cache(*args: Any, **kwargs: Any) -> Any:
+        machine = None if is_dynamo_compiling() else threads.machine
+        step = machine and inspection.steps.get(machine)
+        end = step and safely(step.setup.begin_emptying)
+        result = original(*args, **kwargs)
+        if end:
+            safely(end)
+        return result
+
+    return empty_cache
 
 
 def _beginning_capture(original: Callable[..., Any]) -> Callable[..., Any]:

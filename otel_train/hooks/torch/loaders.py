@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from otel_train.hooks.patching import Begin, Patches, safely, threads, uncompiled
+from otel_train.hooks.torch import inspection
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 from otel_train.runtime import current
@@ -74,6 +75,8 @@ def _fetching(original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
             safely(machine.end, record, error)
             raise
         safely(machine.end_fetch, record, batch)
+        if inspection.steps and (step := inspection.steps.get(machine)):
+            safely(step.setup.note_batch, batch, args[0])
         return batch
 
     return fetch

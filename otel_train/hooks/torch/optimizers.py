@@ -14,8 +14,9 @@ from torch.optim.optimizer import (
 
 from otel_train.base import schema
 from otel_train.hooks.patching import Patches, safely, threads, uncompiled
-from otel_train.hooks.torch import models, resumes
+from otel_train.hooks.torch import inspection, models, resumes
 from otel_train.hooks.torch.compiled import note_optimizer_step
+from otel_train.hooks.torch.inspection import modes
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
 
@@ -28,6 +29,7 @@ def install(patches: Patches) -> None:
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
     patches.time(torch.optim.Optimizer, "__init__", _optimizer_init)
     patches.time(torch.amp.GradScaler, "step", _scaler_step)
+    patches.apply(modes.install)
 
 
 def _optimizer_init(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
@@ -50,7 +52,7 @@ class _Closure:
     @uncompiled
     def __init__(self, closure: Callable[..., Any], machine: LoopMachine, optimizer: Any) -> None:
         self.__wrapped__ = closure
-        self.pending: Callable[[], None] | None = partial(machine.begin_step, id(optimizer))
+        self.pending: Callable[[], None] | None = partial(_begin_update, machine, optimizer)
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,11 +89,17 @@ def _begin_step(
         return args, {**kwargs, "closure": _Closure(closure, machine, optimizer)}
     if len(args) == 2 and isinstance(args[1], _FUNCTIONS):
         return (args[0], _Closure(args[1], machine, optimizer)), kwargs
-    machine.begin_step(id(optimizer))
+    _begin_update(machine, optimizer)
     # `GradScaler` sets this for the time of the step.
     if type(overflowed := vars(optimizer).get("found_inf")) is torch.Tensor:
         machine.may_skip_step(overflowed)
     return None
+
+
+def _begin_update(machine: LoopMachine, optimizer: Any) -> None:
+    machine.begin_step(id(optimizer))
+    if inspection.steps and (step := inspection.steps.get(machine)):
+        step.setup.note_update(optimizer)
 
 
 @uncompiled
