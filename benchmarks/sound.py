@@ -16,7 +16,12 @@ from otel_train.views.document import document
 from otel_train.views.summary import RunReport
 from tests import jobs
 
-JOBS = {"distilgpt2": 1, "resnet": 1, "huggingface": 1, "lightning": 1, "ddp": 2}
+JOBS = {
+    **dict.fromkeys(
+        ("distilgpt2", "resnet", "huggingface", "lightning", "lora", "gan", "warm_up"), 1
+    ),
+    **dict.fromkeys(("ddp", "accumulation", "tensor_parallel"), 2),
+}
 """With their ranks. Each is a function of benchmarks/sound_jobs.py."""
 
 
@@ -37,8 +42,10 @@ def report_of(job: str) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    runs, alarmed = parser.parse_args().runs, 0
-    for job in JOBS:
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    arguments, alarmed = parser.parse_args(), 0
+    runs, total = arguments.runs, arguments.runs * len(arguments.jobs)
+    for job in arguments.jobs:
         for _ in range(runs):
             report = report_of(job)
             alarmed += report["status"] != "healthy"
@@ -46,7 +53,9 @@ def main() -> None:
             print(f"{job}: {report['status']} ({checks})", flush=True)
             for each in report["stragglers"] + report["findings"]:
                 print(f"  {each.get('kind', 'straggler')}: {each['evidence']}")
-    print(f"{alarmed} of {runs * len(JOBS)} runs were not healthy {verdict(alarmed <= 1, 'one')}")
+    print(
+        f"{alarmed} of {total} runs were not healthy", verdict(25 * alarmed <= total, "one in 25")
+    )
 
 
 if __name__ == "__main__":

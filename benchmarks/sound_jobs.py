@@ -1,5 +1,7 @@
 """Ordinary training scripts with nothing wrong and no line for otel_train: `sound_jobs.py NAME`."""
 
+import contextlib
+import itertools
 import sys
 from pydoc_data.topics import topics
 
@@ -88,8 +90,92 @@ def lightning():
 
 def ddp():
     torch.distributed.init_process_group("gloo")
+    torch.manual_seed(torch.distributed.get_rank())
     model = nn.parallel.DistributedDataParallel(encoder())
-    fit(model, sequences(40), lambda batch: nn.functional.mse_loss(model(batch[0]), batch[1]), 2)
+    fit(model, sequences(40), error_of(model), 2)
+    torch.distributed.destroy_process_group()
+
+
+def error_of(model):
+    return lambda batch: nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+class Adapted(nn.Module):
+    def __init__(self, frozen):
+        super().__init__()
+        self.frozen = frozen
+        self.a = nn.Linear(frozen.in_features, 8, bias=False)
+        self.b = nn.Linear(8, frozen.out_features, bias=False)
+        nn.init.zeros_(self.b.weight)
+
+    def forward(self, x):
+        return self.frozen(x) + self.b(self.a(x))
+
+
+def lora():
+    model = encoder().requires_grad_(False)
+    for layer in model[0].layers:
+        layer.linear1, layer.linear2 = Adapted(layer.linear1), Adapted(layer.linear2)
+    fit(model, sequences(45), error_of(model), 2)
+
+
+def gan():
+    def network(*sizes):
+        layers = [nn.Conv2d(a, b, 3, padding=1) for a, b in itertools.pairwise(sizes)]
+        return nn.Sequential(*[each for conv in layers for each in (conv, nn.LeakyReLU(0.2))][:-1])
+
+    def update(optimizer, loss):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    generator, critic = network(8, 32, 32, 3), network(3, 32, 32, 1)
+    optimizers = [torch.optim.Adam(each.parameters(), 2e-4) for each in (generator, critic)]
+    softplus = nn.functional.softplus
+    for real in DataLoader(torch.rand(16 * 90, 3, 24, 24), 16):
+        fake = generator(torch.randn(16, 8, 24, 24))
+        update(optimizers[1], (softplus(-critic(real)) + softplus(critic(fake.detach()))).mean())
+        update(optimizers[0], softplus(-critic(fake)).mean())
+
+
+def warm_up():
+    model = encoder()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    # From 0 and back to it, where the last steps stay.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: max(0, min(step / 30, (82 - step) / 52))
+    )
+    for batch in sequences(90):
+        error_of(model)(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+def accumulation():
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(torch.distributed.get_rank())
+    model = nn.parallel.DistributedDataParallel(encoder())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    for index, batch in enumerate(sequences(3 * 30)):
+        is_last = index % 3 == 2
+        with contextlib.nullcontext() if is_last else model.no_sync():
+            error_of(model)(batch).backward()
+        if is_last:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.distributed.destroy_process_group()
+
+
+def tensor_parallel():
+    from torch.distributed.tensor import parallel
+
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(128, 8192), nn.GELU(), nn.Linear(8192, 1))
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, torch.distributed.init_device_mesh("cpu", (2,)), plan)
+    fit(model, sequences(30), error_of(model), 2)
     torch.distributed.destroy_process_group()
 
 

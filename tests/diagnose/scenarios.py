@@ -27,12 +27,13 @@ from otel_train.views.document import document
 from otel_train.views.summary import RunReport
 from tests import jobs
 from tests.receiver import eventually
-from tests.simulator import SimulatedGpu
+from tests.simulator import SimulatedGpu, cuda
 
 KINDS = [*CHECKS, "healthy", "inconclusive", "hang", "failure"]
 STEPS = 16
 USUAL_S = 0.04
 _THERMAL = 0x40
+_ON_GPU = ("gpu_idle", "gpu_throttled", "full_precision", "memory_pressure")
 
 
 class Model(torch.nn.Linear):
@@ -205,6 +206,67 @@ def slow_hook(rank):
         optimizer.step()
 
 
+def fit(model, batches, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    for x in DataLoader(batches, batch_size=None):
+        model(x, lambda: None).mean().backward()
+        optimizer.step()
+
+
+def not_learning(rank):
+    fit(Model(4, 1), torch.ones(30, 4), torch.optim.SGD(Model(4, 1).parameters()))
+
+
+@on_ranks(2)
+def duplicate_data(rank):
+    batches = torch.arange(20 * 32.0).view(20, 8, 4)
+    fit(torch.nn.parallel.DistributedDataParallel(Model(4, 1)), batches)
+
+
+@on_ranks(2)
+def unsynchronized_gradients(rank):
+    model = torch.nn.parallel.DistributedDataParallel(Model(4, 1))
+    fit(model.module, torch.full((20, 4), float(rank)))
+
+
+def optimizer_heavy(rank):
+    optimizer = torch.optim.SGD((model := Model(4, 1)).parameters())
+    optimizer.register_step_pre_hook(lambda *_: time.sleep(0.06))
+    fit(model, torch.ones(20, 4), optimizer)
+
+
+def padding(rank):
+    class Text(torch.nn.Embedding):
+        def forward(self, ids, during):
+            time.sleep(USUAL_S)
+            return super().forward(ids)
+
+    fit(Text(4, 1), torch.tensor([1, 2, 3] + [0] * 29).repeat(24, 2, 1))
+
+
+def debug_mode(rank):
+    class Deep(torch.nn.Linear):
+        def forward(self, x, during):
+            return sum(super(Deep, self).forward(x) for _ in range(60))
+
+    with torch.autograd.set_detect_anomaly(True):
+        fit(Deep(4, 1), torch.ones(40, 4))
+
+
+def full_precision(rank):
+    class BusyLinear(torch.nn.Linear):
+        def forward(self, x, during):
+            cuda.gpu.work(USUAL_S)
+            return super().forward(x)
+
+    fit(BusyLinear(4, 1), torch.ones(32, 4))
+    cuda.synchronize()
+
+
+def memory_pressure(rank):
+    train(rank, steps=28, after=lambda step: cuda.empty_cache())
+
+
 def cpu_oversubscribed(rank):
     """Five threads share one core. Hashing lets go of the GIL."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
@@ -260,7 +322,7 @@ def _rank(rank, kind, settings):
     gc.disable()
     live.CPU_SHARES = (1, 1)  # Or the machine's load decides which windows are judged.
     gpu = SimulatedGpu(throttle_bits=_THERMAL * (kind == "gpu_throttled")).installed()
-    with gpu if kind.startswith("gpu_") else contextlib.nullcontext():
+    with gpu if kind in _ON_GPU else contextlib.nullcontext():
         with contextlib.suppress(ZeroDivisionError):
             ot.instrument(wandb=False, log_every=4, steps_per_trace=2, **settings)(globals()[kind])(
                 rank

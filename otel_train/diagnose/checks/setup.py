@@ -1,4 +1,4 @@
-"""The checks for a set-up that costs time. A setting is a finding only if the run shows its cost."""
+"""The checks for a set-up that costs time. A setting is a finding only if the run shows that."""
 
 import re
 import statistics
@@ -20,7 +20,7 @@ from otel_train.sensors.places import Place
 
 UPDATE_SHARE, LEAST_UPDATE_S = 0.4, 0.005
 PADDING_SHARE, PADDING_COST = 0.5, 0.25
-DEBUG_SHARE, PRODUCTS_SHARE, ALLOCATOR_SHARE = 0.1, 0.3, 0.03
+DEBUG_SHARE, PRODUCTS_SHARE, ALLOCATOR_SHARE = 0.05, 0.3, 0.03
 FP32_SHARE, BUSY_SHARE = 0.8, 0.7
 LEAST_RETRIES = 3
 
@@ -205,11 +205,12 @@ def _retries(evidence: Evidence) -> Iterator[Finding]:
         seconds = _idle_shares(evidence, _IN_THE_STEP)[0] * _seconds(evidence, _IN_THE_STEP)
         text = f"The GPU stands still for {evidence.part_of_a_step(seconds)}."
     counts = np.nansum(np.fmax(new, 0), axis=1)
+    times = wording.count(round(counts.max()), "time")
     ranks = timings.ranks.numbers[counts > 0].tolist()
     yield Finding(
         kind="memory_pressure",
         summary=f"The GPU's memory is so full that its allocator retries{evidence.on(ranks)}.",
-        evidence=f"It has emptied its cache to find room {wording.count(round(counts.max()), 'time')} "
+        evidence=f"It has emptied its cache to find room {times} "
         f"in {timings.columns * timings.steps_per_column:,} steps. {text}",
         advice="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it still retries, use a "
         "smaller batch with accumulation, or activation checkpointing.",

@@ -164,7 +164,7 @@ def _shared_steps(one: dict[int, Setup], other: dict[int, Setup]) -> list[int]:
 
 
 def unsynchronized_gradients(evidence: Evidence) -> Iterator[Finding]:
-    by_step = defaultdict(list)
+    by_step: dict[int, list[Setup]] = defaultdict(list)
     for setups in evidence.setups.values():
         for each in setups:
             by_step[each.step] += [each] if each.optimizer else []
@@ -176,9 +176,11 @@ def unsynchronized_gradients(evidence: Evidence) -> Iterator[Finding]:
     ):
         return
     weights, batches = {each.weights for each in setups}, {each.batch for each in setups}
-    if len(weights) == 1 and weights != {""} and (len(batches) > 1 or batches == {""}):
-        return  # Something that the hooks cannot see keeps the weights equal.
     setup = setups[0]
+    # Equal batches also keep the weights equal. But compiled code may exchange gradients unseen.
+    same_data = len(batches) == 1 and setup.batch and setup.called_at
+    if len(weights) == 1 and setup.weights and not same_data:
+        return
     first, share = setup.step + 1 - setup.silent_steps, 1 - 1 / max(setup.silent_ranks, 2)
     how = "its DDP wrapper was never called" if setup.bypassed else "it ran only under no_sync()"
     yield Finding(

@@ -86,7 +86,8 @@ class Setup:
     def of(cls, step: int, fields: Mapping[str, Any]) -> "Setup":
         """Take what `stored` has returned. A field that was changed on its way is left out."""
         typed = {name: _typed(_KINDS[name], fields[name]) for name in fields.keys() & _KINDS.keys()}
-        return cls(**{k: v for k, v in typed.items() if v is not None} | {"step": step})
+        typed["step"] = step
+        return cls(**{name: value for name, value in typed.items() if value is not None})
 
     def stored(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _KINDS}

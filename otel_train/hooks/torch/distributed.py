@@ -136,10 +136,10 @@ def _install_functional(patches: Patches, module: Any) -> None:
 
 
 def _note_sync(machine: LoopMachine, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+    if replicas.silent:
+        replicas.note_forward(ddp)
     if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
         modules.will_sync = True
-        if replicas.silent:
-            replicas.silent.pop(id(ddp), None)
         if not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters):
             _will_rebuild.add(ddp)
 

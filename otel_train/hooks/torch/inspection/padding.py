@@ -1,6 +1,6 @@
 """Counts the padding in the arguments of a model's call."""
 
-from collections.abc import Mapping
+from collections import UserDict
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,9 +25,9 @@ class Padded(NamedTuple):
 
 
 def count(machine: LoopMachine, model: Any, args: Any, kwargs: Any) -> Padded | None:
-    named = dict(kwargs)
-    if args and isinstance(args[0], Mapping):
-        named |= batch if isinstance(batch := getattr(args[0], "data", args[0]), dict) else {}
+    batch = args[0] if args else None
+    batch = batch.data if isinstance(batch, UserDict) else batch
+    named = dict(dict.items(batch)) | kwargs if isinstance(batch, dict) else kwargs
     parts = islice(tensors.parts_of((args, kwargs)), _MOST_PARTS)
     given = [each for each in map(tensors.readable, parts) if each is not None]
     mask = next((name for name in _MASKS if named.get(name) is not None), None)

@@ -17,6 +17,8 @@ silent: dict[int, tuple[int, int]] = {}
 """By its id, each wrapper that has exchanged nothing since an inspected step began: the updates
 before that step, and the size of a tensor that could be its weights. In a sound job's ordinary
 steps this is empty."""
+called: set[int] = set()
+"""Those of them that have run a forward pass, under `no_sync`, since the last inspection began."""
 
 
 def note_wrapper(_: None, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -27,6 +29,7 @@ def note_wrapper(_: None, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
 def begin_step(updates: int) -> None:
     known = dict(silent)
     silent.clear()
+    called.clear()
     for ddp in list(wrappers):
         watch(ddp, updates, known.get(id(ddp)))
 
@@ -36,6 +39,14 @@ def watch(ddp: Any, updates: int, before: tuple[int, int] | None = None) -> None
     if ddp.process_group.size() > 1:
         sizes = (min(each.numel(), _LEAST_NUMBERS) for each in ddp._module_parameters[:16])
         silent[id(ddp)] = before or (updates, max(sizes, default=_LEAST_NUMBERS))
+
+
+def note_forward(ddp: Any) -> None:
+    if id(ddp) in silent and torch.is_grad_enabled():
+        if ddp.require_backward_grad_sync:
+            silent.pop(id(ddp), None)
+        else:
+            called.add(id(ddp))
 
 
 def note_collective(operation: str, args: Any, kwargs: Any) -> int:
@@ -55,9 +66,13 @@ def trained(weights: Iterable[int]) -> list[Any]:
     return [each for each in list(wrappers) if not ids.isdisjoint(map(id, each._module_parameters))]
 
 
+def uncompiled(model: Any) -> Any:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
 def group_of(model: Any) -> int | None:
     """Return the lowest rank over which DDP, FSDP or DeepSpeed spreads this model's batches."""
-    model = model._modules.get("_orig_mod", model)
+    model = uncompiled(model)
     if hasattr(type(model), "_get_fsdp_state"):
         meshes = (getattr(each, "device_mesh", None) for each in model.parameters())
         mesh = next((each for each in meshes if each is not None), None)

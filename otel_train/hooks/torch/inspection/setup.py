@@ -61,12 +61,11 @@ class SetupProbe:
         if id(module) not in self._models and len(self._models) < _MOST_MODELS:
             self._models[id(module)] = weakref.ref(module), place_of(sys._getframe())
             self._note_modes()
-        inner = module._modules.get("_orig_mod", module)
+        inner = replicas.uncompiled(module)
         if isinstance(inner, torch.nn.parallel.DistributedDataParallel) and builds_graph:
             if inner not in replicas.wrappers:
                 replicas.watch(inner, self._machine.updates)
-            if inner.require_backward_grad_sync:
-                replicas.silent.pop(id(inner), None)
+            replicas.note_forward(inner)
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return
@@ -164,12 +163,12 @@ class SetupProbe:
             self._fields["group"] = next(groups, OWN_EXCHANGE if by_hand else None)
         if (ddp := next((each for each in wrappers if id(each) in replicas.silent), None)) is None:
             return []
-        called = {id(each._modules.get("_orig_mod", each)): id(each) for each in models}
+        called = {id(replicas.uncompiled(each)): id(each) for each in models}
         root = next((called[id(each)] for each in ddp.modules() if id(each) in called), None)
         self._fields |= {
             "silent_steps": self._machine.updates + 1 - replicas.silent[id(ddp)][0],
             "silent_ranks": ddp.process_group.size(),
-            "bypassed": id(ddp) not in called and ddp.require_forward_param_sync,
+            "bypassed": id(ddp) not in replicas.called,
             "called_at": root and self._models[root][1],
         }
         return [each for each in ddp._module_parameters if each.requires_grad]
@@ -181,8 +180,8 @@ class SetupProbe:
         sample: tensors.Fingerprint,
         padded: list[padding.Padded],
     ) -> dict[str, Any]:
-        fields = self._fields | {"batch": self._batch.result(), "weights": sample.result()}
-        fields |= weights.describe_later(updates, names)
+        fields = self._fields | weights.describe_later(updates, names)
+        fields["batch"], fields["weights"] = self._batch.result(), sample.result()
         times = [(start.time_ns, end.time_ns) for start, end in self._emptyings]
         fields["emptying_s"] = sum(end - start for start, end in times if start and end) / 1e9
         counts = [(each, lengths) for each in padded if (lengths := values.arrived(each.lengths))]

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -77,7 +78,7 @@ def parts_of(batch: Any, depth: int = 4) -> Iterator[Any]:
     if depth and dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
         batch = vars(batch)
     # Another kind of mapping may load its values when asked.
-    batch = getattr(batch, "data", batch) if isinstance(batch, Mapping) else batch
+    batch = batch.data if isinstance(batch, UserDict) else batch
     if depth and isinstance(batch, dict | list | tuple):
         for part in islice(dict.values(batch) if isinstance(batch, dict) else batch, _MOST_PARTS):
             yield from parts_of(part, depth - 1)
@@ -104,7 +105,7 @@ class Fingerprint:
                 self._numbers += part.size
             elif type(part) is str:
                 self._sums.append(_hash(part[:_MOST_NUMBERS].encode(errors="replace")))
-            elif not (part is None or isinstance(part, int | float)):
+            elif not (part is None or isinstance(part, int | float) or callable(part)):
                 self._sums.append(None)
         shards = [readable(each) for each in tensors]
         if any(each is None for each in shards):

@@ -34,7 +34,7 @@ class Weights:
         holders, size, learns = self._holders, 0, len(self.trainable)
         for path, module in model.named_modules():
             for name, weight in module._parameters.items():
-                if weight is None or isinstance(weight, nn.UninitializedParameter):
+                if weight is None or type(weight) is nn.UninitializedParameter:
                     continue
                 if (known := holders.get(key := id(weight))) is not None:
                     holders[key] = known if known[2] is module else (*known[:2], None)
@@ -108,7 +108,7 @@ def _live(machine: LoopMachine, gradients: list[Any]) -> Any:
     for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
         if (shard := tensors.readable(gradients[at])) is None or not shard.is_cpu:
             return None
-        live[at] = bool(shard.count_nonzero())
+        live[at] = bool((shard.ndim and shard[:1].count_nonzero()) or shard.count_nonzero())
         if (left := left - live[at] * sizes[at]) < 0:
             return None
     return live
