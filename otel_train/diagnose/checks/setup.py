@@ -62,7 +62,7 @@ def optimizer_heavy(evidence: Evidence) -> Iterator[Finding]:
             "or not. Give it sparse=True, and an optimizer of its own such as SparseAdam."
         )
     else:
-        text += " A fix saves about half of that time."
+        text += " A fix may save half of that time."
         advice = "Give the optimizer fused=True. " * setup.can_fuse + advice
     yield Finding(
         kind="optimizer_heavy",
@@ -93,11 +93,11 @@ def padding(evidence: Evidence) -> Iterator[Finding]:
         else "Put rows of similar length in one batch, as a sampler that groups by length does, "
         "or pack several into each row."
     )
+    rest = f" {beyond:.0%} of a batch lies beyond its longest row." * (beyond >= 0.01)
     yield Finding(
         kind="padding",
         summary=f"About {share:.0%} of each batch is padding.",
-        evidence=f"The model spends up to {evidence.part_of_a_step(saving_s)} on it. "
-        f"{beyond:.0%} of a batch lies beyond its longest row.",
+        evidence=f"The model spends up to {evidence.part_of_a_step(saving_s)} on it.{rest}",
         advice=advice,
         seconds_per_step=saving_s,
         code=code_at(setups[-1].collated_at, saving_s),

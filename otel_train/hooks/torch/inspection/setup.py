@@ -144,7 +144,8 @@ class SetupProbe:
         if self._machine.recorder.clock.timeline is not None:
             fields["tf32"] = modes.has_tf32()
         if ANOMALY_DETECTION in self._aids:
-            nodes = torch._C._autograd._get_sequence_nr() - self._first_node
+            # Each weight has a node too, which gets no number.
+            nodes = torch._C._autograd._get_sequence_nr() - self._first_node + len(seen.trainable)
             fields |= {"anomaly_s": nodes * self._stack_s, "anomaly_at": modes.anomaly_at}
 
     def _describe_replicas(self, models: list[Any], updates: list[weights.Update]) -> list[Any]:
