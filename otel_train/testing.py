@@ -49,12 +49,16 @@ class Spans:
     def parent(self, span: Span) -> Span | None:
         return next((each for each in self.spans if each["span_id"] == span["parent_id"]), None)
 
-    def tree(self, without: Iterable[str] = (schema.GC,)) -> list[Any]:
-        """The names as nested lists: a name alone, or `(name, children)`."""
+    def tree(self, without: Iterable[str] = (schema.GC,), *, modules: bool = False) -> list[Any]:
+        """The names as nested lists: a name alone, or `(name, children)`.
+
+        Which `modules` of an inspected step have a span depends on their times.
+        """
         children: dict[str | None, list[Span]] = {}
         ids, hidden = {span["span_id"] for span in self.spans}, set(without)
+        prefixes = () if modules else (schema.MODULE_PREFIX, schema.HOOK_PREFIX)
         for span in self.spans:
-            if span["name"] not in hidden:
+            if span["name"] not in hidden and not span["name"].startswith(prefixes):
                 parent_id = span["parent_id"] if span["parent_id"] in ids else None
                 children.setdefault(parent_id, []).append(span)
 

@@ -223,7 +223,7 @@ def test_ranks_that_die_together_are_not_blamed_for_who_wrote_last(clock, ahead_
         status = look(follower)
         seen.append((status.state, headlines(status)[0][:26]))
     assert list(dict.fromkeys(seen)) == [
-        ("running", "No rank is holding the oth"),
+        ("running", "No fault found: no rank ho"),
         ("checking", "Waiting for a sign of life"),
         ("silent", "All 4 ranks vanished at ab"),
     ]
@@ -374,7 +374,7 @@ def test_once_prints_plain_text_without_a_terminal(capsys, monkeypatch):
         "",
         "No fault found.",
     ]
-    assert lines[5:] == [
+    assert lines[4:] == [
         "",
         "Speed        104 ms a step, 39,385 tokens/s",
         "Phases       backward 53%, forward 29%, optimizer_step 8%, dataloading 5%, "
@@ -433,7 +433,7 @@ def test_without_a_terminal_a_view_is_printed_when_the_verdict_changes(capsys, m
     monkeypatch.setattr(following, "CPU_SHARE", np.inf)
     assert watch(RUNS, once=False) == 0
     verdicts = [each.splitlines()[4][:23] for each in capsys.readouterr().out.split("--- ")[1:]]
-    assert list(dict.fromkeys(verdicts)) == ["No rank is holding the ", "Rank 1 on node0 is slow"]
+    assert list(dict.fromkeys(verdicts)) == ["No fault found: no rank", "Rank 1 on node0 is slow"]
     assert len(verdicts) < 6
 
 

@@ -290,7 +290,7 @@ def test_modules_are_spans_in_their_phases():
     assert [each["attributes"]["train.step"] for each in captured.spans if _inspected(each)] == [7]
     long = [each for each in captured.spans if each["duration_s"] > PLANTED_S]
     captured.spans = [each for each in long if each["attributes"].get("train.step") == FIRST]
-    [(_, [forward, (_, backward)])] = captured.tree()
+    [(_, [forward, (_, backward)])] = captured.tree(modules=True)
     assert forward == ("forward", [("module Sequential", [("module 1", ["module 1.0"])])])
     assert backward == [
         ("module Sequential", [("module 1", ["module 1.1"]), ("module 0", ["hook slow"])])

@@ -67,7 +67,8 @@ class StepReadings:
         if (latest := self._totals.gpu) is not None:
             self._describe_gpu(iteration, latest, self._steady_ns)
         values, readings = {}, self._host
-        while readings and readings[0].taken_ns <= iteration.end_ns:
+        # An inspected step may be left out of the checks, so the next one gets its readings.
+        while readings and iteration.inspected is None and readings[0].taken_ns <= iteration.end_ns:
             reading = readings.popleft()
             steady = reading.since_ns >= self._steady_ns
             values = {n: v for n, v in reading.values.items() if steady or n in _STATES}
@@ -92,7 +93,7 @@ class StepReadings:
         iteration.set(schema.GPU_TEMPERATURE, latest.temperature_c)
         iteration.set(schema.GPU_THROTTLED, ",".join(latest.throttled) or None)
         readings, shares = self._gpu, []
-        while readings and readings[0].taken_ns <= iteration.end_ns:
+        while readings and iteration.inspected is None and readings[0].taken_ns <= iteration.end_ns:
             reading = readings.popleft()
             steady = reading.taken_ns - UTILIZATION_WINDOW_NS >= steady_ns
             if steady and reading.utilization is not None:
