@@ -114,7 +114,11 @@ def _begin_root(step: Step, root: Any) -> Leave | None:
 
 def begin_pass(machine: LoopMachine, roots: Any, given: Mapping[str, Any], compiled: bool) -> bool:
     """A backward pass begins, with these arguments. Return whether it is timed."""
-    if (step := steps.get(machine)) is None or (phase := step.phase(schema.BACKWARD)) is None:
+    if (step := steps.get(machine)) is None:
+        return False
+    with contained("an inspected step"):
+        step.setup.note_backward(roots)
+    if (phase := step.phase(schema.BACKWARD)) is None:
         return False
     if compiled or torch._dynamo.compiled_autograd.compiled_autograd_enabled:
         step.seen.skipped.add(skips.COMPILED_BACKWARD)
