@@ -66,7 +66,7 @@ class Finding:
     def statement(self) -> Statement:
         steps = () if self.first_step is None else (self.first_step,)
         words = self.summary, self.evidence, self.advice
-        code = _where(self.module, sentence(self.code))
+        code = located(self.module, sentence(self.code))
         return Statement(FINDING, *words, code=code, ranks=(*self.ranks,), steps=steps, found=self)
 
 
@@ -104,7 +104,7 @@ class Straggler:
             f"{'the average' if self.intermittent else 'each'} step, "
             f"from step {self.first_step} to {self.last_step}."
         )
-        code = _where(self.module, sentence(self.code, "a step more than on its peers"))
+        code = located(self.module, sentence(self.code, "a step more than on its peers"))
         words, steps = (headline, self.evidence, self.advice), (self.first_step, self.last_step)
         return Statement(STRAGGLER, *words, code=code, ranks=(self.rank,), steps=steps, found=self)
 
@@ -141,5 +141,6 @@ class Stall:
 Found = Finding | Straggler | Stall
 
 
-def _where(module: str | None, code: str) -> str:
+def located(module: str | None, code: str) -> str:
+    """Put the module before the sentence about the code."""
     return f"In the model: module {module}. {code}".rstrip() if module else code

@@ -6,11 +6,10 @@ that some other native library calls back from, so those must be told apart.
 """
 
 import os
-import sys
 import threading
 from types import FrameType
 
-from otel_train.sensors.places import stack_of
+from otel_train.sensors.frames import current_frames, stack_of
 
 PROOFS = 5
 """A thread is autograd's once it had no stack in this many samples outside backward passes."""
@@ -35,7 +34,7 @@ class AutogradThreads:
     def stack(self, thread: int) -> list[FrameType]:
         """Return that thread's frames, the innermost first. While it waits in a backward pass,
         they begin with those of the threads that work for it."""
-        frames = sys._current_frames()
+        frames = current_frames()
         own = stack_of(frames.pop(thread, None))
         # This function's own frame would make a cycle, which keeps all the others alive.
         frames.pop(threading.get_ident(), None)

@@ -2,14 +2,14 @@
 
 import enum
 import functools
-import itertools
 import os
 import re
 import sysconfig
-import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
+
+from otel_train.sensors.frames import stack_of
 
 MOST_FRAMES = 40
 COPIES = frozenset({"Tensor.to", "Tensor.cuda", "Tensor.copy_", "Tensor.pin_memory"})
@@ -51,17 +51,8 @@ class Origin(enum.Enum):
     OURS = enum.auto()
 
 
-def stack_of(frame: FrameType | None, outermost: FrameType | None = None) -> list[FrameType]:
-    """Return that frame and its callers inside `outermost`, the innermost first."""
-    stack = []
-    while frame is not None and frame is not outermost:
-        stack.append(frame)
-        frame = frame.f_back
-    return stack
-
-
-def place_of(frame: FrameType | None, outermost: FrameType | None = None) -> Place | None:
-    found = choose(stack_of(frame, outermost))
+def place_of(frame: FrameType | None) -> Place | None:
+    found = choose(stack_of(frame))
     return found and place_at(*found)
 
 
@@ -91,8 +82,8 @@ def is_telling(origin: Origin, function: str) -> bool:
 
 def frames_of(frame: FrameType | None) -> list[tuple[str, int, str]]:
     """Return file, line and function of the innermost frames, the outermost of them first."""
-    walk = itertools.islice(traceback.walk_stack(frame), MOST_FRAMES) if frame else ()
-    return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walk][::-1]
+    frames = reversed(stack_of(frame)[:MOST_FRAMES])
+    return [(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in frames]
 
 
 def is_our_file(file: str) -> bool:

@@ -7,7 +7,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import sysconfig
 import threading
 import time
@@ -20,6 +19,7 @@ import psutil
 
 from otel_train.base.background import is_ours
 from otel_train.sensors.autograd import calls_engine
+from otel_train.sensors.frames import current_frames
 from otel_train.sensors.places import MOST_FRAMES, frames_of, is_our_file
 
 _SPY_S = 1.5
@@ -64,7 +64,7 @@ def children() -> list[int]:
 
 def own_stacks(first: threading.Thread) -> str:
     """Return the stacks of the user's threads. Autograd's leads, if `first` waits for it."""
-    frames = sys._current_frames()
+    frames = current_frames()
     threads = [thread for thread in threading.enumerate() if not is_ours(thread)]
     threads.sort(key=lambda thread: thread is not first)
     named = [(thread.name, frames.get(thread.ident or 0)) for thread in threads]
@@ -82,7 +82,7 @@ def autograd_frame(waiting: FrameType | None) -> FrameType | None:
     if waiting is None or not calls_engine(waiting):
         return None
     started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
-    native = [frame for ident, frame in sys._current_frames().items() if ident not in started]
+    native = [frame for ident, frame in current_frames().items() if ident not in started]
     return min(native, key=calls_engine, default=None)
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import threading
 import time
-import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from otel_train.base.background import Deadline, is_ours
 from otel_train.base.text import storable
 from otel_train.sensors import processes
 from otel_train.sensors.cgroups import LITTLE_BYTES, Limits
+from otel_train.sensors.frames import stack_of
 from otel_train.sensors.places import Place, frames_of, is_our_file, place_of
 
 JOINS, COLLECTIVE, LOCK = "init_process_group", "collective", "lock"
@@ -164,8 +164,7 @@ def _place(frame: FrameType | None) -> Place | None:
 
 
 def _waits_in(frame: FrameType | None) -> str | None:
-    frames = traceback.walk_stack(frame) if frame else ()
-    codes = [each.f_code for each, _ in frames if not is_our_file(each.f_code.co_filename)]
+    codes = [each.f_code for each in stack_of(frame) if not is_our_file(each.f_code.co_filename)]
     if any(code.co_name == JOINS for code in codes):
         return JOINS
     if not codes or codes[0].co_name == "<module>":

@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import socket
-import sys
 import threading
 import time
 from collections import Counter
@@ -18,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from otel_train.base.guard import contained
 from otel_train.sensors import paths
+from otel_train.sensors.frames import current_frames, stack_of
 from otel_train.sensors.motion import Motion
 from otel_train.sensors.paths import Call, CallPath
-from otel_train.sensors.places import Place, frames_of, stack_of
+from otel_train.sensors.places import Place, frames_of
 from otel_train.sensors.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -128,13 +128,11 @@ class _WorkerSampler:
         self._send()
 
     def _take(self, seconds: float) -> None:
-        frame = innermost = sys._current_frames().get(self._thread)
-        callee = None
-        while frame is not None and frame.f_code.co_name != LOOP:
-            frame, callee = frame.f_back, frame
+        stack = stack_of(innermost := current_frames().get(self._thread))
+        depth = next((at for at, each in enumerate(stack) if each.f_code.co_name == LOOP), 0)
         # A worker that waits for its next index has nothing to do.
-        working = frame is not None and callee is not None and callee.f_code.co_name != "get"
-        if (found := paths.read(stack_of(innermost, frame)) if working else None) is not None:
+        working = depth and stack[depth - 1].f_code.co_name != "get"
+        if (found := paths.read(stack[:depth]) if working else None) is not None:
             self._seconds[found] += seconds  # type: ignore[assignment]
         if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
             self._send(found and (found[0], frames_of(innermost)))

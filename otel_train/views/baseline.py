@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from otel_train.base.phases import COMPUTING_PHASES, STEP_PHASES
 from otel_train.diagnose import slower_module, wording
-from otel_train.diagnose.findings import HEALTHY, REGRESSION, Finding, Statement
+from otel_train.diagnose.findings import HEALTHY, REGRESSION, Finding, Statement, located
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace, sentence
 from otel_train.diagnose.table.timings import Timings
@@ -120,8 +120,7 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
         if sure > 0:
             regression = _regression(run, speed, f"{headline}.", verdict, slower, code, setup)
             regression = replace(regression, module=_slower_module(run, base, added_s, work))
-            lines = sentence(sizes, "a step more than before")
-            lines = f"{replace(regression, code=[]).statement().code} {lines}".strip()
+            lines = located(regression.module, sentence(sizes, "a step more than before"))
             said = replace(regression.statement(), status=REGRESSION, code=lines)
         elif sure < 0:
             lines = sentence(sizes, "a step less than before")

@@ -31,6 +31,7 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "throughput": asdict(overview.throughput),
         "loss": asdict(overview.loss) if overview.loss else None,
         "memory": asdict(overview.memory),
+        "setup": overview.setup,
         "code": {phase: list(map(asdict, places)) for phase, places in overview.code.items()},
         "spans": {
             name: {"mean": s, "share": s / table.step_s} for name, s in overview.spans.items()

@@ -18,6 +18,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timin
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.spans import number
+from otel_train.views.step_setup import step_setup
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Overview:
         self.throughput, self.memory = Throughput(), Memory()
         self.code: dict[str, list[CodePlace]] = {}
         """Each phase's places, with their means over the ranks."""
+        self.setup = step_setup(table)
         self.untimed = False
         """Whether it ran on a device that we cannot time."""
         self.spans: dict[str, float] = {}

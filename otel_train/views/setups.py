@@ -6,6 +6,7 @@ from typing import NamedTuple
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.store.reader.launch import Launch
+from otel_train.views.step_setup import step_setup
 
 UNKNOWN = "unknown"
 _ARGUMENTS = "arguments"
@@ -33,10 +34,13 @@ def compare(before: Launch, after: Launch) -> Setups:
     comparable = all(_LABELS[schema.PYTHON_VERSION] in each for each in (a, b))
     labels = [label for label in a | b if comparable or (label in a and label in b)]
     pairs = {label: (a.get(label, UNKNOWN), b.get(label, UNKNOWN)) for label in labels}
+    # Only inspected steps show these, and a short run has none.
+    a_steps, b_steps = step_setup(before.table), step_setup(after.table)
+    pairs |= {label: (text, b_steps[label]) for label, text in a_steps.items() if label in b_steps}
     differences = {label: pair for label, pair in pairs.items() if pair[0] != pair[1]}
     if _ARGUMENTS in differences and _ARGUMENTS in a and _ARGUMENTS in b:
         differences[_ARGUMENTS] = _without_shared(*differences[_ARGUMENTS])
-    return Setups(differences, [label for label in labels if label not in differences])
+    return Setups(differences, [label for label in pairs if label not in differences])
 
 
 def _without_shared(before: str, after: str) -> tuple[str, str]:

@@ -104,6 +104,7 @@ def overview_lines(overview: Overview) -> list[str]:
     if loss := overview.loss:
         parts["Loss"] = [f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
     parts["Memory, at most"] = sizes(overview.memory)
+    parts["Set-up"] = [f"{label} {text}" for label, text in overview.setup.items()]
     return [f"{label}: {', '.join(words)}." for label, words in parts.items() if words]
 
 

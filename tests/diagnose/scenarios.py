@@ -179,21 +179,17 @@ def recompiles(rank):
 
 
 def many_small_calls(rank):
-    class Recurrent(torch.nn.Linear):
+    class Looping(torch.nn.Linear):
         def forward(self, x):
-            time.sleep(0.0001)
-            return x
+            for _ in range(1200):
+                x = self.cell(x)
+            return super().forward(x)
 
-    class Looping(torch.nn.Sequential):
-        def forward(self, x):
-            for _ in range(150):
-                x = self[0](x)
-            return self[1](x)
-
-    model = Looping(Recurrent(1, 1), torch.nn.Linear(4, 1))
+    model = Looping(4, 1)
+    model.cell = torch.nn.Tanh()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for x in DataLoader(torch.ones(2 * STEPS, 4)):
-        model(x).sum().backward()
+        model(x.requires_grad_()).sum().backward()
         optimizer.step()
 
 

@@ -13,7 +13,7 @@ import torch
 
 from otel_train.sensors import paths
 from otel_train.sensors.autograd import PROOFS, AutogradThreads
-from otel_train.sensors.places import stack_of
+from otel_train.sensors.frames import stack_of
 from otel_train.store.reader.run import read_run
 from tests.diagnose.cases import Net, batches
 from tests.gpu.devices import traced
@@ -24,10 +24,10 @@ QUALIFIED = sys.version_info >= (3, 11)
 
 def read(*stack):
     """Call methods of those files and names, the outermost first."""
-    outermost = sys._getframe()
+    outside = len(stack_of(sys._getframe()))
 
     def look():
-        return paths.read(stack_of(sys._getframe(1), outermost))
+        return paths.read(stack_of(sys._getframe(1))[:-outside])
 
     for file, name in reversed(stack):
         owner, _, function = name.rpartition(".")

@@ -3,7 +3,8 @@ import sysconfig
 
 import pytest
 
-from otel_train.sensors.places import Place, place_of
+from otel_train.sensors.frames import stack_of
+from otel_train.sensors.places import Place, choose, place_at
 
 USER = "/home/me/train.py"
 TORCH = "/env/lib/site-packages/torch/nn/modules/linear.py"
@@ -13,10 +14,11 @@ STANDARD = sysconfig.get_path("stdlib") + "/threading.py"
 
 def place_in(*stack):
     """Call functions of those files and names, the outermost first."""
-    outermost = sys._getframe()
+    depth = len(stack)
 
     def look():
-        return place_of(sys._getframe(1), outermost)
+        found = choose(stack_of(sys._getframe(1))[:depth])
+        return found and place_at(*found)
 
     for file, name in reversed(stack):
         names = {"callee": look}
