@@ -52,6 +52,7 @@ def test_a_statement_links_to_its_steps_and_ranks_whatever_its_words(summary, ra
             ("the worst step", "#step=4&rank=1"),
         ),
         ("nonfinite_loss", {"first_step": 2}, ("the loss curve", "#step=2&view=loss")),
+        ("not_learning", {"first_step": 1, "last_step": 4}, ("step 1", "#step=1")),
         ("validation_heavy", {}, ("the validations", "#view=phases")),
         ("slow_start", {"phase": "dataloading", "first_step": 0}, ("step 0", "#step=0")),
     ],

@@ -23,17 +23,19 @@ from otel_train.views.summary import RunReport
 
 MOST_RANKS = 8
 
-_MEMORY, _STEP_TIMES = ("the memory chart", "memory"), ("the step times", "phases")
+_MEMORY, _LOSS = ("the memory chart", "memory"), ("the loss curve", "loss")
 _CHARTS = {
     "memory_growth": _MEMORY,
-    NONFINITE_LOSS: ("the loss curve", "loss"),
-    "slowdown": _STEP_TIMES,
+    "memory_pressure": _MEMORY,
+    NONFINITE_LOSS: _LOSS,
+    "not_learning": _LOSS,
+    "slowdown": ("the step times", "phases"),
     "checkpoint_stall": ("the saves", "phases"),
     "validation_heavy": ("the validations", "phases"),
     "workload_imbalance": ("the ranks' work", "heatmap"),
 }
 """The kinds of finding that no single step shows, with the link's text and the chart's id."""
-_IN_MODULES = ("many_small_calls", "slow_hook")
+_IN_MODULES = ("many_small_calls", "slow_hook", "padding", "full_precision")
 _IN_SOME_STEPS = ("periodic_stall", "frequent_stalls", "recompiles", "gc_pause")
 
 
@@ -86,6 +88,10 @@ class Links:
             )
             drawn = summary.overview.memory != Memory()
             return (*_MEMORY, None) if short and drawn else ("", None, None)
+        if found.kind == "duplicate_data" or (
+            found.kind == "not_learning" and not summary.overview.loss
+        ):
+            return "", None, None
         if found.kind in _CHARTS:
             lasting = found.kind in ("slowdown", "workload_imbalance")
             return *_CHARTS[found.kind], self._telling(found, said.ranks) if lasting else None
