@@ -43,6 +43,7 @@ class Evidence:
         marked = timings.recorded(MARKED_PHASES)
         suspects = find_suspects(timings, groups, step_s) if marked else []
         suspects = cores.without_losers(timings, suspects, step_s)
+        suspects = cores.without_crowded_seconds(timings, suspects)
         suspects = cores.without_swings(timings, suspects, step_s)
         self.suspects = ahead.confirmed(timings, suspects, step_s)
         """The slow rows, worst first."""

@@ -5,6 +5,8 @@ import statistics
 from otel_train.diagnose.table.setup import Setup
 from otel_train.diagnose.table.table import StepTable
 
+NOT_SEEN = "not seen"
+
 
 def step_setup(table: StepTable) -> dict[str, str]:
     """Return a text for each label, from the lowest rank that has inspected a step.
@@ -18,9 +20,9 @@ def step_setup(table: StepTable) -> dict[str, str]:
     padded = [each.padding for each in setups if each.padding is not None]
     texts = {
         "weights": last.dtype,
-        "autocast": last.autocast or "not seen",
+        "autocast": last.autocast or NOT_SEEN,
         "TF32": "" if last.tf32 is None else "on" if last.tf32 else "off",
-        "debugging aids": last.debug or "none",
+        "debugging aids": last.debug or NOT_SEEN,
         "optimizer": last.optimizer,
         "early learning rate": "" if first.rate is None else f"{first.rate:.3g}",
         # Roughly, so that other batches of the same data are no difference.

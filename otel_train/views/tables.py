@@ -8,6 +8,7 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.table.goodput import Goodput
 from otel_train.views.baseline import Comparison
 from otel_train.views.overview import Memory, Overview, Throughput
+from otel_train.views.step_setup import NOT_SEEN
 from otel_train.views.summary import RunReport
 
 SMALLEST_SHARE = 0.005
@@ -104,7 +105,9 @@ def overview_lines(overview: Overview) -> list[str]:
     if loss := overview.loss:
         parts["Loss"] = [f"{loss.first:.4g} at first, {loss.last:.4g} at the last finite step"]
     parts["Memory, at most"] = sizes(overview.memory)
-    parts["Set-up"] = [f"{label} {text}" for label, text in overview.setup.items()]
+    parts["Set-up"] = [
+        f"{label} {text}" for label, text in overview.setup.items() if text != NOT_SEEN
+    ]
     return [f"{label}: {', '.join(words)}." for label, words in parts.items() if words]
 
 

@@ -56,6 +56,17 @@ def test_the_slowest_of_many_slightly_different_machines_is_not_a_straggler():
     assert named(diagnose(job.timings())) == []
 
 
+@pytest.mark.parametrize(("core_wait", "ranks"), [(0.15, [1]), (0.01, [1, 2])])
+def test_a_lesser_straggler_beside_the_worst_is_named_only_if_it_has_a_core(core_wait, ranks):
+    job = Job.healthy()
+    job.work["forward"][1] += 0.1
+    job.work["forward"][2] += 0.02
+    timings = job.timings()
+    timings.tables["train.host.cpu_wait"] = np.full(timings["other"].shape, core_wait)
+
+    assert [rank for rank, _ in named(diagnose(timings))] == ranks
+
+
 def test_a_rank_that_recovers_has_a_last_step():
     job = Job.healthy()
     job.work["forward"][3, 20:50] += 0.04

@@ -81,6 +81,14 @@ def test_roles_sum_repeated_blocks_and_an_odd_one_stands_out():
     assert roles[0].times_its_siblings == pytest.approx(8)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "odd"), [((1, 1, 3, 4), []), ((1, 1, 3, 9), ["3"]), ((1, 9), [])]
+)
+def test_among_many_that_differ_only_a_far_costlier_one_stands_out(seconds, odd):
+    roles = modules.measured([step({str(n): each for n, each in enumerate(seconds)})]).roles()
+    assert [each.name for each in roles if each.times_its_siblings] == odd
+
+
 def test_only_the_numbers_of_repeated_blocks_make_a_role():
     kinds = {f"blocks.{n}{part}": kind for n in range(2) for part, kind in BLOCK.items()}
     kinds |= {f"flat.{n}": ("Conv", "Norm")[n % 2] for n in range(6)}

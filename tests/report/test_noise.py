@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from otel_train.base import schema
+from otel_train.diagnose.table.inspections import Inspection, ModuleTime
 from otel_train.diagnose.table.notes import Notes
 from otel_train.diagnose.table.rows import ON_HOST
 from otel_train.sensors.places import Place
@@ -143,3 +144,17 @@ def test_a_slow_ranks_line_costs_the_same_wherever_it_is_shown(ranks, phase):
     assert [phase, "decode (a.py:1)", f"{80 / ranks:.1f} ms", "80.0 ms"] in grid.rows
     for [place] in (slow.diagnosis.stragglers[0].code, compare(slow, report(0)).code):
         assert place.seconds_per_step == pytest.approx(0.08, 0.01)
+
+
+def with_layers(count, machine):
+    """Each layer computes for a fifth of the baseline's forward and backward passes."""
+    summary = run(machine * count / 5, seed=count)
+    times = [ModuleTime(f"layers.{n}", "Layer", 1, 0.01, 0.02, 0.0) for n in range(count)]
+    line = Inspection(7, 0.01 * count, 0.02 * count, times).dumps()
+    summary.trained.table.inspections[0].add(0, line)
+    return summary
+
+
+@pytest.mark.parametrize(("layers", "machine", "found"), [(6, 0.95, True), (5, 1.14, False)])
+def test_a_new_layer_is_told_from_a_machine_that_is_as_much_slower(layers, machine, found):
+    assert failures(with_layers(layers, machine), with_layers(5, 1)) == ["regression"] * found

@@ -78,7 +78,7 @@ def test_a_single_process_reads_its_spans_what_was_checked_and_nothing_of_peers(
     assert re.search(r"ema \[bold\] +[\d.]+ ms", text)
     assert not re.search("peer|straggler|other ranks|the others", text)
     if report["status"] == "healthy":
-        assert re.search("Checked: a finite loss, .* Too little data to check: steady speed", text)
+        assert re.search("Checked: a finite loss, .* to check: learning, steady speed", text)
 
 
 def nonfinite(factors, scaler=None):

@@ -42,6 +42,25 @@ def without_losers(timings: Timings, suspects: list[Suspect], step_s: float) -> 
     return [each for each in suspects if not lost_the_race(each)]
 
 
+def without_crowded_seconds(timings: Timings, suspects: list[Suspect]) -> list[Suspect]:
+    """Drop a rank that is short of cores, and slow only while the worst one is far slower.
+
+    The worst rank changes who competes for the cores at each moment, so it can make another slow.
+    """
+    if len(suspects) < 2 or not timings.recorded((schema.HOST_CPU_WAIT,)):
+        return suspects
+    shares, worst = robust.row_means(timings[schema.HOST_CPU_WAIT]), suspects[0]
+
+    def is_doubtful(suspect: Suspect) -> bool:
+        slow = suspect.episode.slow
+        together = 2 * np.count_nonzero(slow & worst.episode.slow) > np.count_nonzero(slow)
+        lesser = 2 * suspect.episode.excess_s < worst.episode.excess_s
+        beside = timings.ranks.hosts[suspect.row] == timings.ranks.hosts[worst.row]
+        return bool(together and lesser and beside and shares[suspect.row] >= WAIT_SHARE / 2)
+
+    return [worst, *(each for each in suspects[1:] if not is_doubtful(each))]
+
+
 def without_swings(timings: Timings, suspects: list[Suspect], step_s: float) -> list[Suspect]:
     """Drop the ranks whose arithmetic was a little slower for a moment, and is no longer."""
     if not suspects or not is_cpu_training(timings):

@@ -78,12 +78,13 @@ class ModuleCosts:
             groups[names[each.name], each.kind].append(each)
         least_s, roles = LEAST_EXCESS * (self.forward_s + self.backward_s), []
         for (name, kind), members in groups.items():
-            usual_s = statistics.median_low(map(_seconds, members))
+            usual_s = max(statistics.median_low(map(_seconds, members)), 1e-6)
             limit_s = max(STANDS_OUT * usual_s, usual_s + least_s)
             odd = [each for each in members if _seconds(each) > limit_s]
-            # Where many differ, as the stages of a ResNet do, none is the odd one.
-            if not usual_s or 2 * len(odd) >= len(members):
-                odd = []
+            if 2 * len(odd) >= len(members):
+                # Where many differ, as the stages of a ResNet do, only a far costlier one is odd.
+                is_far = members[2:] and _seconds(members[0]) > STANDS_OUT * _seconds(members[1])
+                odd = members[:1] if is_far else []
             roles += [Role(e.name, kind, 1, *e[2:], _seconds(e) / usual_s) for e in odd]
             rest = [each for each in members if each not in odd]
             sums: list[Any] = [sum(column) for column in zip(*(e[2:] for e in rest), strict=True)]
