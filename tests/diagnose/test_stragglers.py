@@ -67,6 +67,18 @@ def test_a_lesser_straggler_beside_the_worst_is_named_only_if_it_has_a_core(core
     assert [rank for rank, _ in named(diagnose(timings))] == ranks
 
 
+@pytest.mark.parametrize("waits_in", ["gradient_sync", "collective"])
+def test_without_ddp_or_a_layout_a_slow_rank_may_be_a_longer_stage(waits_in):
+    job = Job.healthy()
+    job.work["forward"][1] += 0.1
+    timings = job.timings()
+    timings.ranks.layout_known = False
+    timings.tables[waits_in] = timings.tables.pop("gradient_sync")
+
+    [straggler] = diagnose(timings).stragglers
+    assert ("ot.set_layout" in straggler.advice) == (waits_in == "collective")
+
+
 def test_a_rank_that_recovers_has_a_last_step():
     job = Job.healthy()
     job.work["forward"][3, 20:50] += 0.04

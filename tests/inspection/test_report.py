@@ -164,3 +164,12 @@ def test_a_straggler_names_its_module_and_the_table_has_the_mean(report):
     document = report("runs")[1]
     assert [(e["rank"], e["module"]) for e in document["stragglers"]] == [(1, "module.blocks.1")]
     assert document["modules"][0]["forward_seconds"] == pytest.approx(0.05, rel=0.3)
+
+
+def test_the_report_says_that_it_saw_no_loader_and_no_module(report):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+    with capture(dir="runs"):
+        ot.instrument(lambda: [weight.sum().backward() or optimizer.step() for _ in range(6)])()
+    notes = " ".join(report("runs")[1]["notes"])
+    assert "No loader was seen" in notes and "No call of a module was seen" in notes

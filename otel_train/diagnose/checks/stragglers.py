@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from otel_train.base import schema
 from otel_train.base.phases import STEP_PHASES
 from otel_train.diagnose import robust, slower_module, wording
 from otel_train.diagnose.evidence import Evidence
@@ -13,12 +14,17 @@ from otel_train.diagnose.stragglers.causes import PeerComparison, causes
 from otel_train.diagnose.stragglers.suspects import Suspect
 from otel_train.diagnose.table.code import CodePlace, costliest
 from otel_train.diagnose.table.rows import ON_HOST
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 AGREEMENT = 0.1
 """Two figures that differ by more than this share are both shown."""
 SLIGHT_SHARE, FREE_SHARE = 0.05, 0.005
 NEAR_COLUMNS = 50
 """On each side of the start or the end of an episode, to see how the steps changed there."""
+_UNKNOWN_LAYOUT = (
+    " We do not know the job's layout. If this rank runs another part of the model than the "
+    "others, say so with ot.set_layout()."
+)
 
 
 def stragglers(evidence: Evidence) -> Iterator[Straggler]:
@@ -62,10 +68,16 @@ def _describe(evidence: Evidence, suspect: Suspect) -> Straggler:
         intermittent=episode.intermittent and not episode.tail,
         cause=cause.name,
         evidence=f"{wording.sentence(text)} {cause.evidence}".strip(),
-        advice=cause.advice,
+        advice=cause.advice + _UNKNOWN_LAYOUT * _may_be_a_stage(timings, phase),
         code=_code(evidence, suspect, comparison),
         module=_module(evidence, suspect, comparison, phase),
     )
+
+
+def _may_be_a_stage(timings: Timings, phase: str) -> bool:
+    """Ranks that exchange gradients through DDP run the same model."""
+    is_known = timings.ranks.layout_known or timings.recorded((schema.GRADIENT_SYNC,))
+    return phase in COMPUTE_PHASES and not is_known
 
 
 def _code(evidence: Evidence, suspect: Suspect, comparison: PeerComparison) -> list[CodePlace]:
