@@ -43,8 +43,8 @@ def chart_data(
     """Return what the page draws over the steps; None if there are none.
 
     A column stands for several neighbouring steps when there are too many, and opens the one among
-    them that was most out of line. The `named` steps, by launch id, can be opened too, and
-    so can the steps on both sides of a change.
+    them that was most out of line. The `named` steps, by launch id, can be opened too, and so can
+    the latest inspected steps and the steps on both sides of a change.
     """
     run = summary.run
     launches = [launch for launch in run.launches if launch.table.steps]
@@ -58,18 +58,20 @@ def chart_data(
     named = {launch_id: set(steps) for launch_id, steps in named.items()}
     for launch_id, step in inspected[::-1][: min(MOST_INSPECTED, affordable // 32)]:
         named[launch_id].add(step)
-    spare = max(affordable // 2, affordable - sum(map(len, named.values())))
+    changed: dict[str, list[int]] = {}
+    for launch in launches[-MOST_CHANGED_LAUNCHES:]:
+        timed = _shown(launch.table)
+        changed[launch.id] = firsts = edges.first_steps_after(
+            run, launch, timed, summary.diagnosis.found
+        )
+        named[launch.id].update(firsts, _steps_before(firsts, timed, launch))
+    # A change also cuts a column in two.
+    taken = sum(map(len, [*named.values(), *changed.values()]))
+    spare = max(affordable // 2, affordable - taken)
     room = max(1, min(MOST_COLUMNS, spare))
     shown = {launch.id: _shown(launch.table) for launch in launches[-room:]}
     width = math.ceil(sum(each.columns for each in shown.values()) / (room - len(shown) + 1))
     ranks_per_row = math.ceil(len(ranks) / MOST_ROWS)
-
-    changed: dict[str, list[int]] = {}
-    for launch in launches[-min(room, MOST_CHANGED_LAUNCHES) :]:
-        if width * (steps_of := shown[launch.id]).steps_per_column > 1:
-            firsts = edges.first_steps_after(run, launch, steps_of, summary.diagnosis.found)
-            changed[launch.id] = firsts
-            named[launch.id].update(firsts, _steps_before(firsts, steps_of, launch))
 
     columns: list[dict[str, Any]] = []
     stretches, openable, wanted = [], [], {}
@@ -106,13 +108,9 @@ def chart_data(
     packed = []
     for each in openable:
         has_modules = (each.launch.id, each.step) in inspected
-        bars = (
-            max(per_rank, LEAST_INSPECTED_BARS)
-            if has_modules and each.timings is None
-            else per_rank
-        )
+        least = LEAST_INSPECTED_BARS if has_modules and each.timings is None else 0
         about = {"launch": numbers[each.launch.id], "inspected": has_modules}
-        packed.append(about | waterfalls.pack(each, spans, bars, names))
+        packed.append(about | waterfalls.pack(each, spans, max(per_rank, least), names))
     opened = [launch for launch in run.launches if launch.id in shown or named[launch.id]]
     return {
         "phases": STEP_PHASES,
