@@ -49,7 +49,8 @@ class Role(NamedTuple):
 
     def __str__(self) -> str:
         kind = f"{self.members} x {self.kind}" if self.members > 1 else self.kind
-        return f"{self.name} ({kind})" if self.name not in ("", "*", self.kind) else kind
+        # These names say nothing: "module" is what DDP calls the model.
+        return kind if self.name in ("", "*", "module", self.kind) else f"{self.name} ({kind})"
 
 
 @dataclass(slots=True)
