@@ -168,7 +168,9 @@ class Diagnosis:
         """Return what was checked, and what could not be."""
         lists = {"Checked": self.checked, "Too little data to check": self.unchecked}
         topics = {
-            k: list(dict.fromkeys(CHECKS[kind].topic for kind in v)) for k, v in lists.items()
+            # A baseline's `regression` has no check here.
+            label: list(dict.fromkeys(CHECKS[kind].topic for kind in kinds if kind in CHECKS))
+            for label, kinds in lists.items()
         }
         return " ".join(f"{label}: {', '.join(words)}." for label, words in topics.items() if words)
 

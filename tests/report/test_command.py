@@ -38,7 +38,8 @@ def named(document):
     return [(straggler["rank"], straggler["phase"]) for straggler in document["stragglers"]]
 
 
-def test_the_terminal_gets_the_verdict_first_and_then_the_table(tmp_path, capsys):
+def test_the_terminal_gets_the_verdict_first_and_then_the_table(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("otel_train.views.summary.TRIAL_S", 9)
     report(write_journals(tmp_path, slow_loader()))
 
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
