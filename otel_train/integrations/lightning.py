@@ -51,6 +51,7 @@ class TelemetryCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._updates = trainer.global_step
         if self._loop is not None:
+            self._loop.name_modules_after(pl_module)
             self._loop.set_step(self._updates)
             # After a resume in mid-epoch, there is no on_train_epoch_start.
             self._loop.set_epoch(trainer.current_epoch)

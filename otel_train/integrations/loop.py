@@ -52,6 +52,13 @@ class TrainerLoop:
                 self._span.stop(error)
             _report(LoopMachine.set_epoch, None)
 
+    @guarded
+    def name_modules_after(self, model: Any) -> None:
+        """The trainer does not call `model`, but its parts."""
+        from otel_train.hooks.torch.inspection.names import note_model
+
+        note_model(model)
+
     def switch(self, phase: Phase | None, error: BaseException | None = None) -> None:
         """End the phase that the last call began, and begin this one."""
         if self.phase is not None:

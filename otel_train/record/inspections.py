@@ -6,9 +6,10 @@ from typing import Protocol
 from otel_train.record.inspected import Inspected
 from otel_train.record.records import Iteration
 
-EARLY_STEPS = (7, 13, 23, 43, 83, 163, 317, 643, 1283, 2557)
+EARLY_STEPS = (7, 14, 23, 44, 83, 166, 317, 644, 1283, 2558)
 LATER_EVERY = 4001
-"""These are primes, so that they seldom meet what a script does every 10, 16 or 100 steps."""
+"""They are odd and even in turn, as a GAN's steps may alternate. They seldom meet what a script
+does every 10, 16 or 100 steps."""
 
 
 class Probe(Protocol):

@@ -95,11 +95,15 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
         if _percent(speed) > max(tolerance, speed.noise_percent):
             sure = 1 if speed.own_percent > 0 else -1
     phases = _phases(run, base, speed, work * load, sure)
-    added_s = {p: c.after - c.before * work * load for p, c in phases.items() if c.significant}
+    # Changes are told as on the less busy machine, so that none exceeds the time that it had.
+    calm = 1 / max(load, 1)
+    significant = {phase: change for phase, change in phases.items() if change.significant}
+    added_s = {p: calm * (c.after - c.before * work * load) for p, c in significant.items()}
     slower = sorted((p for p in added_s if added_s[p] > 0), key=lambda p: -added_s[p])
     sign = -1 if sure < 0 else 1
     changed = [p for p in added_s if sign * added_s[p] > 0]
     code = _changed_code(run, base, changed, work * load, sign)
+    code = [replace(each, seconds_per_step=calm * each.seconds_per_step) for each in code]
     setup = setups.compare(base.run.launches[-1], run.run.launches[-1])
 
     verdict, regression, doubt, said = (
@@ -123,7 +127,8 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
             lines = located(regression.module, sentence(sizes, "a step more than before"))
             said = replace(regression.statement(), status=REGRESSION, code=lines)
         elif sure < 0:
-            lines = sentence(sizes, "a step less than before")
+            module = _slower_module(base, run, {p: -s for p, s in added_s.items()}, work)
+            lines = located(module, sentence(sizes, "a step less than before"))
             said = Statement(HEALTHY, f"{headline}.", verdict, code=lines)
         elif speed.own_percent > tolerance and (
             speed.own_percent >= LARGE or speed.noise_percent >= BLUNT

@@ -14,9 +14,12 @@ from otel_train.record.inspected import PARALLEL_HOOK
 from otel_train.record.inspections import EARLY_STEPS
 
 MOST = 3
+ALL_OF_IT = 0.9
+"""A module with this much of its time in backward is said to be slow there."""
 MOST_OF_IT = 0.8
 """A line that has less of a cost is shown with its own time."""
 
+_ENGINE = ("backward", "grad")
 _OUTSIDE = (schema.OTHER, schema.BETWEEN)
 _PROFILE = "To see operators and kernels, run `otel-train profile` while the job runs."
 _INSPECT = (
@@ -52,6 +55,7 @@ class StepCosts:
         self.modules = module_costs(table, timings)
         self.roles, self.step_s = self.modules.roles(), sum(means.values())
         costs = [*self._in_modules(), *self._in_phases(means)]
+        costs = [each for each in costs if each.seconds_per_step > 0]
         self.largest = sorted(costs, key=lambda each: -each.seconds_per_step)[:MOST]
 
     def heading(self) -> str:
@@ -73,20 +77,43 @@ class StepCosts:
         return [*said, _PROFILE if self.modules.steps else _INSPECT]
 
     def _in_modules(self) -> Iterator[Cost]:
-        forward = self._code.get(schema.FORWARD, ())
         for role in self.roles:
-            own = (at for at in forward if (at.qualified_name or "").startswith(f"{role.kind}."))
-            yield Cost(_what(role), role.seconds, role.name or role.kind, next(own, None))
+            yield Cost(_what(role), role.seconds, role.name or role.kind, self._code_of(role))
+        sampled = [*self._code.get(schema.FORWARD, ()), *self._code.get(schema.BACKWARD, ())]
         for hook in self.modules.hooks:
-            yield _hook(hook, [*forward, *self._code.get(schema.BACKWARD, ())])
+            yield _hook(hook, sampled)
+
+    def _code_of(self, role: Role) -> CodePlace | None:
+        """Return the module's costliest line, or else where its code or its parent's begins."""
+        if role.backward_s > ALL_OF_IT * role.seconds:
+            # The samples do not know whose custom backward they are in, but its time tells.
+            hooks = {each.place.function for each in self.modules.hooks if each.place}
+            for at in self._code.get(schema.BACKWARD, ()):
+                is_engine = (at.calls or "").endswith(_ENGINE) or at.function in hooks
+                if not is_engine and 0.5 < at.seconds_per_step / role.backward_s < 1.5:
+                    return replace(at, seconds_per_step=min(at.seconds_per_step, role.seconds))
+        for at in self._code.get(schema.FORWARD, ()):
+            is_its = (at.qualified_name or "").startswith(f"{role.kind}.") and not at.calls
+            if is_its and 0.5 * role.seconds < at.seconds_per_step:
+                return replace(at, seconds_per_step=min(at.seconds_per_step, role.seconds))
+        parent = role.name.rpartition(".")[0]
+        kinds = [role.kind, *(each.kind for each in self.modules.modules if each.name == parent)]
+        if kind := next((each for each in kinds if each in self.modules.places), None):
+            file, line, function, _ = self.modules.places[kind]
+            return CodePlace(file, line, function, None, role.seconds, f"{kind}.{function}")
+        return None
 
     def _in_phases(self, means: dict[str, float]) -> Iterator[Cost]:
         split = {schema.FORWARD: self.modules.forward_s, schema.BACKWARD: self.modules.backward_s}
         rests = dict(zip(split, self.modules.rest(), strict=True))
+        unseen = dict(zip(split, self.modules.unseen_s, strict=True))
         for phase, seconds in means.items():
             places = self._code.get(phase, [])
             if split.get(phase):
                 yield Cost(f"{phase}, outside the modules", rests[phase])
+                yield Cost(
+                    f"{phase}, in steps that are slower than the inspected ones", unseen[phase]
+                )
             elif phase in _OUTSIDE:
                 # Unrelated helpers share this time, so each function is a cost of its own.
                 yield from _by_function(places, seconds)
@@ -101,13 +128,16 @@ def _by_function(places: list[CodePlace], seconds: float) -> Iterator[Cost]:
         cost = costs.get(key := (at.file, at.function), Cost("outside the phases", 0.0, code=at))
         costs[key] = replace(cost, seconds_per_step=cost.seconds_per_step + at.seconds_per_step)
     yield from costs.values()
-    yield Cost("outside the phases", seconds - sum(at.seconds_per_step for at in places))
+    what = "elsewhere outside the phases" if places else "outside the phases"
+    yield Cost(what, seconds - sum(at.seconds_per_step for at in places))
 
 
 def _what(role: Role) -> str:
+    text = f"the modules {role}" if role.members > 1 else f"module {role}"
+    text += ", in backward" if role.backward_s > ALL_OF_IT * role.seconds else ""
     if role.times_its_siblings:
-        return f"module {role}, {role.times_its_siblings:.1f} times as long as those like it"
-    return f"the modules {role}" if role.members > 1 else f"module {role}"
+        text += f", {role.times_its_siblings:.1f} times as long as those like it"
+    return text
 
 
 def _hook(hook: HookTime, sampled: list[CodePlace]) -> Cost:

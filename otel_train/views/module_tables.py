@@ -36,6 +36,8 @@ def modules(costs: StepCosts, most_rows: int) -> Grid | None:
         sums = (sum(each[at] for each in smaller) for at in (4, 5, 6))  # type: ignore[misc]
         rows.append(row(wording.count(sum(e.members for e in smaller), "smaller one"), "", *sums))
     rows.append(row("outside the modules", "", *found.rest(), 0.0))
+    if sum(found.unseen_s) >= LEAST_SHARE * costs.step_s:
+        rows.append(row("only in steps that were not inspected", "", *found.unseen_s, 0.0))
     steps = wording.count(len(found.steps), "inspected step")
     caption = f"Each module's own time in a step, from {steps}."
     if any("*" in str(each) for each in shown):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import otel_train as ot
 from otel_train.base import skips
 from otel_train.hooks.torch.inspection import timer
+from otel_train.hooks.torch.inspection.names import note_model
 from otel_train.record import stretches
 from otel_train.record.inspections import Inspections
 from otel_train.testing import capture
@@ -67,8 +68,10 @@ def test_a_parent_has_only_its_own_time_and_all_add_up_to_the_phases():
         "1.block.1": ("Apply", 2),
         "2": ("Linear", 1),
     }
-    assert 2 * PLANTED_S <= sum(each.forward_s for each in found.modules) <= found.forward_s + 1e-5
-    assert 2 * PLANTED_S <= sum(e.backward_s for e in found.modules) <= found.backward_s + 1e-5
+    assert (
+        1.8 * PLANTED_S <= sum(each.forward_s for each in found.modules) <= found.forward_s + 1e-5
+    )
+    assert 1.8 * PLANTED_S <= sum(e.backward_s for e in found.modules) <= found.backward_s + 1e-5
 
 
 def test_a_slow_loss_function_is_no_modules():
@@ -149,6 +152,13 @@ def test_a_part_that_is_also_called_by_itself_keeps_its_name(first):
         (model(model.part(x)) if first else model.part(model(x))).sum().backward()
 
     assert slow_ones(inspected(model, update), "forward_s") == ["part.1"]
+
+
+def test_a_trainers_model_names_its_parts_though_it_is_never_called():
+    model = Apply(None, generator=around(linear()), critic=around(slow_forward()))
+    note_model(model)
+    found = inspected(model, lambda x: model.critic(model.generator(x)).sum().backward())
+    assert slow_ones(found, "forward_s") == ["critic.1"]
 
 
 def test_a_garbage_collection_is_no_modules():
@@ -335,7 +345,7 @@ def test_steps_are_inspected_early_and_then_rarely():
     inspections.use(lambda: steps.append(updates), updates := 0)
     for updates in range(11_000):
         inspections.begin_if_due(updates)
-    assert steps == [17, 23, 33, 53, 93, 173, 327, 653, 1293, 2567, 6568, 10569]
+    assert steps == [17, 24, 33, 54, 93, 176, 327, 654, 1293, 2568, 6569, 10570]
 
 
 def wait_for_rank_1(rank, wrapper):

@@ -161,6 +161,53 @@ def test_no_higher_peak_of_memory(case):
     assert next(iter(table_of().inspections[0])).backward_s
 
 
+def test_compiled_autograd_with_hooks_compiles_nothing_again():
+    def with_hook(self, x):
+        x.register_hook(double)
+        return self.block(x)
+
+    def case(compile):
+        model = build(with_hook)
+
+        def update(x):
+            loss = model(x).sum()
+            with torch._dynamo.compiled_autograd._enable(compile):
+                loss.backward()
+
+        return model, update
+
+    try:
+        assert outcome(case, traced=False) == outcome(case, traced=True)
+    finally:
+        torch._dynamo.utils.counters.clear()
+    assert skips.COMPILED_BACKWARD in next(iter(table_of().inspections[0])).skipped
+
+
+def double(gradient):
+    return gradient * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_one_module():
+    from torch.jit._script import script
+
+    model = nn.Sequential(linear(), script(nn.Sequential(linear(), nn.Tanh())))
+    assert {each.name for each in inspected(model).modules} == {"", "0", "1"}
+
+
+def test_the_users_code_still_finds_its_hook_and_torchs_method():
+    model, register = build(), torch.Tensor.register_hook
+
+    def update(x):
+        model(x).sum().backward()
+        assert torch.Tensor.register_hook is register
+        if double not in (model[0].bias._backward_hooks or {}).values():
+            model[0].bias.register_hook(double)
+
+    inspected(model, update)
+    assert len(model[0].bias._backward_hooks) == 1
+
+
 def test_a_users_profiler_has_the_step_to_itself():
     with torch.profiler.profile(with_stack=True):
         found = inspected(build())

@@ -30,7 +30,7 @@ def model_with(*seconds):
     return Apply(lambda self, x: self.blocks(self.first(x)), first=linear(), blocks=blocks)
 
 
-def run(model, update=None, folder="runs", steps=15, **settings):
+def run(model, update=None, folder="runs", steps=16, **settings):
     with capture(dir=folder, **settings):
         ot.instrument(train)(model, update, steps)
 
@@ -61,12 +61,12 @@ def test_the_first_screen_has_the_three_largest_costs(report):
     run(model, lambda x: model(x).sum().backward() or smooth_the_weights())
     text, document = report("runs")
 
-    screen = text[: text.index("1 rank, 15 steps")]
+    screen = text[: text.index("1 rank, 16 steps")]
     assert re.search(r"ms +\d+%  module blocks.2 \(Apply\), [\d.]+ times as long as those", screen)
     assert re.search(r"%  outside the phases: .*smooth_the_weights \(", screen)
     assert "otel-train profile" in screen and "Checked" not in screen
     assert document["costs"][0]["module"] == document["modules"][0]["name"] == "blocks.2"
-    assert (len(document["costs"]), document["inspected_steps"]) == (3, [7, 13])
+    assert (len(document["costs"]), document["inspected_steps"]) == (3, [7, 14])
     assert re.search(r"blocks.2 \(Apply\) +1 ", text) and "hook <lambda>" in text
     for phase in ("forward", "backward"):
         parts = [*document["modules"], *document["hooks"]]
@@ -88,6 +88,20 @@ def test_a_trial_that_mostly_starts_has_no_goodput(report, monkeypatch, start_s,
     run(model_with(lambda step: start_s if step == 0 else 0.01), steps=7)
     text, document = report("runs")
     assert ("Goodput:" in text) == shown and document["goodput"]["ratio"] > 0
+
+
+def test_a_module_of_every_other_step_is_not_taken_for_another(report):
+    def forward(self, x):
+        return self.cheap(self.penalty(x) if Clock.step % 2 == 0 else x)
+
+    run(nn.Sequential(linear(), Apply(forward, cheap=sleeping(0.01), penalty=sleeping(0.08))))
+    assert report("runs")[1]["costs"][0]["module"] == "1.penalty"
+
+
+def test_what_only_other_steps_do_is_no_modules(report):
+    run(model_with(lambda step: 0.01 + 0.15 * (step % 5 == 0 and step > 0)))
+    [cost, *_] = report("runs")[1]["costs"]
+    assert cost["what"] == "forward, in steps that are slower than the inspected ones"
 
 
 def test_a_loop_over_samples_outside_the_model(report):
@@ -155,7 +169,7 @@ def slow_on_rank_1(rank):
     model = nn.parallel.DistributedDataParallel(model_with(0.01, 0.01 + 0.08 * rank))
     torch.manual_seed(rank)
     update = lambda x: model(torch.randn_like(x)).sum().backward()  # noqa: E731
-    ot.instrument(train, dir="runs")(model, update, 15)
+    ot.instrument(train, dir="runs")(model, update, 16)
 
 
 @pytest.mark.slow

@@ -168,7 +168,7 @@ def test_tensors_on_the_gpu_are_read_without_a_wait(tmp_path, monkeypatch):
         optimizer = torch.optim.SGD(model.parameters(), foreach=False)
         optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
         for _ in DataLoader(range(10)):
-            model(ids).mean().backward()
+            model(input_ids=ids).mean().backward()
             for each in model.parameters():
                 each.grad = each.grad.as_subclass(cuda.DeviceTensor)
             optimizer.step()

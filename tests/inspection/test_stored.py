@@ -82,7 +82,8 @@ def test_roles_sum_repeated_blocks_and_an_odd_one_stands_out():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "odd"), [((1, 1, 3, 4), []), ((1, 1, 3, 9), ["3"]), ((1, 9), [])]
+    ("seconds", "odd"),
+    [((1, 1, 3, 4), []), ((1, 1, 3, 9), ["3"]), ((1, 9), []), ((1, 1, 1, 1.9, 1.9, 2.2), [])],
 )
 def test_among_many_that_differ_only_a_far_costlier_one_stands_out(seconds, odd):
     roles = modules.measured([step({str(n): each for n, each in enumerate(seconds)})]).roles()

@@ -55,7 +55,13 @@ def optimizer_heavy(evidence: Evidence) -> Iterator[Finding]:
         "freeze the weights that need not learn."
     )
     saving_s = update_s / 2
-    if setup.largest_is_lookup and setup.largest_share >= 0.5:
+    code = evidence.places((schema.OPTIMIZER_STEP,), update_s)
+    if code and not code[0].calls and code[0].seconds_per_step > update_s / 2:
+        # The time is in the user's own code, such as a hook on the step.
+        saving_s, dominates = code[0].seconds_per_step, False
+        text = f"It takes {evidence.part_of_a_step(update_s)}, mostly in code of yours."
+        advice = "Make that code cheaper, or run it less often."
+    elif setup.largest_is_lookup and setup.largest_share >= 0.5:
         saving_s = update_s * setup.largest_share
         advice = (
             "Every row of that embedding is updated in each step, whether the batch has used it "
@@ -71,7 +77,7 @@ def optimizer_heavy(evidence: Evidence) -> Iterator[Finding]:
         advice=advice,
         seconds_per_step=saving_s,
         phase=schema.OPTIMIZER_STEP,
-        code=evidence.places((schema.OPTIMIZER_STEP,), update_s),
+        code=code,
         module=setup.largest.rpartition(".")[0] or None if dominates else None,
     )
 

@@ -100,7 +100,8 @@ def _explain_zeros(setup: Setup) -> tuple[str, str, str]:
     where = f", up to {setup.last_zero}" if setup.last_zero else ""
     advice = (
         "Look for a loss that is masked out or multiplied by 0, and for zero_grad() between "
-        "backward() and step(). Units may also have died: then restart with a lower learning rate."
+        "backward() and step(). Units may also have died: then restart with a lower learning rate. "
+        "If the loss has reached 0, there is nothing left to learn."
         if setup.zero_gradients == setup.gradients
         else "Units have probably died or saturated there, as ReLUs do at too high a learning "
         "rate. Restart with a rate ten or more times lower, or with a warm-up. Also look for "
@@ -137,9 +138,10 @@ def duplicate_data(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             kind="duplicate_data",
             summary="Replicas train on the same batches.",
-            evidence=f"{wording.sentence(wording.ranks(alike))} had the same data in all "
-            f"{len(steps)} inspected steps from {steps[0]:,} to {steps[-1]:,}. So {share:.0%} of "
-            f"the work of the {len(ranks)} replicas that were compared only repeats another's.",
+            evidence=f"{wording.sentence(wording.ranks(alike))} gave the model the same inputs "
+            f"in all {len(steps)} inspected steps from {steps[0]:,} to {steps[-1]:,}. Unless their "
+            f"losses use different parts of those, {share:.0%} of the work of the {len(ranks)} "
+            "replicas that were compared only repeats another's.",
             advice="Give the loader a DistributedSampler, and call its set_epoch() in each epoch. "
             "Split an IterableDataset by rank, and add the rank to the seed of random batches. If "
             "these ranks share a batch on purpose, say so with ot.set_layout(replica=...).",
@@ -190,7 +192,8 @@ def unsynchronized_gradients(evidence: Evidence) -> Iterator[Finding]:
         f"{setup.step:,} {how}.{' The weights now differ between ranks.' * (len(weights) > 1)} "
         f"If one rank's model is saved, {share:.0%} of the work is lost.",
         advice="Call the wrapper, as in model(x). A call of model.module, of the unwrapped model "
-        "or of one of its methods skips the exchange."
+        "or of one of its methods skips the exchange. If you average the weights yourself now and "
+        "then, this finding goes away at the first inspected step after that."
         if setup.bypassed
         else "Run the last forward and backward pass before each update outside no_sync().",
         seconds_per_step=share * evidence.mean_step_s,

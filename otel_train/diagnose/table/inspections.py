@@ -12,7 +12,7 @@ import orjson
 from otel_train.base.text import storable
 from otel_train.sensors.places import Place
 
-MOST_MODULES, MOST_OTHERS = 1000, 8
+MOST_MODULES, MOST_CLASSES, MOST_OTHERS = 1000, 24, 8
 KEPT_BYTES, LEAST_KEPT = 48 << 10, 4
 LONGEST_TEXT = 300
 
@@ -65,6 +65,8 @@ class Inspection:
     loops: list[Loop] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     setup: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+    """Where the `forward` of each class begins, except for torch's own."""
 
     def dumps(self) -> str:
         """Return one line. It keeps the costliest of each kind, so that its size is bounded."""
@@ -79,6 +81,7 @@ class Inspection:
             "modules": [[*role, members] for role, members in roles.items()],
             "hooks": [_plain(each) for each in _costliest(self.hooks, MOST_OTHERS)],
             "loops": [_plain(each) for each in _costliest(self.loops, MOST_OTHERS)],
+            "places": _plain(tuple(self.places.items())[:MOST_CLASSES]),
             "skipped": self.skipped,
             "setup": self.setup,
         }
@@ -101,6 +104,7 @@ class Inspection:
                 found.hooks.append(HookTime(str(name), str(kind), *_measured(*rest)))
             for caller, callee, *rest in fields.get("loops", ()):
                 found.loops.append(Loop(_name(caller), _name(callee), *_measured(*rest)))
+            found.places = {str(kind): Place.of(*at) for kind, at in fields.get("places", ())}
             found.skipped = list(map(str, fields.get("skipped", ())))
             found.setup = dict(fields.get("setup", ()))
         except (ValueError, TypeError, LookupError, AttributeError):

@@ -16,14 +16,16 @@ from otel_train.diagnose.table.code import MOST_RANKS
 from otel_train.diagnose.table.inspections import INDEX, HookTime, Inspection, Loop, ModuleTime
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
+from otel_train.sensors.places import Place
 
 STANDS_OUT = 2.0
 """A module stands out if it takes this many times as long as a usual one in its role."""
+ABOVE_THE_REST = 1.5
+"""It must also take this many times as long as the costliest of the usual ones."""
 LEAST_EXCESS = 0.03
 """The difference must also be this share of the two phases."""
-UNUSUAL_MEAN = 1.25
-"""What a phase's mean has beyond so many medians comes from odd steps, which were not inspected."""
-
+MOST_SCALE = 1.25
+"""If a phase's mean is longer than in so many inspected steps, other steps do something else."""
 _PHASES = (schema.FORWARD, schema.BACKWARD)
 _TIMES = ("forward_s", "backward_s", "recomputed_s")
 _LISTS = {"modules": 1, "hooks": 3, "loops": 2}
@@ -66,12 +68,17 @@ class ModuleCosts:
     loops: list[Loop] = field(default_factory=list)
     """Their time is also that of their modules."""
     skipped: set[str] = field(default_factory=set)
+    places: dict[str, Place] = field(default_factory=dict)
+    """Where each class's `forward` begins."""
+    unseen_s: tuple[float, float] = (0.0, 0.0)
+    """What each phase's mean has from steps that are slower than the inspected ones."""
 
     def rest(self) -> tuple[float, float]:
         """Return the forward and the backward time outside all modules and hooks."""
         parts: list[ModuleTime | HookTime] = [*self.modules, *self.hooks]
-        forward_s = self.forward_s - sum(each.forward_s for each in parts)
-        return max(0.0, forward_s), max(0.0, self.backward_s - sum(e.backward_s for e in parts))
+        forward_s = self.forward_s - self.unseen_s[0] - sum(each.forward_s for each in parts)
+        backward_s = self.backward_s - self.unseen_s[1] - sum(each.backward_s for each in parts)
+        return max(0.0, forward_s), max(0.0, backward_s)
 
     def roles(self) -> list[Role]:
         groups, names = defaultdict(list), roles_of(self.modules)
@@ -82,6 +89,8 @@ class ModuleCosts:
             usual_s = max(statistics.median_low(map(_seconds, members)), 1e-6)
             limit_s = max(STANDS_OUT * usual_s, usual_s + least_s)
             odd = [each for each in members if _seconds(each) > limit_s]
+            if odd and _seconds(odd[-1]) < ABOVE_THE_REST * _seconds(members[len(odd)]):
+                odd = members
             if 2 * len(odd) >= len(members):
                 # Where many differ, as the stages of a ResNet do, only a far costlier one is odd.
                 is_far = members[2:] and _seconds(members[0]) > STANDS_OUT * _seconds(members[1])
@@ -133,34 +142,40 @@ def module_costs(table: StepTable, timings: Timings) -> ModuleCosts:
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 2)
     by_rank = _by_rank(table, timings.ranks.numbers.tolist(), steps)
     costs = _mean([measured(each) for each in by_rank])
-    scales = []
+    scales, unseen_s = [], []
     for phase, inspected_s in zip(_PHASES, (costs.forward_s, costs.backward_s), strict=True):
         mean_s = robust.mean(timings[phase]) if inspected_s else 0.0
-        usual_s = min(mean_s, UNUSUAL_MEAN * robust.mean(robust.row_medians(timings[phase])))
-        scales.append(usual_s / inspected_s if inspected_s else 0.0)
+        scales.append(min(mean_s / inspected_s, MOST_SCALE) if inspected_s else 0.0)
+        unseen_s.append(max(0.0, mean_s - MOST_SCALE * inspected_s))
         setattr(costs, f"{phase}_s", mean_s)
+    costs.unseen_s = unseen_s[0], unseen_s[1]
     for name in _LISTS:
         setattr(costs, name, _costliest(_scaled(each, *scales) for each in getattr(costs, name)))
     return costs
 
 
 def measured(found: list[Inspection]) -> ModuleCosts:
-    """Return the costs in the median one of these inspected steps."""
-    costs = ModuleCosts(sorted({each.step for each in found}))
-    costs.skipped = {reason for each in found for reason in each.skipped}
+    """Return the costs in a usual one of these inspected steps."""
+    costs = _described(found, {each.step for each in found})
     timed = [each for each in found if each.forward_s or each.backward_s]
-    shares = {name: _median_shares(timed, name) for name in _LISTS}
+    usual = {name: _medians(timed, name) for name in _LISTS}
     scales = []
     for phase in _TIMES[:2]:
         split = [each for each in timed if getattr(each, phase)]
-        setattr(costs, phase, _median(getattr(each, phase) for each in split))
-        # The medians of the parts add up to less than the median of their sum.
-        covered = _median(_sum(e.modules, e.hooks, phase) / getattr(e, phase) for e in split)
-        total = _sum(shares["modules"], shares["hooks"], phase)
-        scales.append(getattr(costs, phase) * min(covered, 1.0) / total if total else 0.0)
-    for name, parts in shares.items():
+        rest_s = _median(max(0, getattr(e, phase) - _sum(e.modules, e.hooks, phase)) for e in split)
+        parts_s = _sum(usual["modules"], usual["hooks"], phase) + rest_s
+        # On a busy machine, the medians of the parts add up to less than the median of their sum.
+        setattr(costs, phase, max(parts_s, _median(getattr(each, phase) for each in split)))
+        scales.append(getattr(costs, phase) / parts_s if parts_s else 0.0)
+    for name, parts in usual.items():
         setattr(costs, name, _costliest(_scaled(each, *scales) for each in parts))
     return costs
+
+
+def _described(found: list[Inspection] | list[ModuleCosts], steps: set[int]) -> ModuleCosts:
+    skipped = {reason for each in found for reason in each.skipped}
+    places = {kind: place for each in found for kind, place in each.places.items()}
+    return ModuleCosts(sorted(steps), skipped=skipped, places=places)
 
 
 def _by_rank(
@@ -171,23 +186,22 @@ def _by_rank(
     return [[each for each in kept if steps is None or each.step in steps] for kept in chosen]
 
 
-def _median_shares(found: list[Inspection], name: str) -> list[Any]:
-    """Return each part of that list once, with its shares of the phases in place of its times."""
+def _medians(found: list[Inspection], name: str) -> list[Any]:
+    """Return each part of that list once, with its median calls and times."""
     firsts, table = _table([getattr(each, name) for each in found], _LISTS[name])
     wholes = np.array([(1, e.forward_s, e.backward_s, e.backward_s) for e in found]).reshape(-1, 4)
     medians = np.zeros((len(firsts), 4))
     for at in range(4):
         if firsts and (timed := wholes[:, at] > 0).any():
-            shares = table[:, timed, at] / wholes[timed, at]
+            values = table[:, timed, at]
             # A module that only some steps run, as an expert may, costs its mean.
             always = (table[:, timed, 0] > 0).all(axis=1)
-            medians[:, at] = np.where(always, np.median(shares, axis=1), shares.mean(axis=1))
+            medians[:, at] = np.where(always, np.median(values, axis=1), values.mean(axis=1))
     return list(map(_with, firsts, medians.tolist()))
 
 
 def _mean(ranks: list[ModuleCosts]) -> ModuleCosts:
-    costs = ModuleCosts(sorted({step for each in ranks for step in each.steps}))
-    costs.skipped = {reason for each in ranks for reason in each.skipped}
+    costs = _described(ranks, {step for each in ranks for step in each.steps})
     if ranks := [each for each in ranks if each.modules]:
         costs.forward_s = statistics.fmean(each.forward_s for each in ranks)
         costs.backward_s = statistics.fmean(each.backward_s for each in ranks)

@@ -52,6 +52,7 @@ class InspectedStep:
             else:
                 again_s = self._seconds[number][RECOMPUTING]
                 found.modules.append(ModuleTime(owner.name, owner.kind, calls, *times, again_s))
+                found.places |= {owner.kind: owner.code} if owner.code else {}
         found.loops = [*self._loops_of_modules(), *self._loops_of_operators()]
         found.skipped, found.setup = sorted(self._skipped), self._seen.setup()
         return found

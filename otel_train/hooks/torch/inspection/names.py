@@ -5,17 +5,25 @@ Modules are known by their ids, so that none is kept alive.
 
 import functools
 import inspect
+import weakref
 from collections import Counter
 from types import CodeType
 from typing import Any
 
 import torch
+from torch._dynamo import OptimizedModule
 
 from otel_train.base import skips
 from otel_train.record.inspected import OUTSIDE, PARALLEL_HOOK, Inspected, Owner
 from otel_train.sensors.places import Place
 
 _OF_TORCH = ("torch.", "otel_train.")
+_trainers_model: list["weakref.ref[Any]"] = []
+
+
+def note_model(model: Any) -> None:
+    """A trainer calls the parts of this model one by one. They keep the names that it gives."""
+    _trainers_model[:] = [weakref.ref(model)]
 
 
 class Names:
@@ -36,6 +44,9 @@ class Names:
         if self._types.get(key) is type(root):
             return None if key in self._refused else self.inner(root, OUTSIDE)
         tree = list(root.named_modules()) if isinstance(root, torch.nn.Module) else [("", root)]
+        if not owners and (whole := _whole_around(root)) is not None:
+            self.root(whole, on_gpu=on_gpu)
+            return self.inner(root, OUTSIDE) if owners else None
         self._types[key] = type(root)
         if on_gpu and _is_on_several_gpus(root):
             self._seen.skipped.add(skips.SEVERAL_DEVICES)
@@ -115,14 +126,24 @@ def module_of(function: Any) -> str:
     return f"{getattr(function, '__module__', None)}."
 
 
+def _whole_around(part: Any) -> Any:
+    whole = _trainers_model[0]() if _trainers_model else None
+    if whole is None or whole is part:
+        return None
+    return whole if any(each is part for each in whole.modules()) else None
+
+
 def _kind(module: Any) -> str:
     if not isinstance(module, torch.nn.Module):
         return str(getattr(module, "__name__", type(module).__name__))
-    return type(module._modules.get("_orig_mod", module)).__name__
+    return type(module._orig_mod if isinstance(module, OptimizedModule) else module).__name__
 
 
 def _code(module: Any) -> Place | None:
-    return _place(type(module).forward if isinstance(module, torch.nn.Module) else module)
+    if not isinstance(module, torch.nn.Module):
+        return _place(module)
+    # TorchScript's `forward` raises when it is read from the class.
+    return _place(next(vars(c)["forward"] for c in type(module).__mro__ if "forward" in vars(c)))
 
 
 def _place(function: Any) -> Place | None:

@@ -41,7 +41,7 @@ def count(machine: LoopMachine, model: Any, args: Any, kwargs: Any) -> Padded | 
         return None
     if mask:
         lengths = (source.ne(0) if _MASKS[mask] else source.eq(0)).sum(1)
-    elif any(each.ndim == 1 for each in given) and _can_pack(model):
+    elif "input_ids" not in named and not _has_attention(model):
         return None
     else:
         lengths = _without_last_run(source)
@@ -49,9 +49,9 @@ def count(machine: LoopMachine, model: Any, args: Any, kwargs: Any) -> Padded | 
     return Padded(id(model), not mask, rows, width, counts)
 
 
-def _can_pack(model: Any) -> bool:
-    """A recurrent layer that is given the lengths skips the padding."""
-    return any(isinstance(each, torch.nn.RNNBase) for each in model.modules())
+def _has_attention(model: Any) -> bool:
+    """Other models take rows of numbers that are no text, or skip the padding by themselves."""
+    return any("attention" in type(each).__name__.lower() for each in model.modules())
 
 
 def _without_last_run(ids: Any) -> Any:

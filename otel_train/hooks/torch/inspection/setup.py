@@ -38,7 +38,7 @@ class SetupProbe:
         self._fetches = self._calls = self._exchanged = 0
         self._padded: list[padding.Padded] = []
         self._updates: dict[int, weights.Update] = {}
-        self._has_more_updates = False
+        self._has_more_updates = self._has_learned = False
         self._aids: set[str] = set()
         self._first_node, self._stack_s = torch._C._autograd._get_sequence_nr(), 0.0
         self._emptyings: list[tuple[Mark, Mark]] = []
@@ -67,11 +67,14 @@ class SetupProbe:
                 replicas.watch(inner, self._machine.updates)
             replicas.note_forward(inner)
         self._calls += 1
-        if self._calls > _MOST_CALLS:
+        learns_first = builds_graph and not self._has_learned and _can_learn(module)
+        self._has_learned |= learns_first
+        if self._calls > _MOST_CALLS and not learns_first:
             return
         with tensors.unobserved() as may_read:
-            # Ranks may load one batch and each take a slice of it, so the model's input counts too.
-            if self._calls == 1 or not self._fetches:
+            # Ranks may load one batch, and each take a slice of it or draw samples for it. So the
+            # input of the call that learns counts too.
+            if self._calls == 1 or learns_first or not self._fetches:
                 self._batch.add((args, kwargs) if may_read else object())
             if may_read and builds_graph:
                 self._padded += filter(None, [padding.count(self._machine, module, args, kwargs)])
@@ -192,6 +195,10 @@ class SetupProbe:
         if not fields.get("padding"):
             fields.pop("collated_at", None)
         return Setup(**fields).stored()
+
+
+def _can_learn(module: Any) -> bool:
+    return any(each.requires_grad for each in module.parameters())
 
 
 def _does_the_work(padded: padding.Padded, seen: weights.Weights) -> bool:

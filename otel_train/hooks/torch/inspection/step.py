@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch._dynamo.utils import counters
 
 from otel_train.base import schema, skips
 from otel_train.base.guard import contained
-from otel_train.hooks.patching import Patches, current_machine, threads
+from otel_train.hooks import detours
+from otel_train.hooks.patching import Patches, current_machine, followed, threads
 from otel_train.hooks.torch.inspection import graphs
 from otel_train.hooks.torch.inspection.setup import SetupProbe
 from otel_train.hooks.torch.inspection.timer import ModuleTimer, has_private_names
@@ -35,7 +37,7 @@ class Step:
         steps[machine] = self
         # Two threads could not undo their patches in order.
         if len(steps) == 1:
-            self._patches.after(torch.Tensor, "register_hook", self._note_hook)
+            self._watch_new_hooks()
             if frame := getattr(torch.utils.checkpoint, "_CheckpointFrame", None):
                 self._patches.after(frame, "__init__", self._note_checkpoint)
 
@@ -69,6 +71,15 @@ class Step:
         else:
             return machine.recorder.innermost(name)
         return None
+
+    def _watch_new_hooks(self) -> None:
+        """The method stays the same object, as a tensor's subclass may look it up in a table."""
+        register: Any = torch.Tensor.register_hook
+        # Compiled code may have a guard on the method's code.
+        if detours.is_possible(register) and not counters.get("frames"):
+            detour = detours.Detour(register, lambda copy: followed(copy, self._note_hook))
+            self._patches.callback(detour.off)
+            detour.on()
 
     def _note_hook(self, handle: Any, tensor: Any, /, *_: Any, **__: Any) -> None:
         if current_machine() is self._machine and self.timer.is_open:
@@ -122,6 +133,7 @@ def begin_pass(machine: LoopMachine, roots: Any, given: Mapping[str, Any], compi
         return False
     if compiled or torch._dynamo.compiled_autograd.compiled_autograd_enabled:
         step.seen.skipped.add(skips.COMPILED_BACKWARD)
+        step.timer.hooks.restore_all()
     elif torch._C._are_functorch_transforms_active():
         step.seen.skipped.add(skips.TRANSFORM)
     elif step.has_mixed_graph:

@@ -80,7 +80,11 @@ def parts_of(batch: Any, depth: int = 4) -> Iterator[Any]:
     # Another kind of mapping may load its values when asked.
     batch = batch.data if isinstance(batch, UserDict) else batch
     if depth and isinstance(batch, dict | list | tuple):
-        for part in islice(dict.values(batch) if isinstance(batch, dict) else batch, _MOST_PARTS):
+        # A subclass's own iterator is the user's code.
+        reads: Any = dict.values if isinstance(batch, dict) else list.__iter__
+        for part in islice(
+            (tuple.__iter__ if isinstance(batch, tuple) else reads)(batch), _MOST_PARTS
+        ):
             yield from parts_of(part, depth - 1)
     else:
         yield batch

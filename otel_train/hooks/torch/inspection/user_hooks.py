@@ -8,6 +8,8 @@ import weakref
 from collections import OrderedDict
 from typing import Any, Protocol
 
+from torch._dynamo import config
+from torch._dynamo.utils import counters
 from torch.nn.modules import module as torchs
 
 from otel_train.hooks import missing
@@ -55,6 +57,18 @@ class _Watched:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._hook, name)
 
+    # Code that looks for its own hook must still find it.
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._hook == other)
+
+    def __hash__(self) -> int:
+        return hash(self._hook)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._hook.__class__
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A module that is copied or saved meanwhile gets the hook itself."""
         return operator.getitem, ([self._hook], 0)
@@ -91,6 +105,7 @@ class WatchedHooks:
             _restore(self.of_modules.pop()[1])
 
     def restore_all(self) -> None:
+        """Put all hooks back, and watch no more."""
         self._timer = None
         self.restore_modules()
         while self._of_tensors:
@@ -103,6 +118,8 @@ class WatchedHooks:
 
     def _watch(self, hooks: Hooks, kind: str) -> bool:
         """torch's own hooks, such as spectral norm's, are a part of their module."""
+        if may_compile_backward():
+            return False
         found = False
         for key, hook in list(hooks.items()):
             if type(hook) is _Watched or self._timer is None:
@@ -113,6 +130,11 @@ class WatchedHooks:
             elif not origin.startswith(("torch.", "otel_train.")):
                 hooks[key], found = _Watched(hook, kind, self._timer), True
         return found
+
+
+def may_compile_backward() -> bool:
+    """Compiled autograd traces the hooks, and is often turned on only around `backward`."""
+    return bool(config.compiled_autograd or counters.get("compiled_autograd"))
 
 
 def _restore(hooks: Hooks) -> None:
