@@ -18,7 +18,16 @@ from otel_train.api.phases import (
     training_loop,
     validation,
 )
-from otel_train.api.run import flush, init, log, set_layout, set_step, shutdown, span_processor
+from otel_train.api.run import (
+    flush,
+    init,
+    log,
+    profile,
+    set_layout,
+    set_step,
+    shutdown,
+    span_processor,
+)
 from otel_train.base.settings import SettingError
 
 __all__ = [
@@ -37,6 +46,7 @@ __all__ = [
     "log",
     "optimizer_init",
     "optimizer_step",
+    "profile",
     "report",
     "rollout",
     "set_layout",

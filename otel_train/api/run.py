@@ -1,11 +1,12 @@
 """What a training script says about its run: settings, values, steps and layout."""
 
 import operator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
-from otel_train.base import dynamo
+from otel_train.base import dynamo, profiles
 from otel_train.base.guard import contain, contained
 from otel_train.base.settings import SettingKeywords
 from otel_train.runtime import current
@@ -74,6 +75,26 @@ def log(
             machine.log(numbers)
         except Exception as error:
             contain("log", error)
+
+
+def profile(steps: int = profiles.STEPS, ranks: int | Iterable[int] | None = None) -> None:
+    """Run torch.profiler for the next steps, and store its traces with the run (docs/profiles.md).
+
+    Call it on every rank in the same step. By default the first eight ranks are profiled. It
+    returns at once, and training pauses for some seconds after the last of those steps.
+    """
+    if dynamo.compiling():
+        return
+    name = "steps"
+    try:
+        steps = profiles.check_steps(steps)
+        name = "ranks"
+        chosen = None if ranks is None else profiles.check_ranks(ranks)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    if current.attach() is not None and current.session is not None:
+        with contained("profile"):
+            current.session.profile(profiles.Plan(steps=steps, ranks=chosen))
 
 
 def set_step(step: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 from urllib.parse import quote, urlsplit
 
-from otel_train.base import origin
+from otel_train.base import origin, profiles
 from otel_train.base.guard import warn_once
 
 if TYPE_CHECKING:
@@ -52,6 +52,9 @@ class Settings:
     nvtx: bool = False
     sample_stacks: bool = True
     inspect_steps: bool = True
+    profile_at: range | None = None
+    profile_ranks: tuple[int, ...] | None = None
+    max_profile_mb: float = 512
     flops_per_token: float | None = None
     peak_tflops: float | None = None
     trace_url: str | None = None
@@ -261,6 +264,12 @@ class SettingKeywords(TypedDict, total=False):
     """Sample where in the code the time goes (True). Samples hold file, line and function."""
     inspect_steps: Annotated[bool | None, _choice(switch=True)]
     """Look into a few steps, for the time of each module and for the set-up (True)."""
+    profile_at: Annotated[int | str | range | None, profiles.check_range]
+    """Run torch.profiler for three steps from this one, or for steps such as "100:105"."""
+    profile_ranks: Annotated[int | str | Sequence[int] | None, profiles.check_ranks]
+    """The ranks for `profile_at`, such as "0,4-7". By default, the first eight."""
+    max_profile_mb: Annotated[float | None, _positive]
+    """The size of a run's stored profiles (512). Past it, the oldest go."""
     flops_per_token: Annotated[float | None, _positive]
     """For TFLOP/s and MFU. It is about 6 times the model's parameters."""
     peak_tflops: Annotated[float | None, _positive]

@@ -6,11 +6,12 @@ import importlib
 import math
 import re
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from otel_train.base import profiles
 from otel_train.base.settings import SettingError
+from otel_train.sensors.software import own_version
 from otel_train.store.journal.locations import locate
 from otel_train.store.journal.segments import Unreadable
 
@@ -44,9 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="otel-train", description="Trace PyTorch training.")
-    parser.add_argument(
-        "--version", action="version", version=f"otel-train {version('otel-train')}"
-    )
+    parser.add_argument("--version", action="version", version=f"otel-train {own_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     commands.add_parser("run", help="trace a script, a module or any command that trains")
@@ -94,6 +93,22 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument("path", nargs="?", type=_path, help=_PATH)
     watch.add_argument("--once", action="store_true", help="print the view once, and exit")
 
+    profile = commands.add_parser("profile", help="run torch.profiler in a running job")
+    profile.add_argument("path", nargs="?", type=_path, help=_PATH)
+    profile.add_argument(
+        "--steps",
+        type=_checked_by(profiles.check_steps),
+        default=profiles.STEPS,
+        metavar="N",
+        help=f"how many steps (default: {profiles.STEPS})",
+    )
+    profile.add_argument(
+        "--ranks",
+        type=_checked_by(profiles.check_ranks),
+        metavar="LIST",
+        help=f"such as 0,4-7 (default: the first {profiles.RANKS})",
+    )
+
     runs = commands.add_parser("runs", help="list the runs in a folder")
     runs.add_argument("path", nargs="?", metavar="DIR", type=_path, help="default: otel_runs")
     runs.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
@@ -134,6 +149,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _checked_by(check: Callable[[str], object]) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        try:
+            return check(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+
+    return parse
 
 
 def _words(text: str) -> list[str]:

@@ -3,11 +3,12 @@
 rules.py decides when to make each move.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from otel_train.base import schema
 from otel_train.record import checkpoints, traces
 from otel_train.record.boundary import Boundary, Judge
+from otel_train.record.captures import Capture
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.inspections import Inspections
@@ -49,6 +50,8 @@ class OpenLoops:
     """The last training loop ended in an exception."""
     judge: Judge | None = None
     boundary: Boundary | None = None
+    captures: list[Capture] = field(default_factory=list)
+    """The profiles that were asked for. Any thread may add one."""
 
     @property
     def validates_by_hand(self) -> bool:
@@ -205,6 +208,8 @@ class OpenLoops:
         elif type(record) is Validation:
             self.close_validation(record)
         elif type(record) is TraceWindow:
+            for capture in self.captures[:]:
+                capture.loop_ended(failed=failure is not None)
             self.close_boundary(failed=failure is not None)
             self._recorder.close(record, publish=False)
             self.window = self._logs.last = None
@@ -269,14 +274,32 @@ class OpenLoops:
                 loop.iterations += 1
                 if loop.window_size is None:
                     loop.window_size = self._window_size(iteration)
+        if (captures := self.captures) and any(each.disturbs for each in captures):
+            iteration.set(schema.PROFILED, True)
         recorder.publish(iteration)
         if self.boundary is None and (between := self._startup.session.between_iterations):
             between()
             if now_ns() - iteration.end_ns > _MOMENT_NS:
                 # The session has written to wandb, which is no part of the next fetch.
                 clock.shared_cuda_event = None
+        if captures and self._advance_captures(iteration):
+            return  # An inspection would show in the profile.
         if self._steps.updates >= self._inspections.due and self._outer(iteration) is None:
             self._inspections.begin_if_due(self._steps.updates)
+
+    def _advance_captures(self, ended: Iteration) -> bool:
+        """Return whether a profile disturbs the next step."""
+        for capture in self.captures[:]:
+            if ended.validation is None and ended.failure is None:
+                capture.after_step(self._steps)
+            else:
+                capture.interrupt()
+            if capture.is_over:
+                self.captures.remove(capture)
+        if disturbs := any(each.disturbs for each in self.captures):
+            # The profiler's time is no part of the next fetch.
+            self._recorder.clock.shared_cuda_event = None
+        return disturbs
 
     def _end_inspection(self, iteration: Iteration) -> None:
         """A batch of validation is not inspected. The probe starts again after it."""

@@ -11,6 +11,7 @@ from otel_train.base.guard import warn_once
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.record import checkpoints, garbage
 from otel_train.record.boundary import Boundary, Judge
+from otel_train.record.captures import Capture
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.graphs import GraphContent, Graphs
@@ -104,6 +105,15 @@ class LoopMachine:
     @property
     def boundary(self) -> Boundary | None:
         return self._loops.boundary
+
+    @property
+    def captures(self) -> list[Capture]:
+        return self._loops.captures
+
+    @property
+    def is_profiling(self) -> bool:
+        """Whether a profile, on any rank, can make this step long."""
+        return any(each.disturbs for each in self._loops.captures[:])
 
     @property
     def dormant(self) -> bool:
@@ -748,6 +758,11 @@ class LoopMachine:
         if self.validation is not None and self.validation.auto:
             self._rules.end(self.validation)
 
+    def end_captures(self) -> None:
+        """The run ends, so no profiler of ours may go on."""
+        while self.captures:
+            self.captures.pop().run_ended()
+
     def end_program(self, error: BaseException | None = None) -> None:
         """The program ends. Without an error, the user's open blocks are left for `interrupt`."""
         stack = self.recorder.stack
@@ -799,6 +814,8 @@ class LoopMachine:
 
     def forked(self) -> None:
         """This is a forked child, which records nothing more for its parent's run."""
+        while self.captures:
+            self.captures.pop().forked()
         self.recorder.disconnect()
         self.recorder.stack.clear()
         self.recorder.find_opaque()

@@ -13,6 +13,7 @@ from opentelemetry.trace import SpanContext
 from otel_train.base import origin, schema, text
 from otel_train.base.guard import logger
 from otel_train.base.identity import Identity
+from otel_train.base.profiles import Plan
 from otel_train.base.settings import Settings, later_run_id, run_folder
 from otel_train.diagnose.failures import progress
 from otel_train.export.otlp.destinations import Destinations
@@ -27,6 +28,7 @@ from otel_train.runtime.alarm import Alarms
 from otel_train.runtime.flusher import EXIT_S, GLANCE_S, Flusher
 from otel_train.runtime.loops import Loops
 from otel_train.runtime.pipeline import MetricsPipeline
+from otel_train.runtime.profiling import Profiling
 from otel_train.runtime.ranks import pools, store
 from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.ranks.vote import Vote
@@ -89,6 +91,10 @@ class Session:
         self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
         self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)
+        disk_thread = destinations._writer.thread
+        self._profiling = Profiling(settings, self.loops, membership, metrics.exchange, disk_thread)
+        self._early_plans: list[Plan] = []
+        """The profiles that were asked for before the first step."""
         self.sampler: Sampler | None = None
         self._autograd = AutogradThreads()
         if settings.sample_stacks:
@@ -98,7 +104,8 @@ class Session:
         self.loops.asked_for = not pools.imports_again()
 
     def take_over(self, earlier: "Session") -> None:
-        """Keep what `set_step` and `set_layout` said before the settings were known."""
+        """Keep what `set_step`, `set_layout` and `profile` said before the settings were known."""
+        self._early_plans = earlier._early_plans
         if earlier.first_step != earlier.settings.first_step:
             self.first_step = earlier.first_step
         self.resource.layout = earlier.resource.layout
@@ -123,6 +130,7 @@ class Session:
         """End this run at the boundary, and return the next, in which the machine goes on."""
         ended = boundary.take_records(self.loops.queue.records)
         self.loops.failed &= boundary.window is None
+        plans = self._profiling.hand_over(machine)
         self.flusher.hand_over(machine)
         if (sink := self.metrics.wandb) is not None:
             sink.stay_with_run()
@@ -131,7 +139,7 @@ class Session:
         links = self._on_run, self._takes_user_spans
         new = Session(self.settings, *links, None, self.model + 1, boundary.start_ns)
         new.flusher.gave_up = bool(self.destinations.backlog)
-        new.first_step, new.resource.layout = 0, self.resource.layout
+        new.first_step, new.resource.layout, new._early_plans = 0, self.resource.layout, plans
         if missing := self.resource.attributes.get(schema.MISSING_HOOKS):
             new.resource.attributes[schema.MISSING_HOOKS] = missing
         files, before = new.metrics.files, self.metrics.files
@@ -149,6 +157,12 @@ class Session:
         self.loops.add(machine := LoopMachine(self, recorder, self.first_step))
         return machine
 
+    def profile(self, plan: Plan) -> None:
+        if self._stepping and (machine := self.loops.looping or self.loops.mine) is not None:
+            self._profiling.order(plan, machine)
+        else:
+            self._early_plans.append(plan)
+
     def health(self) -> dict[str, float]:
         return {
             schema.METRIC_RUNNING: self.loops.looping is not None and not self.loops.closing,
@@ -159,6 +173,7 @@ class Session:
 
     def close(self, timeout_s: float | None, *, exiting: bool) -> None:
         self._watchdog.close()
+        self._profiling.close()
         if self.sampler is not None:
             self.sampler.stop()
         self.flusher.close(timeout_s, exiting=exiting)
@@ -183,6 +198,11 @@ class Session:
             self.between_iterations()
         if not self._stepping:
             self._stepping = True
+            if (steps := self.settings.profile_at) is not None and self.model == 1:
+                ranks = self.settings.profile_ranks
+                self.profile(Plan(steps=len(steps), ranks=ranks, at_step=steps.start))
+            while self._early_plans:
+                self.profile(self._early_plans.pop(0))
             self.metrics.host_sensors.watch(recorder.thread.native_id)
             if self.sampler is not None:
                 self.sampler.born_s = time.monotonic()

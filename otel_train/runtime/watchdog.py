@@ -91,7 +91,8 @@ class Watchdog:
             # The time before went into imports, and was no wait.
             self._joining, self._moved_ns, self._since_ns = True, now_ns(), now_ns()
         stalled_s = _seconds_since(self._since_ns)
-        if phase != JOINING and all(record.auto and record is machine.window for record in stack):
+        unseen = all(record.auto and record is machine.window for record in stack)
+        if phase != JOINING and unseen and not machine.is_profiling:
             # No hook sees what it does now, which may be to wait for a long evaluation.
             stalled_s, timeout_s = self._in_a_collective_s(), self._timeout_s or slow_s
         elif stalled_s < usual_s / 4:
@@ -99,7 +100,7 @@ class Watchdog:
                 self._alarms.say_busy()
         elif slow and phase != JOINING:
             timeout_s = slow_s
-            if stalled_s < slow_s and any(map(_may_take_long, stack)):
+            if stalled_s < slow_s and (machine.is_profiling or any(map(_may_take_long, stack))):
                 self._alarms.say_busy()
         elif self._membership.crowded:
             timeout_s = slow_s  # A peer that saves has no way to say so.
@@ -136,7 +137,7 @@ class Watchdog:
     def _is_slow(self, machine: LoopMachine, stack: list[Record]) -> bool:
         window = machine.window
         warming_up = window is None or window.loop.iterations < max(self._warm_up_steps, 1)
-        return warming_up or any(map(_may_take_long, stack))
+        return warming_up or machine.is_profiling or any(map(_may_take_long, stack))
 
 
 def _may_take_long(record: Record) -> bool:

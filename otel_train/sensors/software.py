@@ -4,6 +4,7 @@ import contextlib
 import platform
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from otel_train.base import origin, schema, text
@@ -31,6 +32,13 @@ def describe() -> dict[str, str]:
     found[schema.GIT_COMMIT] = commit.result(_PATIENCE_S)
     found[schema.GIT_CHANGES] = changes.result(_PATIENCE_S)
     return {key: text.storable(str(value)) for key, value in found.items() if value}
+
+
+def own_version() -> str:
+    try:
+        return metadata.version("otel-train")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _processor() -> str | None:

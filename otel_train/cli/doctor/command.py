@@ -6,7 +6,6 @@ import pickle
 import platform
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from otel_train.cli.doctor import planted, surroundings, timing
 from otel_train.cli.doctor.results import Grade, Results, attempt, table, worst
 from otel_train.cli.ranks import Hardware
 from otel_train.diagnose import wording
-from otel_train.sensors import cuda
+from otel_train.sensors import cuda, software
 
 LEAST_RANKS = 2
 
@@ -103,6 +102,6 @@ def _device(hardware: Hardware) -> str:
 
 def _versions() -> str:
     return (
-        f"otel_train {version('otel-train')}, torch {torch.__version__}, "
+        f"otel_train {software.own_version()}, torch {torch.__version__}, "
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )

@@ -29,7 +29,7 @@ _OURS = frozenset({*PHASES, schema.ITERATION, schema.OPTIMIZER_INIT})
 _READINGS = frozenset(SPAN_READINGS)
 _MOST_OPEN = 1000
 
-ATTRIBUTES = (*SPAN_READINGS, *_LISTS)
+ATTRIBUTES = (*SPAN_READINGS, *_LISTS, schema.PROFILED)
 """The attributes of an iteration that go into its row."""
 
 
@@ -250,6 +250,8 @@ def _add_readings(values: dict[str, float], attributes: dict[str, object]) -> No
     for name, value in attributes.items():
         if name in _READINGS and isinstance(value, (int, float)) and abs(value) < 2**53:
             values[name] = value
+        elif value and name == schema.PROFILED:
+            values[rows.PROFILED] = 1.0
         elif value and (columns := _LISTS.get(name)) is not None:
             found = columns.keys() & map(str.strip, str(value).split(","))
             values.update({columns[word]: 1.0 for word in found})

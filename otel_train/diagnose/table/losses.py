@@ -19,6 +19,7 @@ USEFUL = f"{PREFIX}useful"
 STRAGGLERS = f"{PREFIX}stragglers"
 STALLS = f"{PREFIX}stalls"
 SLOWDOWNS = f"{PREFIX}slowdowns"
+PROFILING = f"{PREFIX}profiling"
 REPEATED_STEPS = f"{PREFIX}repeated_steps"
 
 STALL_STEPS = 2.0

@@ -22,6 +22,8 @@ NEW_EPOCH = "new_epoch"
 """1 in a step whose epoch is not that of the step before."""
 SET_ASIDE = "set_aside"
 """1 in a step that we have made longer by looking into it. The timing checks leave it out."""
+PROFILED = "profiled"
+"""1 in a step that a profile has disturbed. One rank's word is enough to leave it out."""
 COUNTS = {pause: f"{pause}/count" for pause in PAUSES}
 THROTTLED = {reason: f"{schema.GPU_THROTTLED}/{reason}" for reason in schema.THROTTLE_REASONS}
 CAUGHT_UP = {name: f"gpu.caught_up/{name}" for name in WORK_PHASES if name != schema.BETWEEN}
@@ -38,6 +40,7 @@ COLUMNS = (
     *ON_HOST.values(),
     *HIDDEN_WAITS.values(),
     SET_ASIDE,
+    PROFILED,
 )
 
 _PLACES = {name: 2 + index for index, name in enumerate(COLUMNS)}

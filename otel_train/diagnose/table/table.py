@@ -98,7 +98,7 @@ class StepTable:
         if warm_up:
             self.warm_up = self.warm_up.then(block.select(slice(warm_up)))
         if warm_up < block.columns:
-            timed = self._set_aside(block.select(slice(warm_up, None)))
+            timed = self._set_aside(self._without_profiled(block.select(slice(warm_up, None))))
             if timed.columns:
                 self._add_timed(timed)
 
@@ -174,9 +174,28 @@ class StepTable:
                 tables[name].ravel()[cells] = values
         return Timings(self.ranks, numbers, numbers, tables)
 
+    def _without_profiled(self, block: Timings) -> Timings:
+        """Return the other steps. What a profiled one takes beyond the usual is profiling."""
+        if rows.PROFILED not in block.tables:
+            return block
+        profiled = robust.column_maxima(block[rows.PROFILED]) > 0
+        profiled[0] &= self.timed_steps > 0  # A table needs one timed step.
+        tables = {name: table for name, table in block.tables.items() if name != rows.PROFILED}
+        steps, others = block.select(profiled), replace(block, tables=tables).select(~profiled)
+        near = self._latest.select(slice(-RECENT_STEPS // 10, None)).then(others)
+        usual_s = robust.row_medians(near.total(STEP_PHASES) - near.total(SPARSE_PHASES))
+        whole = steps.total(STEP_PHASES) - steps[schema.COMPILE]
+        added = np.fmax(whole - steps.total(SPARSE_PHASES) - usual_s[:, None], 0)
+        self.timed[losses.PROFILING] += added.sum(axis=1)
+        self.timed[losses.USEFUL] += np.nansum(whole - added, axis=1)
+        for name in steps.tables.keys() - {*READINGS}:
+            self._aside[name] += np.nansum(steps[name], axis=1)
+        self._aside[schema.BETWEEN] -= added.sum(axis=1)  # So that it is not in `steps_s`.
+        return others
+
     def _set_aside(self, block: Timings) -> Timings:
         """Keep only the sums of the steps that every rank has set aside, and return the others."""
-        if rows.SET_ASIDE not in block.tables:
+        if rows.SET_ASIDE not in block.tables or not block.columns:
             return block
         aside = ~(block[rows.SET_ASIDE] == 0).any(axis=0)
         aside[0] &= self.timed_steps > 0  # A table needs one timed step.

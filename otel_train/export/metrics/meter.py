@@ -183,19 +183,23 @@ class Meter:
             self._end_window()
 
     def _buffer(self, iteration: Iteration, counted: bool) -> None:
+        profiled = schema.PROFILED in (iteration.attributes or ())
+        unusual = profiled or self._warm_up > 0
         kind = (
             iteration.timed and iteration.failure is None,
             counted,
-            iteration.timed and not self._warm_up,
+            iteration.timed and not unusual,
         )
         if kind != self._steps.kind or len(self._steps.rows) >= _MOST_BUFFERED:
             self._fold_steps()
             self._steps.kind = StepKind(*kind)
-        readings = self.readings.describe(iteration, warming_up=self._warm_up > 0)
+        readings = self.readings.describe(iteration, warming_up=unusual)
         steps, (account, row) = self._steps, self._accounting.close(iteration)
         if row is not None:
             account.seconds |= readings
             notes = self.observations.notes(iteration, account)
+            if profiled:
+                notes.samples.clear()
             steps.notes.add(iteration.step, notes, timed=steps.kind.timed)
             if iteration.inspected is not None:
                 with contained("an inspected step"):

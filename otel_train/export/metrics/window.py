@@ -38,7 +38,7 @@ class StepKind(NamedTuple):
     counted: bool
     """The step is part of the loop that the metrics follow."""
     timed: bool
-    """The step's times count for the metrics, as it is past the warm-up."""
+    """The step's times count for the metrics, as it is past the warm-up and not profiled."""
 
 
 class Steps:
