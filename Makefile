@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-slow test-hosts test-frameworks test-gpu test-oldest check bench bench-gpu bench-peers soak
+.PHONY: setup demo test test-slow test-hosts test-frameworks test-gpu gpu-kit test-versions check bench bench-gpu bench-peers soak
 
 setup: $(READY)
 
@@ -39,7 +39,11 @@ test-frameworks: .venv-trainers/.ready .venv-oumi/.ready
 	touch $@
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu -rs tests/gpu
+
+# For a GPU machine without a network. KIT takes `--python 3.13` or `--machine aarch64`.
+gpu-kit: $(READY)
+	$(BIN)/python kit/build.py $(KIT)
 
 check: $(READY)
 	$(BIN)/ruff check .
@@ -64,12 +68,23 @@ bench-peers: $(READY)
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak
 
-# The tests on the oldest Python and the oldest packages that pyproject.toml allows.
-test-oldest: $(READY)
-	$(BIN)/uv venv --quiet --allow-existing --python 3.10 .venv-oldest
-	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/pins
-	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --editable . --group test \
-		--constraints .venv-oldest/pins
-	.venv-oldest/bin/pytest -n 3 --dist worksteal -m 'not stack and not hosts and not trainers'
+# The tests on the oldest Python and packages that pyproject.toml allows, and on torch 2.11.
+TESTS ?= tests
+test-versions: .venv-oldest/.pinned .venv-torch2.11/.pinned
+	status=0; for venv in $(^D); do \
+		$$venv/bin/pytest -n 3 --dist worksteal -m 'not stack and not hosts and not trainers' \
+			$(TESTS) || status=1; \
+	done; exit $$status
+
+.venv-oldest/.pinned: VERSION = 3.10
+.venv-oldest/.pinned: PINS = sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml
+.venv-torch2.11/.pinned: VERSION = 3.12
+.venv-torch2.11/.pinned: PINS = echo 'torch==2.11.*'
+.venv-%/.pinned: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(VERSION) $(@D)
+	$(PINS) > $(@D)/pins
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --editable . --group test \
+		--constraints $(@D)/pins
+	touch $@
 
 -include collector/stack.mk

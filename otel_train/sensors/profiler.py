@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -55,7 +56,10 @@ class Profiler:
         on_gpu = [] if self._gpu is None else [ProfilerActivity.CUDA]
         activities = [ProfilerActivity.CPU, *on_gpu]
         self._profile = torch.profiler.profile(activities=activities, with_stack=True)
-        self._profile.start()
+        with warnings.catch_warnings():
+            # torch 2.11 gives this advice to every profiler, and warnings may be errors.
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profile.start()
         for module_name, names in _STARTS.items():
             module = vars(sys.modules[module_name]) if module_name in sys.modules else {}
             for name in module.keys() & names:

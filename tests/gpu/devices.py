@@ -19,7 +19,7 @@ from otel_train.views.summary import RunReport
 from tests import jobs, simulator
 
 KINDS = ["simulated", pytest.param("real", marks=pytest.mark.gpu)]
-needs_nccl = pytest.mark.skipif(torch.__version__ < "2.16", reason="the simulated NCCL needs 2.16")
+needs_nccl = pytest.mark.usefixtures("nccl")
 
 
 class Gpu:
