@@ -116,7 +116,8 @@ def main() -> int:
                 details += ["", f"=== {part.name}", *(line[:200] for line in shown)]
                 outcome = {0: "done", None: "OUT OF TIME"}.get(status, f"FAILED ({status})")
                 outcome += f" after {time.monotonic() - begun_s:.0f} s"
-                outcome += "" if int(gpus) else "; all that needs a GPU was skipped"
+                outcome += "" if int(gpus) else ", on CPUs: its GPU parts were skipped"
+                outcome += ", and it misses a target" if "MISSES" in out else ""
                 failed |= status != 0
             lines.append(f"{part.name}: {outcome}")
             print(lines[-1], flush=True)

@@ -1,6 +1,7 @@
 """Runs torch.profiler in the training thread, and keeps it out of the way of other profilers."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
@@ -98,6 +99,9 @@ class Profiler:
                     autograd._disable_profiler()
         finally:
             autograd.profiler._run_on_profiler_stop()
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            # glibc would keep the events' memory, up to gigabytes, which looks like a leak.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def forked(self) -> None:
         """A loader's new worker would record for ever. It must not call CUPTI to stop."""
