@@ -30,8 +30,8 @@ class Capture:
         self.first_step: int | None = None
         self.trace: Path | None = None
         self.problem: str | None = None
-        self.scratch: tempfile.TemporaryDirectory[str] | None = None
-        """The trace goes to the local disk first, as the run's may be slow or stuck."""
+        self.scratch: str | None = None
+        """The trace's first folder is on the local disk, as the run's may be slow or stuck."""
         self.disturbs = self.is_over = False
         self._warm_up_steps = warm_up_steps
         self._profiler: profiler.Profiler | None = None
@@ -99,8 +99,9 @@ class Capture:
     def _export(self) -> None:
         self._is_recording = False
         if self._profiler is not None:
-            self.scratch = tempfile.TemporaryDirectory(prefix="otel_train-profile-")
-            self._profiler.export(path := Path(self.scratch.name, "trace.json"))
+            # A `TemporaryDirectory` could be removed at exit before the trace is stored.
+            self.scratch = tempfile.mkdtemp(prefix="otel_train-profile-")
+            self._profiler.export(path := Path(self.scratch, "trace.json"))
             self._stop()
             self.trace = path
 

@@ -6,6 +6,7 @@ learn that from the job's store. All of this runs in the journal's thread.
 
 import contextlib
 import math
+import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -170,7 +171,7 @@ class Profiling:
         if is_stored or capture.problem or (is_over and capture.trace is None):
             self._orders.remove(order)
             if capture.scratch is not None:
-                capture.scratch.cleanup()
+                shutil.rmtree(capture.scratch, ignore_errors=True)
 
     def _store(self, order: _Order, own: Identity, ranks: int) -> bool:
         source, step = order.capture.trace, order.capture.first_step
