@@ -81,10 +81,8 @@ def parts_of(batch: Any, depth: int = 4) -> Iterator[Any]:
     batch = batch.data if isinstance(batch, UserDict) else batch
     if depth and isinstance(batch, dict | list | tuple):
         # A subclass's own iterator is the user's code.
-        reads: Any = dict.values if isinstance(batch, dict) else list.__iter__
-        for part in islice(
-            (tuple.__iter__ if isinstance(batch, tuple) else reads)(batch), _MOST_PARTS
-        ):
+        base: Any = next(each for each in (dict, list, tuple) if isinstance(batch, each))
+        for part in islice((base.values if base is dict else base.__iter__)(batch), _MOST_PARTS):
             yield from parts_of(part, depth - 1)
     else:
         yield batch
