@@ -101,7 +101,9 @@ def test_each_fold_is_a_whole_run(calls, loader):
     assert [(each.iterations, each.state) for each in found] == [
         (steps, "finished") for steps in (20, 23, 5)
     ]
-    assert not any(each.run.notes or doubts_models(each) for each in found)
+    assert not any(map(doubts_models, found))
+    notes = [[note[:18] for note in each.run.notes] for each in found]
+    assert notes == [[] if loader else ["No loader was seen"]] * 3
     for spans, steps in zip(spans_by_run(), (20, 23, 5), strict=True):
         by_id = {(each["trace_id"], each["span_id"]): each for each in spans}
         assert all((s["trace_id"], s["parent_id"]) in by_id for s in spans if s["parent_id"])

@@ -11,6 +11,8 @@ from otel_train.base.guard import warn_once
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from otel_train.record import checkpoints, garbage
 from otel_train.record.boundary import Boundary, Judge
+from otel_train.record.captures import Capture
+from otel_train.record.clock import GpuClock
 from otel_train.record.epochs import Epochs
 from otel_train.record.forwards import PausedForward
 from otel_train.record.graphs import GraphContent, Graphs
@@ -106,6 +108,15 @@ class LoopMachine:
         return self._loops.boundary
 
     @property
+    def captures(self) -> list[Capture]:
+        return self._loops.captures
+
+    @property
+    def is_profiling(self) -> bool:
+        """Whether a profile, on any rank, can make this step long."""
+        return any(each.disturbs for each in self._loops.captures[:])
+
+    @property
     def dormant(self) -> bool:
         return self._startup.dormant
 
@@ -117,6 +128,14 @@ class LoopMachine:
     def inside(self) -> str | None:
         """Return the outermost open phase that hides what torch does inside it."""
         return self.recorder.inside
+
+    def open_phase(self, name: str) -> Record | None:
+        return self.recorder.innermost(name)
+
+    @property
+    def clock(self) -> GpuClock:
+        """An inspected step sets marks of its own, and reads values from the device."""
+        return self.recorder.clock
 
     def has_trained(self) -> bool:
         """Return whether there has been an update since `hooks_on`."""
@@ -748,6 +767,11 @@ class LoopMachine:
         if self.validation is not None and self.validation.auto:
             self._rules.end(self.validation)
 
+    def end_captures(self) -> None:
+        """The run ends, so no profiler of ours may go on."""
+        while self.captures:
+            self.captures.pop().run_ended()
+
     def end_program(self, error: BaseException | None = None) -> None:
         """The program ends. Without an error, the user's open blocks are left for `interrupt`."""
         stack = self.recorder.stack
@@ -799,6 +823,8 @@ class LoopMachine:
 
     def forked(self) -> None:
         """This is a forked child, which records nothing more for its parent's run."""
+        while self.captures:
+            self.captures.pop().forked()
         self.recorder.disconnect()
         self.recorder.stack.clear()
         self.recorder.find_opaque()

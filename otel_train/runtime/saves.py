@@ -3,9 +3,7 @@
 It gets the two spans of any asynchronous save: the write, and the time that training was blocked.
 """
 
-import sys
 import threading
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Failure, Record, now_ns
 from otel_train.record.writes import Write
 from otel_train.runtime import current
+from otel_train.sensors.frames import current_frames, stack_of
 
 _WAITS = {("threading", "join"), ("queue", "join"), ("concurrent.futures._base", "result")}
 
@@ -61,6 +60,6 @@ def end(error: BaseException | None) -> bool:
 
 
 def _waits_for_a_thread(trainer: LoopMachine) -> bool:
-    frame = sys._current_frames().get(trainer.recorder.thread.ident or 0)
-    frames = [each for each, _ in traceback.walk_stack(frame)][:3] if frame else []
+    frame = current_frames().get(trainer.recorder.thread.ident or 0)
+    frames = stack_of(frame)[:3]
     return any((each.f_globals.get("__name__"), each.f_code.co_name) in _WAITS for each in frames)

@@ -1,7 +1,5 @@
 """Describes where a stuck rank stands: its threads, its children, its GPU and its collectives."""
 
-import sys
-
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.diagnose.failures.alarms import Alarm, Calls
@@ -11,6 +9,7 @@ from otel_train.record.machine import LoopMachine
 from otel_train.record.records import now_ns
 from otel_train.runtime.ranks import store as stores
 from otel_train.sensors import children, collectives, processes, workers
+from otel_train.sensors.frames import current_frames
 from otel_train.sensors.motion import Motion
 from otel_train.sensors.places import frames_of, is_users_file, place_of
 
@@ -24,12 +23,12 @@ class Standstill:
     def glance(self, machine: LoopMachine) -> None:
         """Look at a fetch that takes long, to learn whether it is still at work."""
         thread = machine.recorder.thread
-        frames = frames_of(sys._current_frames().get(thread.ident or 0))
+        frames = frames_of(current_frames().get(thread.ident or 0))
         self._motion.add(frames, processes.cpu_s(thread), now_ns())
 
     def describe(self, rank: int, machine: LoopMachine, phase: str, since_ns: int) -> Alarm:
         thread, iteration = machine.recorder.thread, machine.iteration
-        frame = sys._current_frames().get(thread.ident or 0)
+        frame = current_frames().get(thread.ident or 0)
         own, in_autograd = place_of(frame), place_of(processes.autograd_frame(frame))
         own = in_autograd if in_autograd and is_users_file(in_autograd.file) else own
         frames, fetches = frames_of(frame), phase == schema.DATALOADING

@@ -24,6 +24,7 @@ from otel_train.record.records import Failure
 from otel_train.runtime.ranks import identity, store
 from otel_train.runtime.ranks.meeting import Meeting, is_restart
 from otel_train.sensors import processes
+from otel_train.sensors.frames import current_frames
 from otel_train.sensors.starting import StartNote, StartSensor
 from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
@@ -207,7 +208,7 @@ class Start:
             self._remove()
             return
         timeout_s = self.settings.hang_timeout or TIMEOUT_S
-        self.note = note = self._sensor.read(sys._current_frames().get(self._thread), timeout_s)
+        self.note = note = self._sensor.read(current_frames().get(self._thread), timeout_s)
         if not self.claimed:
             if (journal := self._current_journal()) is None:
                 return

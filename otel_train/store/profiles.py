@@ -18,8 +18,6 @@ from otel_train.store.journal.limits import Unreadable
 from otel_train.store.otlp import files
 from otel_train.store.reader.collect import MOST_RANKS
 
-FOLDER = "profiles"
-"""In a run's folder. It has a folder for each profile, named after its first step."""
 MOST_BYTES = 4_000_000_000
 MOST_BYTES_AN_EVENT = 64_000_000
 """Both count the JSON after unpacking."""

@@ -12,6 +12,7 @@ from otel_train.diagnose.profiles.profile import Profile, summarize
 from otel_train.store import profiles as stored
 from otel_train.store.journal import reader
 from otel_train.store.journal.limits import Unreadable
+from otel_train.store.journal.traces import FOLDER
 from otel_train.store.reader.run import Run, run_without_steps
 from otel_train.views.profiles.change import compare
 from otel_train.views.profiles.report import Profiles
@@ -38,7 +39,7 @@ def read_profiles(paths: Sequence[Path]) -> RunReport | None:
 def with_profiles(run: Run) -> RunReport:
     """Return the run's report with its newest profile. One that is damaged gets only a note."""
     summary = RunReport(run)
-    folders = [each / stored.FOLDER for each in run.folders if (each / stored.FOLDER).is_dir()]
+    folders = [each / FOLDER for each in run.folders if (each / FOLDER).is_dir()]
     try:
         if files := stored.find_traces(folders):
             summary.profiles = _read(files, run.notes, alone=False)
@@ -96,7 +97,7 @@ def _read(files: list[Path], notes: list[str], *, alone: bool) -> Profiles:
         )
     name, folder = used[0].name, used[0].absolute().parent
     ranks = [by_rank[rank] for rank in sorted(by_rank)]
-    if folder.name.isdecimal() and folder.parent.name == stored.FOLDER:
+    if folder.name.isdecimal() and folder.parent.name == FOLDER:
         # The profiler counts its own steps, and the folder has the job's number.
         name = f"from step {int(folder.name)}"
         ranks = [replace(each, first_step=int(folder.name)) for each in ranks]

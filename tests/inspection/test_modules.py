@@ -331,7 +331,7 @@ def test_a_setting_turns_it_off():
 @pytest.mark.parametrize("stalls", [False, True])
 def test_an_inspected_step_is_left_out_of_the_checks_unless_it_stalls(stalls):
     def forward(self, x):
-        time.sleep(0.3 * (Clock.step == FIRST - 1) + 1.0 * (Clock.step == FIRST and stalls))
+        time.sleep(0.1 + 0.6 * (Clock.step in (FIRST - 1, FIRST) and stalls))
         return x
 
     inspected(around(Apply(forward)))

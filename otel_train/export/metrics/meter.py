@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections import defaultdict
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +80,8 @@ class Meter:
         self._epoch: int | None = None
         self._epoch_start_ns = self._epoch_end_ns = 0
         self._peeked: object = None
-        self._last_s = 0.0
+        self._latest_s = deque([0.0], maxlen=5)
+        """The lengths of the latest steps."""
         self.inspected: InspectedStep | None = None
         """An inspected step that was just added, until the worker has taken its spans."""
         self._waiting: list[RankSummary] = []
@@ -183,24 +185,28 @@ class Meter:
             self._end_window()
 
     def _buffer(self, iteration: Iteration, counted: bool) -> None:
+        profiled = schema.PROFILED in (iteration.attributes or ())
+        unusual = profiled or self._warm_up > 0
         kind = (
             iteration.timed and iteration.failure is None,
             counted,
-            iteration.timed and not self._warm_up,
+            iteration.timed and not unusual,
         )
         if kind != self._steps.kind or len(self._steps.rows) >= _MOST_BUFFERED:
             self._fold_steps()
             self._steps.kind = StepKind(*kind)
-        readings = self.readings.describe(iteration, warming_up=self._warm_up > 0)
+        readings = self.readings.describe(iteration, warming_up=unusual)
         steps, (account, row) = self._steps, self._accounting.close(iteration)
         if row is not None:
             account.seconds |= readings
             notes = self.observations.notes(iteration, account)
+            if profiled:
+                notes.samples.clear()
             steps.notes.add(iteration.step, notes, timed=steps.kind.timed)
             if iteration.inspected is not None:
                 with contained("an inspected step"):
                     self._add_inspection(iteration, iteration.inspected, account)
-            self._last_s = account.duration_s
+            self._latest_s.append(account.duration_s)
         steps.rows.append(row or (0, iteration.step, account.seconds))
         steps.accounts.append(account)
 
@@ -208,7 +214,8 @@ class Meter:
         step = InspectedStep(iteration, seen, account)
         iteration.set(schema.INSPECTED, True)
         # A step that is longer than we can have made it stays in the checks, so no stall hides.
-        if account.duration_s <= 1.5 * self._last_s + 3 * step.our_s + _INSPECTION_S:
+        usual_s = statistics.median(self._latest_s)
+        if account.duration_s <= 1.5 * usual_s + 3 * step.our_s + _INSPECTION_S:
             account.seconds[SET_ASIDE] = 1.0
         self._steps.inspections.append(step.inspection().dumps())
         yield_gil()

@@ -80,7 +80,7 @@ class SetupProbe:
                 self._padded += filter(None, [padding.count(self._machine, module, args, kwargs)])
 
     def note_backward(self, roots: Any) -> None:
-        timeline = self._machine.recorder.clock.timeline
+        timeline = self._machine.clock.timeline
         if timeline is not None and "fp32_share" not in self._fields:
             with tensors.unobserved() as may_read:
                 if may_read:
@@ -104,7 +104,7 @@ class SetupProbe:
 
     def begin_emptying(self) -> Callable[[], None]:
         """The GPU's cache is emptied, until the result is called."""
-        clock = self._machine.recorder.clock
+        clock = self._machine.clock
         self._fields.setdefault("emptied_at", place_of(sys._getframe()))
         start = clock.mark() if len(self._emptyings) < _MOST_MARKS else None
 
@@ -131,7 +131,7 @@ class SetupProbe:
         return dict
 
     def _note_modes(self) -> None:
-        on_gpu = self._machine.recorder.clock.timeline is not None
+        on_gpu = self._machine.clock.timeline is not None
         self._aids.update(modes.debugging_aids(on_gpu=on_gpu))
         self._fields["autocast"] = self._fields.get("autocast") or modes.autocast()
         if ANOMALY_DETECTION in self._aids and not self._stack_s:
@@ -144,7 +144,7 @@ class SetupProbe:
         fields["debug"] = ", ".join(sorted(self._aids))
         if seen.dtypes:
             fields["dtype"] = modes.dtype_name(seen.dtypes.most_common(1)[0][0])
-        if self._machine.recorder.clock.timeline is not None:
+        if self._machine.clock.timeline is not None:
             fields["tf32"] = modes.has_tf32()
         if ANOMALY_DETECTION in self._aids:
             # Each weight has a node too, which gets no number.

@@ -29,7 +29,7 @@ class Step:
         self._machine = machine
         self.seen = Inspected()
         self.setup = SetupProbe(machine)
-        self.timer = ModuleTimer(self.seen, machine.recorder.clock)
+        self.timer = ModuleTimer(self.seen, machine.clock)
         self.passes: list[graphs.Pass] = []
         """The open backward passes, the outermost first."""
         self.has_mixed_graph = False
@@ -59,7 +59,7 @@ class Step:
 
     def phase(self, name: str) -> Record | None:
         """Return the open record of this phase of the step, if its modules can be timed."""
-        machine, clock = self._machine, self._machine.recorder.clock
+        machine, clock = self._machine, self._machine.clock
         if machine.inside() is not name or machine.validation is not None:
             return None
         if not has_private_names():
@@ -69,7 +69,7 @@ class Step:
         elif clock.untimed_device or (clock.timeline is not None and not clock.times_spans):
             self.seen.skipped.add(skips.UNTIMED_DEVICE)
         else:
-            return machine.recorder.innermost(name)
+            return machine.open_phase(name)
         return None
 
     def _watch_new_hooks(self) -> None:
@@ -163,7 +163,7 @@ def end_pass(machine: LoopMachine | None) -> None:
 def note_graph(machine: LoopMachine, given: Mapping[str, Any]) -> None:
     """On a GPU the engine's thread builds a gradient's graph, and numbers its nodes by itself."""
     if (step := steps.get(machine)) is not None and given.get("create_graph"):
-        step.has_mixed_graph |= machine.recorder.clock.timeline is not None
+        step.has_mixed_graph |= machine.clock.timeline is not None
 
 
 def forget_in_child() -> None:

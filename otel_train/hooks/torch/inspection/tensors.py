@@ -60,7 +60,7 @@ def read(machine: LoopMachine, tensor: Any) -> Any:
     """Return a number or a short vector, or what `values.arrived` will turn into it."""
     if tensor.is_cpu:
         return tensor.tolist()
-    clock, iteration = machine.recorder.clock, machine.iteration
+    clock, iteration = machine.clock, machine.iteration
     if iteration is None or clock.timeline is None or tensor.get_device() != clock.timeline.index:
         return None
     return clock.copy_values(iteration, {"set-up": tensor}, tensor.numel()).get("set-up")
