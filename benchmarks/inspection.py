@@ -19,7 +19,7 @@ from otel_train.record.inspections import Inspections
 from otel_train.views.document import document
 from otel_train.views.request import read_report
 
-STEPS, PROFILED_STEPS = 45, 7
+STEPS, PROFILED_STEPS = 90, 13
 MOST_MS, MOST_SHARE, AGREEMENT = 20.0, 0.001, 0.2
 
 
@@ -88,11 +88,14 @@ def train(model: nn.Module, batch: dict, steps: int) -> list[float]:
     return [after - before for before, after in itertools.pairwise(starts)]
 
 
-def traced(model: nn.Module, batch: dict, steps: int) -> tuple[list[float], dict]:
+def traced(model: nn.Module, batch: dict, steps: int, **settings) -> tuple[list[float], dict]:
+    """Return the steps' seconds and the report, to which it adds the CPU of our threads."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds = ot.instrument(train, dir=folder, endpoint="none")(model, batch, steps)
+        before_s = time.process_time() - time.thread_time()
+        seconds = ot.instrument(train, dir=folder, endpoint="none", **settings)(model, batch, steps)
         ot.shutdown()
-        return seconds, document(read_report([Path(folder)])[0])
+        threads = {"threads_s": time.process_time() - time.thread_time() - before_s}
+        return seconds, document(read_report([Path(folder)])[0]) | threads
 
 
 def profiled(model: nn.Module, batch: dict) -> dict[str, float]:
@@ -159,6 +162,8 @@ def agreement(name: str, device: str = "cpu") -> None:
 def cost(steps: int) -> None:
     torch.set_num_threads(1)
     model, batch = llama(31, 16, 8)
+    traced(model, batch, 10)
+    _, without = traced(model, batch, steps, inspect_steps=False)
     seconds, report = traced(model, batch, steps)
     added = []
     for step in report["inspected_steps"]:
@@ -170,20 +175,23 @@ def cost(steps: int) -> None:
     schedule.use(lambda: starts.append(None), 0)
     for updates in range(round(600 / step_s)):
         schedule.begin_if_due(updates)
-    share = len(starts) * max(0.0, statistics.mean(added)) / 600e3
+    threads_ms = max(0.0, report["threads_s"] - without["threads_s"]) * 1e3 / len(added)
+    share = len(starts) * (max(0.0, statistics.mean(added)) + threads_ms) / 600e3
     print(f"A Llama of {len(list(model.modules()))} modules, with steps of {step_s * 1e3:.0f} ms")
     met = verdict(typical_ms <= MOST_MS, f"{MOST_MS:.0f} ms")
     print(f"  an inspected step is longer by {spread(added, ' ms')} {met}")
+    print(f"  our threads then spend {threads_ms:.0f} ms on it")
     met = verdict(share < MOST_SHARE, f"{MOST_SHARE:.1%}")
     print(f"  ten minutes have {len(starts)} of them, which cost {share:.3%} {met}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=650, help="for the cost")
+    parser.add_argument("--steps", type=int, default=330, help="for the cost")
     parser.add_argument("--device", default="cpu", help="for the agreement")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     in_new_process(cost, options.steps)
     for name in MODELS:
         in_new_process(agreement, name, options.device)

@@ -18,7 +18,7 @@ from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.modules import ModuleCosts
 from otel_train.diagnose.table.setup import Setup
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Timings
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 FIRST_RANKS = 4
 
@@ -59,19 +59,16 @@ class Evidence:
 
     @functools.cached_property
     def modules(self) -> ModuleCosts:
-        """What the modules cost in the healthy ranks."""
-        return modules.module_costs(self.table, self.timings.of_rows(self.healthy_rows))
-
-    @functools.cached_property
-    def setups(self) -> dict[int, list[Setup]]:
-        """The set-ups of the whole launch in their order, for the first ranks and a few others."""
-        ranks = sorted(rank for rank, kept in self.table.inspections.items() if kept)
-        chosen = {*ranks[:FIRST_RANKS], *ranks[:: -(-len(ranks) // code.MOST_RANKS) or 1]}
-        found = {
-            rank: [Setup.of(e.step, e.setup) for e in self.table.inspections[rank] if e.setup]
-            for rank in sorted(chosen)
-        }
-        return {rank: setups for rank, setups in found.items() if setups}
+        """What the modules cost in the healthy rank that computes longest, as all wait for it."""
+        work = np.nan_to_num(robust.row_means(self.timings.total(COMPUTE_PHASES)))
+        numbers = self.timings.ranks.numbers
+        rows = [row for row in self.healthy_rows if self.table.inspections.get(numbers[row])]
+        busiest = np.array(sorted(rows, key=work.__getitem__)[-1:], dtype=int)
+        return (
+            modules.module_costs(self.table, self.timings.of_rows(busiest))
+            if rows
+            else ModuleCosts()
+        )
 
     def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
         """Return those steps' inspections of some of the ranks, by default of healthy ones."""

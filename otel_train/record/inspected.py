@@ -28,7 +28,8 @@ GPU's mark. It is a plain tuple, which the garbage collector soon stops followin
 class Owner:
     """Time belongs to a module or to a hook."""
 
-    name: str
+    label: str
+    """A module's name in its model, or a hook's function."""
     kind: str
     """A module's class, or the kind of a hook."""
     root: int

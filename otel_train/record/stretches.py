@@ -96,7 +96,7 @@ def spans(
     for call, record in kept:
         owner = seen.owners[seen.calls[call][0]]
         prefix = schema.HOOK_PREFIX if owner.is_hook else schema.MODULE_PREFIX
-        record.name, record.id = prefix + (owner.name or owner.kind), next(ids)
+        record.name, record.id = prefix + (owner.label or owner.kind), next(ids)
         if not owner.is_hook:
             record.set(schema.MODULE_CLASS, owner.kind)
     return [record for _, record in kept]

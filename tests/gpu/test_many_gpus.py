@@ -121,7 +121,8 @@ def slow_hosts(gpu, phase):
 def test_the_last_of_equally_slow_hosts_is_no_straggler(kind, phase):
     alike, slower = on_ranks(kind, 2, slow_hosts, phase)[0]
     [idle] = [finding for finding in alike["findings"] if finding["kind"] != "input_bound"]
-    assert (named(alike), idle["kind"], idle["phase"]) == ([], "gpu_idle", phase)
+    cause = "slow_hook" if phase == "forward" else "gpu_idle"
+    assert (named(alike), idle["kind"], idle["phase"]) == ([], cause, phase)
     assert named(slower) == [(SLOW_RANK, "dataloading")]
     assert slower["stragglers"][0]["seconds_per_step"] == pytest.approx(DELAY_S, 0.25)
 

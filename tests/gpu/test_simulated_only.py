@@ -103,7 +103,7 @@ def test_spans_that_touch_share_an_event(batches, monkeypatch):
             update(model, optimizer, batch)
             recorded.append(gpu.calls["cudaEventRecord"])
 
-    with SimulatedGpu().installed() as gpu, capture():
+    with SimulatedGpu().installed() as gpu, capture(inspect_steps=False):
         gc.disable()
         try:
             ot.instrument(train)()

@@ -48,10 +48,10 @@ class InspectedStep:
                 continue
             calls, times = round(self._calls[number]) + owner.untimed_calls, self._times(number)
             if owner.is_hook:
-                found.hooks.append(HookTime(owner.name, owner.kind, owner.code, calls, *times))
+                found.hooks.append(HookTime(owner.label, owner.kind, owner.code, calls, *times))
             else:
                 again_s = self._seconds[number][RECOMPUTING]
-                found.modules.append(ModuleTime(owner.name, owner.kind, calls, *times, again_s))
+                found.modules.append(ModuleTime(owner.label, owner.kind, calls, *times, again_s))
                 found.places |= {owner.kind: owner.code} if owner.code else {}
         found.loops = [*self._loops_of_modules(), *self._loops_of_operators()]
         found.skipped, found.setup = sorted(self._skipped), self._seen.setup()
@@ -106,8 +106,8 @@ class InspectedStep:
                     inside.add(number)
             times = map(sum, zip(*map(self._times, {caller, *inside}), strict=True))
             first = owners[number := max(callees, key=calls.__getitem__)]
-            name = None if caller == OUTSIDE else owners[caller].name
-            yield Loop(name, first.name or first.kind, first.called_from, calls[number], *times)
+            name = None if caller == OUTSIDE else owners[caller].label
+            yield Loop(name, first.label or first.kind, first.called_from, calls[number], *times)
 
     def _loops_of_operators(self) -> Iterator[Loop]:
         """Count the nodes that each module has added to the graph."""
@@ -120,4 +120,4 @@ class InspectedStep:
             owner = seen.owners[number]
             if owner.code and not owner.is_hook and count >= LEAST_OPERATORS * owner.calls:
                 calls = round(count * self._calls[number] / owner.calls)
-                yield Loop(owner.name, None, owner.code, calls, *self._times(number))
+                yield Loop(owner.label, None, owner.code, calls, *self._times(number))

@@ -34,6 +34,7 @@ class Names:
         self._types: dict[int, type] = {}
         """A module that is made for one call may get the id of an earlier one."""
         self._numbers: dict[object, int] = {}
+        self._codes: dict[type, Place | None] = {}
         self._refused: set[int] = set()
         self._models: list[int] = []
         """The outermost modules that have others inside."""
@@ -59,7 +60,7 @@ class Names:
             part = id(module)
             if self._types.get(part) is not type(module):
                 self._numbers.pop(part, None)
-            elif (known := self._numbers.get(part)) is not None and not owners[known].name:
+            elif (known := self._numbers.get(part)) is not None and not owners[known].label:
                 # It was called by itself first, as an embedding can be.
                 self._adopt(known, number, path)
             self._paths[part], self._types[part] = (path, number), type(module)
@@ -73,7 +74,9 @@ class Names:
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self._seen.owners)
             name, root = self._paths[key]
-            owner = Owner(name, _kind(module), root, self._owner_of(call), _code(module))
+            if (kind := type(module)) not in self._codes:
+                self._codes[kind] = _code(module)
+            owner = Owner(name, _kind(module), root, self._owner_of(call), self._codes[kind])
             self._seen.owners.append(owner)
         return number
 
@@ -104,7 +107,7 @@ class Names:
                 prefixes[number] = kind if counts[kind] == 1 else f"{kind}#{counts[kind]}"
         for owner in owners:
             if owner.root in prefixes:
-                owner.name = ".".join(filter(None, (prefixes[owner.root], owner.name)))
+                owner.label = ".".join(filter(None, (prefixes[owner.root], owner.label)))
 
     def _owner_of(self, call: int) -> int:
         return self._seen.calls[call][0] if call >= 0 else OUTSIDE
@@ -112,7 +115,7 @@ class Names:
     def _adopt(self, known: int, root: int, path: str) -> None:
         for owner in self._seen.owners:
             if owner.root == known:
-                owner.root, owner.name = root, ".".join(filter(None, (path, owner.name)))
+                owner.root, owner.label = root, ".".join(filter(None, (path, owner.label)))
 
 
 def function_of(hook: Any) -> Any:

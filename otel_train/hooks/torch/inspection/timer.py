@@ -5,7 +5,6 @@ Each note has autograd's sequence number, which later tells the module that made
 base was changed in place, and that changes the training.
 """
 
-import bisect
 import functools
 import sys
 from collections import defaultdict
@@ -151,22 +150,20 @@ class ModuleTimer:
         self._passes += 1
         self._has_enough = len(self.seen.changes) * (1 + 1 / self._passes) > MOST_CHANGES
 
-    def reach(self, depth: int, call: int, *_: Any) -> None:
+    def reach(self, depth: int, call: int) -> None:
         """The pass that began at this depth has come to the nodes that this call has made."""
         if len(self._stack) == depth + 1 and (level := self._stack[-1])[0] != call:
             began_ns = now_ns()
             self._stack[-1] = (call, level[1], BACKWARD)
             self._note(began_ns)
 
-    def makers(self) -> tuple[Callable[[int], int], range]:
-        """Return a function from a node's number to its call, and the numbers that it knows."""
+    def makers(self) -> tuple[list[int], list[int]]:
+        """Return the first node's number of each stretch in this thread, and each one's call.
+
+        The first and the last stretch hold the nodes of earlier steps and of other threads.
+        """
         numbers, calls = self._numbers[get_ident()]
-
-        def maker(number: int) -> int:
-            at = bisect.bisect_right(numbers, number)
-            return calls[at - 1] if at else OUTSIDE
-
-        return maker, range(numbers[0] if numbers else 0, _sequence_number())
+        return [-1, *numbers, _sequence_number()], [OUTSIDE, *calls, OUTSIDE]
 
     def _enter_again(self, call: int) -> int | None:
         _, phase, mode = self._stack[-1]

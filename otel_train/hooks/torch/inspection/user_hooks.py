@@ -6,6 +6,7 @@ A wrapper takes a hook's place while its module is called or, on a tensor, until
 import operator
 import weakref
 from collections import OrderedDict
+from itertools import cycle
 from typing import Any, Protocol
 
 from torch._dynamo import config
@@ -81,14 +82,13 @@ class WatchedHooks:
         """The hooks that are watched, each with the depth of its module's call."""
         self._of_tensors: list[weakref.ref[Hooks]] = []
         """These are held weakly, as a hook may be all that keeps a tensor alive."""
-        self._global = [(getattr(torchs, f"_global{name}", {}), k) for name, k in _KINDS.items()]
+        self._global = [getattr(torchs, f"_global{name}", None) for name in _KINDS]
 
     def watch_module(self, module: Any, depth: int) -> None:
         own = vars(module)
-        for name, kind in _KINDS.items():
-            if own.get(name):
-                self._watch_call(own[name], kind, depth)
-        for hooks, kind in self._global:
+        if not (any(map(own.get, _KINDS)) or any(self._global)):
+            return
+        for hooks, kind in zip((*map(own.get, _KINDS), *self._global), cycle(_KINDS.values())):
             if hooks:
                 self._watch_call(hooks, kind, depth)
 
@@ -97,8 +97,10 @@ class WatchedHooks:
             self._of_tensors.append(weakref.ref(hooks))
 
     def watch_weight(self, weight: Any) -> None:
-        self.watch_tensor(weight._backward_hooks)
-        self.watch_tensor(weight._post_accumulate_grad_hooks, UPDATE_HOOK)
+        if hooks := weight._backward_hooks:
+            self.watch_tensor(hooks)
+        if hooks := weight._post_accumulate_grad_hooks:
+            self.watch_tensor(hooks, UPDATE_HOOK)
 
     def restore_modules(self, depth: int = 0) -> None:
         while self.of_modules and self.of_modules[-1][0] >= depth:
