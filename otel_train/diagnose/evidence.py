@@ -70,6 +70,17 @@ class Evidence:
             else ModuleCosts()
         )
 
+    @functools.cached_property
+    def setups(self) -> dict[int, list[Setup]]:
+        """The set-ups of the whole launch in their order, for the first ranks and a few others."""
+        ranks = sorted(rank for rank, kept in self.table.inspections.items() if kept)
+        chosen = {*ranks[:FIRST_RANKS], *ranks[:: -(-len(ranks) // code.MOST_RANKS) or 1]}
+        found = {
+            rank: [Setup.of(e.step, e.setup) for e in self.table.inspections[rank] if e.setup]
+            for rank in sorted(chosen)
+        }
+        return {rank: setups for rank, setups in found.items() if setups}
+
     def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
         """Return those steps' inspections of some of the ranks, by default of healthy ones."""
         ranks = ranks or self.timings.ranks.numbers[self.healthy_rows].tolist()

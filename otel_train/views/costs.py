@@ -22,6 +22,7 @@ MOST_OF_IT = 0.8
 _ENGINE = ("backward", "grad")
 _OUTSIDE = (schema.OTHER, schema.BETWEEN)
 _PROFILE = "To see operators and kernels, run `otel-train profile` while the job runs."
+_PROFILE_BELOW = "The operators and kernels are in the profile below."
 _INSPECT = (
     f"To see the modules, train for more than {EARLY_STEPS[0]} steps under `otel-train run` or "
     "@ot.instrument, with inspect_steps on."
@@ -68,13 +69,14 @@ class StepCosts:
             for each in self.largest
         ]
 
-    def remarks(self) -> list[str]:
+    def remarks(self, *, has_profile: bool = False) -> list[str]:
         """Return what else stands out, what was not measured, and what would show more."""
         shown = {each.module for each in self.largest}
         odd = [each for each in self.roles if each.times_its_siblings and each.name not in shown]
         said = [f"Also: {_what(e)}, {wording.duration(e.seconds)} a step." for e in odd[:MOST]]
         said += [text for reason, text in skips.SENTENCES.items() if reason in self.modules.skipped]
-        return [*said, _PROFILE if self.modules.steps else _INSPECT]
+        profile = _PROFILE_BELOW if has_profile else _PROFILE
+        return [*said, profile if self.modules.steps else _INSPECT]
 
     def _in_modules(self) -> Iterator[Cost]:
         for role in self.roles:

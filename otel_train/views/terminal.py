@@ -32,7 +32,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
     say = partial(_say, console)
     _say_all(console, verdict.statements(summary, comparison))
     if summary.costs.largest:
-        _print_costs(console, summary.costs)
+        _print_costs(console, summary.costs, has_profile=bool(summary.profiles))
     console.print()
     say(verdict.title(summary), "bold")
     for line in tables.overview_lines(summary.overview):
@@ -91,14 +91,14 @@ def _say_all(console: Console, statements: list[findings.Statement]) -> None:
             _say(console, line, "dim", indent=2)
 
 
-def _print_costs(console: Console, costs: StepCosts) -> None:
+def _print_costs(console: Console, costs: StepCosts, *, has_profile: bool) -> None:
     console.print()
     _say(console, costs.heading(), "bold")
     rows = costs.rows()
     width = max(len(time) for time, _, _ in rows)
     for time, share, what in rows:
         _say(console, f"{time:>{width}} {share:>4}  {what}", indent=2)
-    for line in costs.remarks():
+    for line in costs.remarks(has_profile=has_profile):
         _say(console, line)
 
 
