@@ -79,6 +79,21 @@ def spans_by_run():
     return list(runs.values())
 
 
+def test_folds_that_reset_one_model_stay_one_run_and_the_report_says_so():
+    model = Net()
+
+    @ot.instrument
+    def folds():
+        for _ in range(2):
+            for weight in model.parameters():
+                torch.nn.init.normal_(weight, std=0.1)
+            fit(model, 12, torch.optim.Adam(model.parameters()))
+
+    folds()
+    [found] = reports()
+    assert [note for note in found.run.notes if "If the weights were reset" in note]
+
+
 @pytest.mark.parametrize("loader", [True, False])
 @pytest.mark.parametrize("calls", ["one for all", "one each"])
 def test_each_fold_is_a_whole_run(calls, loader):

@@ -61,8 +61,10 @@ class Evidence:
     def modules(self) -> ModuleCosts:
         """What the modules cost in the healthy rank that computes longest, as all wait for it."""
         work = np.nan_to_num(robust.row_means(self.timings.total(COMPUTE_PHASES)))
-        numbers = self.timings.ranks.numbers
-        rows = [row for row in self.healthy_rows if self.table.inspections.get(numbers[row])]
+        numbers = self.timings.ranks.numbers.tolist()
+        rows = [
+            row for row in self.healthy_rows.tolist() if self.table.inspections.get(numbers[row])
+        ]
         busiest = np.array(sorted(rows, key=work.__getitem__)[-1:], dtype=int)
         return (
             modules.module_costs(self.table, self.timings.of_rows(busiest))

@@ -30,6 +30,8 @@ _REMARKS = {
     "one, call ot.log(loss=...).",
     notes.TURNS_ARE_STEPS: "The optimizers take turns and there is no loader, so a step here is "
     "one optimizer's update. To count whole rounds, put each in `with ot.iteration():`.",
+    notes.NEW_OPTIMIZER: "An optimizer was made in mid-run. If the weights were reset for it, as "
+    "for a new fold, these figures mix several models. For a run each, make a new model each time.",
 }
 _UNSEEN = {
     schema.DATALOADING: "No loader was seen, so the time to get a batch counts as `other`. To "

@@ -38,6 +38,7 @@ def many_small_calls(evidence: Evidence) -> Iterator[Finding]:
     else:
         what = f"One line calls the module {loop.callee} {calls:,} times"
         code = [_at(loop.place, seconds)] if loop.place else []
+    may_act = loop.caller is None
     they = "With their backward pass, they" if loop.backward_s else "They"
     yield Finding(
         kind="many_small_calls",
@@ -45,8 +46,9 @@ def many_small_calls(evidence: Evidence) -> Iterator[Finding]:
         evidence=f"{they} take {evidence.part_of_a_step(seconds)}. "
         "A fix saves most of that, as each call is too small to be worth its overhead.",
         advice="Replace the Python loop with one call on the whole tensor. If each turn needs the "
-        "one before, use a fused layer such as nn.LSTM, or torch.compile the loop. In "
-        "reinforcement learning, step several environments at once.",
+        "one before, use a fused layer such as nn.LSTM, or torch.compile the loop."
+        + " If it acts in an environment, step several at once."
+        * may_act,
         seconds_per_step=seconds,
         code=code,
         module=loop.callee or _label(evidence, loop.caller),

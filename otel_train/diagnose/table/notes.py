@@ -17,6 +17,8 @@ SYNCS = "gpu_sync"
 """In place of a phase: the host was waiting for a result of the GPU, as in `loss.item()`."""
 SEVERAL_LOSSES, TURNS_ARE_STEPS = "several_losses", "turns_are_steps"
 """The remarks, on a loop in which several optimizers have backward passes of their own."""
+NEW_OPTIMIZER = "new_optimizer"
+"""The remark that an optimizer was made, and took over, after the run had trained for a while."""
 MOST_SAMPLES, MOST_MERGED_SAMPLES, MOST_PLACES = 1000, 12, 100
 MOST_PATHS, MOST_CALLS = 150, 300
 MOST_NAMES = 16

@@ -96,6 +96,8 @@ class Meter:
         self._accounting.add(record)
         if record.name in _IN_EVERY_STEP and not (record.gaps or record.attributes):
             return
+        if record.name is schema.OPTIMIZER_INIT:
+            self.observations.made_optimizer = True
         if record.attributes and record.name is schema.OPTIMIZER_STEP:
             _settle_skip(record.attributes)
         if record.gaps:

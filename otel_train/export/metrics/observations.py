@@ -8,6 +8,7 @@ from otel_train.base.phases import PAUSES
 from otel_train.diagnose.table import rows
 from otel_train.diagnose.table.accounting import StepAccount
 from otel_train.diagnose.table.notes import (
+    NEW_OPTIMIZER,
     SEVERAL_LOSSES,
     SYNCS,
     TURNS_ARE_STEPS,
@@ -24,6 +25,7 @@ from otel_train.sensors.paths import CallPath
 from otel_train.sensors.places import Place
 
 MAX_SAMPLES = 20_000
+STAGE_STEPS = 10
 SCALED_STEPS = 20
 """`GradScaler` halves its scale at each step that it skips, so it soon mends an overflow."""
 
@@ -35,6 +37,9 @@ class Observations:
         self._of_workers: list[tuple[Place, CallPath, float]] = []
         self._nonfinite_steps = 0
         self._first, self._logs_loss = True, False
+        self.made_optimizer = False
+        """An optimizer has been made since the last step."""
+        self._steps = 0
 
     def receive_worker_samples(self) -> None:
         self._of_workers = [*self._of_workers, *workers.received()][-MAX_SAMPLES:]
@@ -64,6 +69,10 @@ class Observations:
             notes.remarks = () if self._logs_loss else (SEVERAL_LOSSES,)
             if iteration.found and not iteration.fetched:
                 notes.remarks += (TURNS_ARE_STEPS,)
+        # A loop that makes one in every step is no sequence of models.
+        if self.made_optimizer and self._steps >= STAGE_STEPS:
+            notes.remarks += (NEW_OPTIMIZER,)
+        self._steps, self.made_optimizer = 1 if self.made_optimizer else self._steps + 1, False
         return notes
 
     def _loss(self, iteration: Iteration, account: StepAccount) -> float | None:
