@@ -171,3 +171,71 @@ def test_writes_to_the_current_span_reach_the_users_own(tracer):
     with capture() as captured, tracer.start_as_current_span("job"), ot.training_loop():
         trace.get_current_span().set_attribute("seen", True)
     assert captured.named("job")[0]["attributes"]["seen"]
+
+
+# The caller's trace
+
+CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+def roots(captured):
+    return [span for span in captured.spans if span["parent_id"] is None and span["name"] != "job"]
+
+
+def linked(span):
+    return [(link["trace_id"], link["span_id"]) for link in span["links"]]
+
+
+@pytest.mark.parametrize("valid", [True, False])
+def test_each_trace_is_linked_to_traceparent(monkeypatch, valid):
+    monkeypatch.setenv("TRACEPARENT", "00-{}-{}-01".format(*CALLER)[: None if valid else 30])
+    with capture(steps_per_trace=2) as captured:
+        with ot.checkpoint_load():
+            pass
+        for _ in ot.iterations(range(5)):
+            pass
+    assert [linked(span) for span in roots(captured)] == [[CALLER] * valid] * 4
+
+
+def test_each_trace_is_linked_to_the_span_that_its_loop_began_in(tracer):
+    with capture(steps_per_trace=2) as captured:
+        for _ in range(2):
+            with tracer.start_as_current_span("job"), ot.span("set-up"), ot.training_loop():
+                for _ in ot.iterations(range(4)):
+                    pass
+    for job in captured.named("job"):
+        ids = job["trace_id"], job["span_id"]
+        names = [span["name"] for span in roots(captured) if linked(span) == [ids]]
+        assert sorted(names) == ["set-up", "training_loop", "training_loop"]
+
+
+def test_spans_that_begin_after_the_loop_get_links_and_keep_what_is_theirs(tracer):
+    """So it is under `otel-train run`, where the loop is open from the import of torch on."""
+    model, optimizer = setup()
+    model.register_forward_hook(lambda *args: tracer.start_span("my_layer").end())
+
+    @ot.instrument
+    def train():
+        with tracer.start_as_current_span("job"):
+            for _ in range(2):
+                with tracer.start_as_current_span("epoch") as epoch:
+                    for batch in loader(4):
+                        update(model, optimizer, batch)
+                        assert trace.get_current_span() is epoch
+                    with ot.span("mine"):
+                        trace.get_current_span().add_event("done")
+            tracer.start_span("upload").end()
+
+    with capture(steps_per_trace=2) as captured:
+        train()
+        assert not trace.get_current_span().get_span_context().is_valid
+    for name, parents in {"my_layer": ["forward"] * 8, "epoch": ["job"] * 2}.items():
+        assert [captured.parent(span)["name"] for span in captured.named(name)] == parents
+    assert captured.parent(captured.named("upload")[0])["name"] == "job"
+    first, second = ((e["trace_id"], e["span_id"]) for e in captured.named("epoch"))
+    assert [linked(span)[0] for span in captured.named("training_loop")] == [first] * 2 + [
+        second
+    ] * 2
+    assert [[e["name"] for e in span["events"]] for span in captured.named("epoch")] == [
+        ["done"]
+    ] * 2

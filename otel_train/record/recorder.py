@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from opentelemetry.context import get_current
 from opentelemetry.trace import SpanContext
 
 from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.base.phases import COMPUTING_PHASES, OPAQUE_PHASES
 from otel_train.record import values
-from otel_train.record.bridge import Bridge
+from otel_train.record.bridge import Bridges
 from otel_train.record.clock import GpuClock
 from otel_train.record.nvtx import NvtxRanges
 from otel_train.record.records import Record, now_ns
@@ -77,7 +78,7 @@ class Recorder:
         """When a record last ended, for the watchdog."""
         self._opaque: Record | None = None
         self._ids = queue.ids
-        self._bridge: Bridge | None = None
+        self._bridges = Bridges(self._context)
         self._ranges = NvtxRanges() if nvtx else None
 
     def open(self, record: R, name: str, attributes: Attributes = None, auto: bool = False) -> R:
@@ -88,8 +89,12 @@ class Recorder:
         if stack:
             parent = stack[-1]
             record.parent = self.innermost(schema.TRAINING_LOOP) if parent.detached else parent
+            if get_current() is not self._bridges.context:
+                self._bridges.cover(record)
         else:
-            self._bridge = Bridge(self._context)
+            self._bridges.begin()
+        if not stack or name == schema.TRAINING_LOOP:
+            record.callers = self._bridges.callers
         record.name, record.auto, record.id = name, auto, next(self._ids)
         if attributes:
             self.describe(record, attributes)
@@ -118,15 +123,19 @@ class Recorder:
             self.find_opaque()
         elif stack.pop() is self._opaque:
             self._opaque = self.inside = None
-        if not stack and self._bridge is not None:
-            self._bridge.close()
+        if not stack:
+            self._bridges.end()
+        elif self._bridges.inner and (bridge := self._bridges.inner.pop(record, None)):
+            bridge.close()
         if publish and not record.suppressed:
             self.publish(record)
 
     def resume(self, record: Record) -> None:
         """Open a record that was not published again, as if it had never ended."""
         if not self.stack:
-            self._bridge = Bridge(self._context)
+            self._bridges.begin()
+        elif get_current() is not self._bridges.context:
+            self._bridges.cover(record)
         self.stack.append(record)
         record.end_mark = None
         if self._opaque is None:
@@ -144,6 +153,8 @@ class Recorder:
         """Give `record` its id and place without opening it. It starts with `start`, or now."""
         record.id = next(self._ids)
         record.parent = parent
+        if parent is None:
+            record.callers = self._bridges.callers
         record.start_ns = start.start_ns if start else now_ns()
         record.start_mark = start.start_mark if start else None
         return record
@@ -202,8 +213,7 @@ class Recorder:
         self.end_pending_checkpoint()
         queue, self.queue = self.queue, RecordQueue()
         self.publish = self.queue.put
-        if self._bridge is not None:
-            self._bridge.close()
+        self._bridges.end()
         return queue
 
     # The session starts and stops the GPU's clock through these.

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from opentelemetry.trace import SpanContext
+
 from otel_train.base import schema
 from otel_train.record import values
 from otel_train.record.inspected import Inspected
@@ -78,6 +80,8 @@ class Record:
     """The span outlasts a trace, so what starts in it goes to the training loop."""
     shared: bool = False
     """A span of the user's has its ids, so it must stay in its trace."""
+    callers: tuple[SpanContext, ...] = ()
+    """In the root of a trace, the user's spans that it is linked to."""
     start_mark: Mark | None = None
     end_mark: Mark | None = None
     awaited: tuple[Mark, ...] = ()

@@ -19,7 +19,7 @@ from otel_train.base.settings import Settings
 from otel_train.base.text import storable
 from otel_train.export.otlp import wire
 from otel_train.export.otlp.shapes import Shapes
-from otel_train.export.otlp.trace_ids import TraceIds, root_of
+from otel_train.export.otlp.trace_ids import TraceIds, launcher_spans, root_of
 from otel_train.record.records import (
     Failure,
     Iteration,
@@ -70,6 +70,7 @@ class Encoder:
         """Whether the request has a failure, a hang or the end of a loop."""
         self._offset_ns, self._events = offset_ns, events
         self._rank = wire.repeated_attribute(schema.RANK, identity.rank)
+        self._launcher = launcher_spans()
         self._whole = settings.detail == "phases"
         self._accumulating = False
         self._shapes = {schema.TRAIN: Shapes(), schema.VALIDATION: Shapes()}
@@ -141,6 +142,8 @@ class Encoder:
 
     def _add_span(self, record: Record, parent: _Parent, first: bytes, last: bytes = b"") -> None:
         """`first` and `last` are serialized fields, which go around the record's own."""
+        if not parent.span_id:
+            last += self._links_to_callers(record)
         if record.attributes or record.host_ns is not None or record.failure is not None:
             first += self._details(record, first)
         self._spans += wire.span(
@@ -202,6 +205,15 @@ class Encoder:
                 self._add_span(record, trace, self._rank, self._link_to(record.validation))
             else:
                 self._add_frame(record, trace, None)
+
+    def _links_to_callers(self, root: Record) -> bytes:
+        """A link and not a parent, which would make all traces of a long run one."""
+        span, callers = Span(), (*self._launcher, *root_of(root).callers)
+        for trace_id, span_id in dict.fromkeys((e.trace_id, e.span_id) for e in callers):
+            span.links.add(
+                trace_id=trace_id.to_bytes(16, "big"), span_id=span_id.to_bytes(8, "big")
+            )
+        return span.SerializeToString()
 
     def _link_to(self, validation: Validation) -> bytes:
         span, ids = Span(), self.ids

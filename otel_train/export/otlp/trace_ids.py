@@ -5,7 +5,8 @@ import os
 from dataclasses import replace
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.trace import SpanContext, TraceFlags
+from opentelemetry.trace import SpanContext, TraceFlags, get_current_span
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_train.base import schema
 from otel_train.base.identity import Identity
@@ -93,6 +94,13 @@ class EarlyIds(TraceIds):
 def span_context(trace_id: bytes, span_id: bytes, sampled: bool = True) -> SpanContext:
     trace, span = int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big")
     return SpanContext(trace, span, is_remote=False, trace_flags=TraceFlags(sampled))
+
+
+def launcher_spans() -> tuple[SpanContext, ...]:
+    """Return the span that `TRACEPARENT` names, if that is valid."""
+    carrier = {"traceparent": os.environ.get("TRACEPARENT", "")}
+    ids = get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
+    return (ids,) if ids.is_valid else ()
 
 
 def root_of(record: Record) -> Record:
