@@ -20,11 +20,11 @@ from tests.wandb_files import offline_runs
 TIMES = ["avg_iteration", "data_loading", "avg_forward_pass", "backward_pass", "optimizer_step"]
 
 
-def loop(steps, each=lambda step: None):
+def loop(steps, each=lambda step: None, dataset=lambda step: "web"):
     model, optimizer = setup()
     for step, batch in enumerate(loader(steps)):
         update(model, optimizer, batch)
-        ot.log(tokens=32, dataset="web")
+        ot.log(tokens=32, dataset=dataset(step))
         each(step)
     return model
 
@@ -47,8 +47,8 @@ def guest(rank, style):
 
 
 @pytest.mark.parametrize("style", ["explicit steps", "no steps"])
-def test_a_guest_costs_the_user_no_row(style):
-    job = jobs.run(guest, 1, style)
+def test_a_guest_costs_the_user_no_row(style, receiver):
+    job = jobs.run(guest, 1, style, env={"OTEL_TRAIN_ENDPOINT": receiver.url})
     [run] = offline_runs()
     assert [(row["_step"], row["loss"]) for row in run.having("loss")] == [
         (n, n) for n in range(51)
@@ -83,7 +83,7 @@ def test_a_silent_user_is_told_once_and_gets_every_row_at_exit():
 def driver(rank):
     random.seed(0)
     ot.instrument(wandb=True, log_every=50, trace_url="https://traces/{run_id}", run_id="r")(loop)(
-        120
+        120, dataset=lambda step: ("web", "code")[step % 2]
     )
     ot.shutdown()
     return random.random() == random.Random(0).random(), wandb.run

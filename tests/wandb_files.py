@@ -16,6 +16,9 @@ class OfflineRun:
         records = list(_records(path.read_bytes()))
         self.rows = [_items(r.history.item) for r in records if r.HasField("history")]
         self.metrics = [r.metric for r in records if r.HasField("metric")]
+        self.alerts = [r.alert for r in records if r.HasField("alert")]
+        self.summaries = [_items(r.summary.update) for r in records if r.HasField("summary")]
+        self.summary = {key: value for each in self.summaries for key, value in each.items()}
         self.config = {}
         for record in records:
             self.config |= _items(record.config.update)
@@ -29,6 +32,10 @@ class OfflineRun:
     def axes(self, key):
         """The x-axis in each definition of the key, in order; "" is wandb's step."""
         return [metric.step_metric for metric in self.metrics if metric.name == key]
+
+    def file(self, key):
+        """The text of the table or the page that the summary has under the key."""
+        return (self.folder / "files" / self.summary[key]["path"]).read_text()
 
     def having(self, key):
         return [row for row in self.rows if key in row]

@@ -6,13 +6,14 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 from urllib.parse import quote, urlsplit
 
 from otel_train.base import origin, profiles
 from otel_train.base.guard import warn_once
+from otel_train.base.text import keep_secret
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -58,6 +59,7 @@ class Settings:
     flops_per_token: float | None = None
     peak_tflops: float | None = None
     trace_url: str | None = None
+    notify_url: str | None = field(default=None, repr=False)
 
 
 def load(arguments: Mapping[str, Any]) -> Settings:
@@ -123,7 +125,7 @@ def _checked(name: str, value: Any, spell: Callable[[str], str]) -> Any:
         return None if value is None else _CHECKS[name](value)
     except ValueError as error:
         # An address can hold a password.
-        shown = "" if name in ("endpoint", "summary_dir") else f"={value!r}"
+        shown = "" if name in ("endpoint", "summary_dir", "notify_url") else f"={value!r}"
         raise SettingError(f"{spell(name)}{shown} {error}") from None
 
 
@@ -161,6 +163,13 @@ def _summary_dir(value: Any) -> str:
     except (ImportError, ValueError) as error:
         raise ValueError(f"cannot be opened: {error}") from None
     return f"{protocol.lower()}://{rest}"
+
+
+def _webhook(value: Any) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#\[\]]\S*|https?://\[[\w:]+\]\S*", text := _text(value)):
+        raise ValueError("must be a URL that begins with https:// or http://")
+    keep_secret(text)
+    return text
 
 
 def _run_id(value: Any) -> str:
@@ -276,6 +285,8 @@ class SettingKeywords(TypedDict, total=False):
     """One device's peak, for MFU. By default that of a known GPU, for dense 16-bit numbers."""
     trace_url: Annotated[str | None, _text]
     """The link to the traces in wandb's config. `{run_id}` is filled in."""
+    notify_url: Annotated[str | None, _webhook]
+    """A webhook that is told of each hang, failure, straggler and wasted training."""
 
 
 _CHECKS = {name: hint.__metadata__[0] for name, hint in SettingKeywords.__annotations__.items()}

@@ -23,7 +23,8 @@ _SECRET_WORDS = (
     r"|(?:api|access|secret|private|account|license|team)[-_]?key"
 )
 _SECRET_VARIABLE = re.compile(
-    rf"(?:{_SECRET_WORDS}|(?:^|_)(?:pass|pw|pat|auth|dsn|webhook|headers)|_pwd)(?:_|$)", re.I
+    rf"(?:{_SECRET_WORDS}|(?:^|_)(?:pass|pw|pat|auth|dsn|webhook|notify_url|headers)|_pwd)(?:_|$)",
+    re.I,
 )
 _KEY_VARIABLE = re.compile(r"(?:^|_)keys?(?:_|$)", re.I)
 """KEY can also mean the key of a dictionary, so only a long value counts as a secret."""
@@ -89,10 +90,20 @@ def command_line(words: Iterable[object]) -> str:
 
 def remember_secrets() -> tuple[str, ...]:
     """Return the values of all variables with a secret's name that this process was seen with."""
+    return _remember(
+        {each for name in os.environ if (least := _least_length(name)) for each in _of(name, least)}
+    )
+
+
+def keep_secret(url: str) -> None:
+    """Take an address for a secret from now on, and also its path, which errors show alone."""
+    path = "/" + "".join(url.split("/", 3)[3:])
+    _remember({url, path} if len(path) >= _SHORTEST_RANDOM_KEY else {url})
+    _cached.cache_clear()
+
+
+def _remember(found: set[str]) -> tuple[str, ...]:
     global _secrets
-    found = {
-        each for name in os.environ if (least := _least_length(name)) for each in _of(name, least)
-    }
     if not found.issubset(_secrets):
         kept = [*found, *(each for each in _secrets if each not in found)][:_MOST_SECRETS]
         _secrets = tuple(sorted(kept, key=len, reverse=True))

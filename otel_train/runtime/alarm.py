@@ -12,9 +12,10 @@ from otel_train.base import schema
 from otel_train.base.background import Deadline
 from otel_train.base.guard import logger
 from otel_train.base.settings import Settings
+from otel_train.diagnose import wording
 from otel_train.diagnose.failures import hangs
 from otel_train.diagnose.failures.alarms import Alarm
-from otel_train.diagnose.failures.blame import WAITING
+from otel_train.diagnose.failures.blame import WAITING, Hang
 from otel_train.diagnose.failures.progress import RUNNING, Progress
 from otel_train.diagnose.failures.stacks import grouped, innermost
 from otel_train.diagnose.failures.stalled import step_of
@@ -26,6 +27,7 @@ from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record, now_ns
 from otel_train.runtime.flusher import EXIT_S
 from otel_train.runtime.hang_exit import HangExit
+from otel_train.runtime.notifier import Notifier
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks import store as stores
@@ -51,13 +53,14 @@ class Alarms:
         worker: Worker,
         metrics: MetricsPipeline,
         destinations: Destinations,
+        notifier: Notifier,
     ) -> None:
         self.hung = False
         """Whether the watchdog holds this rank to be stuck."""
         self._settings, self._membership, self._resource = settings, membership, resource
         self._worker, self._metrics, self._exchange = worker, metrics, metrics.exchange
         self.standstill = Standstill(worker.calls)
-        self._destinations = destinations
+        self._destinations, self._notifier = destinations, notifier
         self._exit: HangExit | None = None
         self._roll: RollCall | None = None
         self._activity: int | None = None
@@ -91,7 +94,7 @@ class Alarms:
         alarm = self.standstill.describe(self._membership.rank, machine, phase, since_ns)
         if self._settings.exit_on_hang:
             write = partial(self._record, machine, since_ns)
-            self._exit = HangExit(alarm, write, self._destinations, self._exchange)
+            self._exit = HangExit(alarm, write, self._destinations, self._exchange, self._notifier)
         if (roll := self._roll_call()) is not None:
             alarm = replace(alarm, reached_store=self._answer(roll, alarm, overdue))
             self._answered = roll.call
@@ -158,6 +161,7 @@ class Alarms:
         logger.warning("otel_train: hang: %s\n%s", text, grouped(hang, alarms))
         self._metrics.totals.culprits = hang.culprits
         self._metrics.send()
+        self._notifier.on_hang(hang)
         if (exit_ := self._exit) is not None:
             exit_.on_verdict(alarms)
 
@@ -172,7 +176,14 @@ class Alarms:
             where = member.address.host or "its disk"
             text += f" The job's store at {where} does not answer: that host is frozen or dead"
             text += ", or this one is cut off from it."
-        alone = (member.identity or identity.propose(self._settings)).world_size == 1
+        own = member.identity or identity.propose(self._settings)
+        alone = own.world_size == 1
+        # Without the store no rank has a verdict. If its host is lost, so is rank 0.
+        speaker = 0 if alarm.reached_store is None else own.world_size - 1
+        if not (alarm.reached_store or alone) and alarm.rank == speaker:
+            self._notifier.on_hang(
+                Hang([], [], False, "The job hangs.", wording.sentence(text), "", step=alarm.step)
+            )
         if not (alarm.reached_store or alone or alarm.waits_in or alarm.phase in WAITING):
             text += f"\n{alarm.worker_stack or innermost(alarm.stack)}"
         logger.warning("otel_train: %s", text)

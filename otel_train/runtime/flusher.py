@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 
 from otel_train.base import origin
 from otel_train.base.background import Deadline
@@ -11,6 +12,7 @@ from otel_train.export.otlp.destinations import Destinations
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Break, Failure
 from otel_train.runtime.loops import Loops
+from otel_train.runtime.notifier import Notifier
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import store
 from otel_train.runtime.ranks.membership import Membership
@@ -22,7 +24,7 @@ LOOP_END_S = 1.5
 GLANCE_S = 0.1
 EXIT_S = 2.5
 PEERS_S = 10.0
-DEVICE_S = 1.0
+DEVICE_S = JOURNAL_S = 1.0
 STUCK_DEVICE_S = 30.0
 """Where there is no later chance, we wait for the GPU until it stands still for this long."""
 
@@ -40,9 +42,12 @@ class Flusher:
         worker: Worker,
         metrics: MetricsPipeline,
         destinations: Destinations,
+        notifier: Notifier,
     ) -> None:
         self._loops, self._membership, self._worker = loops, membership, worker
-        self._metrics, self._destinations = metrics, destinations
+        self._metrics, self._destinations, self._notifier = metrics, destinations, notifier
+        self.note_exit: Callable[[], None] = lambda: None
+        """Records how the program has ended. wandb's exit handler can come before ours."""
         self.gave_up, self._recent = False, Deadline(0)
 
     def flush(self, timeout_s: float, device_s: float | None = None) -> bool:
@@ -92,12 +97,16 @@ class Flusher:
         self._metrics.exchange.leave(Deadline(GLANCE_S if sys.exc_info()[1] else PEERS_S))
 
     def before_wandb_ends(self) -> list[Row]:
+        if not threading.main_thread().is_alive():
+            self.note_exit()
         if (mine := self._loops.mine) is not None:
             mine.end_validation()
         self._await_devices()
         self._catch_up()
         self._worker.catch_up(self.peek)
-        return self._metrics.exchange.conclude(self._for_peers(PEERS_S / 2))
+        rows = self._metrics.exchange.conclude(self._for_peers(PEERS_S / 2))
+        self._store_journal(Deadline(JOURNAL_S))
+        return rows
 
     def peek(self) -> None:
         """Show rank 0 the open window, if this rank stands between two updates. Only the worker's
@@ -130,6 +139,8 @@ class Flusher:
             machine.recorder.clock.stop()
         if self._catch_up():
             self._worker.catch_up(metrics.meter.close)
+            if self._loops.failed:
+                self._notifier.on_failure(self._store_journal)
         if (address := self._membership.address) is not None and address.outlives_group:
             metrics.exchange.say_goodbye()
             if self._loops.failed:
@@ -137,9 +148,10 @@ class Flusher:
                     self._membership.end_launch, Deadline(0), urgent=True
                 )
         metrics.exchange.close(self._for_peers(PEERS_S))
-        if metrics.wandb is not None:
-            metrics.wandb.close(exiting=exiting)
         self._loops.closing = True
+        if metrics.wandb is not None:
+            self._store_journal(Deadline(GLANCE_S))
+            metrics.wandb.close(exiting=exiting)
         self._worker.close()
         deadline = Deadline(EXIT_S if timeout_s is None else timeout_s)
         metrics.send()
@@ -147,8 +159,14 @@ class Flusher:
         if not exiting and self._membership.identity is not None:
             last_words.release()
         metrics.close(deadline)
+        self._notifier.close()
         remote = "://" in (metrics.files.summary_dir or "")
         metrics.files.close(Deadline(PEERS_S if remote else max(deadline.left_s, 0.2)))
+
+    def _store_journal(self, deadline: Deadline) -> bool:
+        """Get all that has ended onto the disk, for a report that is made in this process."""
+        self._worker.flush()
+        return self._destinations.is_stored(deadline)
 
     def _give_up_boundaries(self) -> None:
         for machine in self._loops.machines:

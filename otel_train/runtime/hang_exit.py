@@ -11,6 +11,7 @@ from otel_train.base.guard import logger
 from otel_train.diagnose.failures.alarms import Alarm
 from otel_train.export.otlp.destinations import Destinations
 from otel_train.runtime.flusher import EXIT_S
+from otel_train.runtime.notifier import Notifier
 from otel_train.runtime.ranks.exchange import Exchange
 from otel_train.runtime.ranks.rollcall import RollCall
 from otel_train.sensors import children
@@ -37,8 +38,9 @@ class HangExit:
         write: Callable[[Alarm], None],
         destinations: Destinations,
         exchange: Exchange,
+        notifier: Notifier,
     ) -> None:
-        self._alarm, self._write = alarm, write
+        self._alarm, self._write, self._notifier = alarm, write, notifier
         self._destinations, self._exchange = destinations, exchange
         self._roll: RollCall | None = None
         self._written = self._stored = False
@@ -87,6 +89,7 @@ class HangExit:
         logger.warning("otel_train: rank %d exits with %d: exit_on_hang is set", alarm.rank, STATUS)
         self._write(replace(alarm, exits=True))
         self._destinations.flush(Deadline(EXIT_S))
+        self._notifier.flush()
         if self._roll is not None:
             # The store may end with this process, and the others look only once a second.
             time.sleep(_FAREWELL_S)

@@ -15,10 +15,12 @@ from otel_train.export.otlp import endpoint
 from otel_train.export.otlp.metrics import OtlpSink
 from otel_train.export.resource import Resource
 from otel_train.export.wandb.sink import WandbSink
+from otel_train.export.wandb.verdict import VerdictWriter
 from otel_train.record.records import now_ns
 from otel_train.runtime.ranks.exchange import Exchange
 from otel_train.sensors.host import HostReading, HostSensors
 from otel_train.sensors.nvml import GpuSensors
+from otel_train.views.alerts import Alert
 
 MAX_EVENTS = MAX_EVENT_KEYS = 128
 
@@ -38,7 +40,9 @@ class MetricsPipeline:
         self.totals = totals = Totals(resource.attributes)
         self.files = FileSink(settings.summary_dir)
         self.aggregator = Aggregator(settings, resource, totals, self.files, self._publish)
+        self.alerts = self.aggregator.alerts
         self.exchange = Exchange(self.aggregator)
+        self.exchange.on_alert = self.on_halt
         self.meter = Meter(settings, resource, totals, self.exchange.put)
         self.sensor_thread = JobThread("sensors")
         self.gpu_sensors = GpuSensors(self.sensor_thread, self.meter.readings.add_gpu)
@@ -52,9 +56,16 @@ class MetricsPipeline:
         self._sent_early = False
 
     def start_wandb(self, before_finish: Callable[[], list[Row]], *, is_later: bool) -> WandbSink:
-        parts = self._settings, self._resource, self.files
+        verdict = VerdictWriter(self.alerts, self.exchange.modules)
+        parts = self._settings, self._resource, self.files, verdict
         self.wandb = WandbSink(*parts, before_finish, is_later=is_later)
         return self.wandb
+
+    def on_halt(self, alert: Alert) -> None:
+        """On rank 0, take a hang or a failure from the rank that has posted it."""
+        self.alerts.tell(alert, posts=False)
+        if self.wandb is not None:
+            self.wandb.halt(alert)
 
     def tick(self) -> None:
         self.exchange.wake()

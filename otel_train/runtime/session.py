@@ -27,6 +27,7 @@ from otel_train.record.records import Loop, Record, now_ns
 from otel_train.runtime.alarm import Alarms
 from otel_train.runtime.flusher import EXIT_S, GLANCE_S, Flusher
 from otel_train.runtime.loops import Loops
+from otel_train.runtime.notifier import Notifier
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.profiling import Profiling
 from otel_train.runtime.ranks import pools, store
@@ -88,8 +89,10 @@ class Session:
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
         metrics.write_soon = worker.wake
-        self.flusher = Flusher(self.loops, membership, worker, metrics, destinations)
-        self._alarms = Alarms(settings, membership, resource, worker, metrics, destinations)
+        self._notifier = Notifier(settings, membership, resource, metrics)
+        outlets = worker, metrics, destinations, self._notifier
+        self.flusher = Flusher(self.loops, membership, *outlets)
+        self._alarms = Alarms(settings, membership, resource, *outlets)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)
         disk_thread = destinations._writer.thread
         self._profiling = Profiling(settings, self.loops, membership, metrics.exchange, disk_thread)
@@ -134,10 +137,12 @@ class Session:
         self.flusher.hand_over(machine)
         if (sink := self.metrics.wandb) is not None:
             sink.stay_with_run()
+        self._notifier.program_goes_on = True
         # One wait in vain for the collector is enough: a study may have hundreds of trials.
         self.close(GLANCE_S if self.flusher.gave_up else EXIT_S, exiting=False)
         links = self._on_run, self._takes_user_spans
         new = Session(self.settings, *links, None, self.model + 1, boundary.start_ns)
+        new.metrics.alerts.told = self.metrics.alerts.told
         new.flusher.gave_up = bool(self.destinations.backlog)
         new.first_step, new.resource.layout, new._early_plans = 0, self.resource.layout, plans
         if missing := self.resource.attributes.get(schema.MISSING_HOOKS):
@@ -298,3 +303,4 @@ class Session:
         if idle and self._has_peers() and self.settings.wandb:
             self.flusher.peek()
         self.metrics.tick()
+        self._notifier.tick()

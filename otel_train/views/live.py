@@ -22,10 +22,12 @@ from otel_train.diagnose.findings import (
 from otel_train.diagnose.table import goodput, rows
 from otel_train.diagnose.table.code import KeptNotes
 from otel_train.diagnose.table.inspections import KeptInspections
+from otel_train.diagnose.table.modules import Role, module_costs
 from otel_train.diagnose.table.rows import PackedRows
 from otel_train.diagnose.table.table import RECENT_STEPS, StepTable
 from otel_train.diagnose.table.timings import Ranks
 from otel_train.store.reader.rows import Part, Rows
+from otel_train.views.alerts import Alert, of_found
 
 CELLS, LEAST_COLUMNS, MOST_COLUMNS = 1 << 15, 48, 2048
 """The size of the table. Rank 0 is training too."""
@@ -54,6 +56,9 @@ class LiveDiagnosis:
         """The worst rank that is still slow."""
         self.kinds: set[str] = set()
         """The kinds of the findings that hold."""
+        self.verdict: list[Statement] = []
+        self.alarming: list[Alert] = []
+        """The stragglers and the wasted training that hold."""
         ranks = Ranks(np.arange(world_size), [""] * world_size, np.zeros(world_size, int), False)
         columns = min(max(CELLS // world_size, LEAST_COLUMNS), MOST_COLUMNS)
         self._table = StepTable(ranks, columns=columns, warm_up_steps=warm_up_steps)
@@ -92,6 +97,11 @@ class LiveDiagnosis:
         self._table.ranks.missing_hooks = resource.get(schema.MISSING_HOOKS, "")
         self._table.ranks.note_models(resource)
 
+    def modules(self) -> list[Role]:
+        """Return the modules, the costliest first."""
+        table = self._table
+        return module_costs(table, table.whole()).roles() if table.timed_steps else []
+
     def _add(self, reports: list[RankRows]) -> None:
         table = self._table
         for each in reports:
@@ -111,21 +121,25 @@ class LiveDiagnosis:
         yield_gil()
         spent = goodput.account([goodput.launch_time(table)])
         self.goodput = spent.ratio if spent else None
-        self._follow_straggler(diagnosis.stragglers)
+        slow = self._follow_straggler(diagnosis.stragglers)
         self._follow_findings(diagnosis.findings, last)
         if not (table.last_nonfinite >= self._last_steps[0]).any():
             self.kinds.discard(NONFINITE_LOSS)
         for stall in diagnosis.stalls:
             statement = stall.statement(alone=len(table.ranks.hosts) == 1)
             self._announce(stall.step, statement, loud=stall.seconds >= ONCE_S)
+        if unheard := np.setdiff1d(table.ranks.numbers, table.recorded).tolist():
+            diagnosis.doubts.insert(0, f"No steps were recorded for {wording.ranks(unheard)}.")
+        self.verdict = diagnosis.statements(table.ranks.hosts)
+        held = [each for each in diagnosis.findings if each.kind in self.kinds]
+        self.alarming = of_found([*slow, *held])
         if last:
-            if unheard := np.setdiff1d(table.ranks.numbers, table.recorded).tolist():
-                diagnosis.doubts.insert(0, f"No steps were recorded for {wording.ranks(unheard)}.")
-            for statement in diagnosis.statements(table.ranks.hosts):
+            for statement in self.verdict:
                 logger.info("otel_train: verdict: %s", statement.headline)
             logger.info("otel_train: goodput: %.2f%%", 100 * (self.goodput or 0))
 
-    def _follow_straggler(self, stragglers: list[Straggler]) -> None:
+    def _follow_straggler(self, stragglers: list[Straggler]) -> list[Straggler]:
+        """Name the worst rank, and return all that are still slow."""
         before, now = self.straggler, self._table.last_step
         named = before.rank if before else None
 
@@ -136,7 +150,7 @@ class LiveDiagnosis:
             return each.last_step > min(self._last_steps[each.rank != named], now - 10)
 
         self.straggler = worst = max(
-            filter(still_slow, stragglers),
+            slow := list(filter(still_slow, stragglers)),
             key=lambda each: each.excess_seconds_per_step * (1.5 if each.rank == named else 1),
             default=None,
         )
@@ -145,6 +159,7 @@ class LiveDiagnosis:
             _log(logging.WARNING, worst.statement())
         elif before and not worst:
             logger.warning("otel_train: Rank %d no longer stands out as slow.", before.rank)
+        return slow
 
     def _follow_findings(self, findings: list[Finding], last: bool) -> None:
         """Announce a finding once it has held twice in a row, and not again while it hovers."""

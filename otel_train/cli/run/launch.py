@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from otel_train.base import settings
 from otel_train.base.guard import contained
 from otel_train.base.identity import Identity
+from otel_train.cli.run import alerts
 from otel_train.runtime import current
 from otel_train.runtime.ranks.identity import suffix_of
 from otel_train.store.journal.locations import journal_folder, temporary_folder
@@ -113,6 +114,8 @@ def note_exits(
                 stops.restore(run.journal, run.identity, name, run.time_ns)
             by_launcher = pid in stopped and status < 0
             stops.append_exit(run.journal, status, time_ns, by_launcher=by_launcher)
+    for run in [each for each in _noted() if new.get(each.pid)][-1:]:
+        alerts.tell_of_failure(run.identity, run.journal.parent)
 
 
 @contained("noting how a rank ended")
@@ -156,6 +159,8 @@ def conclude() -> None:
     failed = any(_ended.values())
     noted = (each for each in _noted() if failed or each.identity.rank == 0)
     folders = list(dict.fromkeys(each.journal.parent for each in noted))
+    for run in [each for each in _noted() if each.journal.exists() and not _hurried][-1:]:
+        alerts.tell_of_failure(run.identity, run.journal.parent)
     for name in (RUNS, STARTS):
         with contextlib.suppress(OSError, KeyError):
             os.unlink(os.environ[_LISTS] + name)

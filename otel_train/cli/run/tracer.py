@@ -66,6 +66,7 @@ def follow_process() -> None:
     tracer = _begin(threading.main_thread().ident or 0, "".join(words[end : end + 1]))
     watch = ending.ExitWatch(lambda: tracer.step, functools.partial(tracer.finish, advise=False))
     watch.install()
+    tracer.note_exit = watch.finish
     atexit.register(watch.finish)
     # Again after the session has begun, so that it is called before that ends.
     wrapt.register_post_import_hook(lambda _: atexit.register(watch.finish), "torch")
@@ -91,6 +92,7 @@ class _Tracer:
     def __init__(self, thread: int) -> None:
         self.launched = False
         """The process has started others that may train."""
+        self.note_exit: Callable[[], None] = lambda: None
         self._home = (os.getpid(), thread)
         self._lease: Lease | None = None
         self._following = self._trained = self._finished = False
@@ -112,6 +114,8 @@ class _Tracer:
         self.forget_if_idle()
         self._release()
         self._following |= machine is not None
+        if machine is not None and current.session is not None:
+            current.session.flusher.note_exit = lambda: self.note_exit()
         if machine is not None and not machine.hooked:
             self._lease = leasing.lease(machine, opens_loop=True)
 

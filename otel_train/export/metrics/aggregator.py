@@ -10,6 +10,8 @@ from otel_train.base import schema
 from otel_train.base.background import yield_gil
 from otel_train.base.guard import contained, logger
 from otel_train.base.settings import Settings
+from otel_train.diagnose.table.modules import Role
+from otel_train.export.alerts import Alerts
 from otel_train.export.files import FileSink
 from otel_train.export.metrics import rows
 from otel_train.export.metrics.rows import X_AXIS, DataMix, Row
@@ -32,7 +34,7 @@ class Aggregator:
         files: FileSink,
         publish: Callable[[Row], None],
     ) -> None:
-        self._files = files
+        self._files, self.alerts = files, Alerts()
         self.trainer_logs: dict[str, Any] = {}
         """What a framework's trainer has last logged itself."""
         self._totals, self._publish = totals, publish
@@ -86,6 +88,9 @@ class Aggregator:
         copy.deepcopy(self._mix).add(merged, row, last=True)
         return [row] if len(row.values) > 1 else []
 
+    def modules(self) -> list[Role]:
+        return self._diagnosis.modules() if self._diagnosis else []
+
     def write_summaries(self) -> None:
         if self._summaries_due and self._timers:
             self._summaries_due = self.loop_ended = False
@@ -106,6 +111,10 @@ class Aggregator:
         live = self._diagnosis
         live.note_resource(self._resource.attributes)
         live.update([each.rows for each in summaries if each.rows], last=last)
+        if live.verdict != self.alerts.verdict:
+            self.alerts.verdict = live.verdict
+        for alert in live.alarming:
+            self.alerts.tell(alert)
         slowest, totals = live.straggler, self._totals
         rank, cost_s = (slowest.rank, slowest.seconds_per_step) if slowest else (None, None)
         totals.gauges[schema.METRIC_GOODPUT] = live.goodput

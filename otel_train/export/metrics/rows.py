@@ -40,6 +40,9 @@ def window_values(
         f"profiler/{name}": shared.mean(key) for key, name in shared.under(logged.NUMBER)
     }
     ours = {key: own.mean(name) for key, name in _TIMES.items()}
+    if own.weight(RANKS) > 1:
+        # A mean over the ranks hides the one that is slow.
+        ours |= {f"{key}_max": own.most(name) for key, name in _TIMES.items() if name != ITERATION}
     ours["profiler/loss"] = shared.mean(logged.LOSS)
     ours["profiler/batch_size"] = _ratio(shared.total(window.SAMPLES), own.most(COUNTED))
     for name in window.RATES:

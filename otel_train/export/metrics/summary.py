@@ -105,6 +105,8 @@ class RankSummary:
     """A look at a window that is still open."""
     alone: bool = False
     """Rank 0's own remainder at shutdown, for which no other rank is expected."""
+    alert: list[str] | None = None
+    """A packed alert for rank 0's wandb run. Such a summary has nothing else."""
 
     def dumps(self) -> bytes:
         fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}

@@ -133,5 +133,6 @@ class MetricsWindow:
         for phase, seconds in sorted(self._seconds.items()):
             if PHASES[phase].metric:
                 count = self._forwards if phase == schema.FORWARD else self.own.weight(ITERATION)
-                self.own.put(phase, seconds, count, 0, 0)
+                mean_s = seconds / (count or 1)
+                self.own.put(phase, seconds, count, mean_s, mean_s)
         return RankSummary(own=self.own.pack(), shared=self.shared.pack())

@@ -12,10 +12,16 @@ _COLUMNS = (
     "Accumulated Count",
     "Current Count",
 )
+_BY_DATASET = ("data_stats_count_", "data_stats_avg_")
+
+
+def is_hidden(key: str, row: Row) -> bool:
+    """Say whether wandb's default view is better without a chart of this key."""
+    return key.startswith("host/") or (key.startswith(_BY_DATASET) and len(row.mix) < 2)
 
 
 def media(row: Row, wandb: Any) -> dict[str, Any]:
-    if not row.mix:
+    if len(row.mix) < 2:
         return {}
     result = {"table_data_stats/html": wandb.Html(table(row.mix))}
     if row.bar_chart_at is not None:

@@ -56,12 +56,17 @@ class TrackedRun:
         """Whether `user_keys` has those from before we tracked the run."""
         self.error: Exception | None = None
         """Why the service cannot be asked."""
+        self.may_take_verdict = False
+        """Whether the service has answered since we last wrote the verdict."""
+        self.sink: object = None
+        """The sink of our latest run, which has the last word on the verdict."""
         self._answer: tuple[int, int] | None = None
         """The value of `written` when the service was last asked, and the step that it gave."""
         self._asker: threading.Thread | None = None
         self._next_poll = Deadline(0)
         self._writer: int | None = None
         self._axes: dict[str, str | None] = {}
+        self._hidden: set[str] = set()
         # The summary of a run that we wrote to in an earlier launch has our keys too.
         earlier = run.config.get(CONFIG_KEY)
         self._summary_is_users = not isinstance(earlier, dict)
@@ -87,11 +92,17 @@ class TrackedRun:
         with self._writing():
             self.run.log(values, **options)
 
-    def define(self, name: str, axis: str | None) -> None:
-        if name not in self._axes or self._axes[name] != axis:
+    def define(self, name: str, axis: str | None, *, hidden: bool = False) -> None:
+        was_hidden = name in self._hidden
+        if name not in self._axes or self._axes[name] != axis or hidden != was_hidden:
             self._axes[name] = axis
+            (self._hidden.add if hidden else self._hidden.discard)(name)
+            options = {"step_sync": False if axis else None, "hidden": hidden or None}
             with self._writing():
-                self.run.define_metric(name, step_metric=axis, step_sync=False if axis else None)
+                self.run.define_metric(name, axis, overwrite=was_hidden or None, **options)
+
+    def is_hidden(self, name: str) -> bool:
+        return name in self._hidden
 
     def ask_in_background(self) -> None:
         """Ask the service if an answer is needed. Otherwise ask once a second at most, to notice
@@ -134,7 +145,7 @@ class TrackedRun:
         if self._answer is not None and self._answer[0] == self.written and step > self._answer[1]:
             self._advance(step)
         self.step = max(self.step, step)
-        self._answer = (written, step)
+        self._answer, self.may_take_verdict = (written, step), True
 
     def _advance(self, step: int) -> None:
         self.step, self.advanced, self.pending = max(self.step, step), True, None

@@ -6,6 +6,7 @@ against an x-axis of our own, and the rest wait until the run finishes.
 """
 
 import atexit
+import contextlib
 import json
 import os
 import sys
@@ -13,12 +14,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from otel_train.base import schema
+from otel_train.base.background import start_thread
 from otel_train.base.guard import pass_on_if_users, warn_once
 from otel_train.base.settings import Settings
+from otel_train.diagnose.findings import HANG
 from otel_train.export.files import FileSink
 from otel_train.export.metrics.rows import X_AXIS, Row
 from otel_train.export.otlp import endpoint
@@ -33,9 +37,12 @@ from otel_train.export.wandb.run import (
     live_run,
     track,
 )
+from otel_train.export.wandb.verdict import VerdictWriter
+from otel_train.views.alerts import Alert
 
 MAX_QUEUED = 10_000
 _LONG_BACKLOG = 10
+_HALT_S = 0.5
 _INTERRUPTED = 255
 """The exit code that wandb gives a run after Ctrl-C."""
 
@@ -46,13 +53,14 @@ class WandbSink:
         settings: Settings,
         resource: Resource,
         files: FileSink,
+        verdict: VerdictWriter,
         before_finish: Callable[[], list[Row]],
         *,
         is_later: bool = False,
     ) -> None:
         """`before_finish` brings the rows up to date, and returns those of the open window. A run
         that `is_later` than the process's first model counts its steps from 0 again."""
-        self._is_later = is_later
+        self._is_later, self._verdict = is_later, verdict
         self.only: frozenset[str] | None = None
         """If set, the only keys to write, by the names that they have in our files."""
         self._settings, self._resource, self._files = settings, resource, files
@@ -81,9 +89,23 @@ class WandbSink:
     def pump(self) -> None:
         """Write what is safe now. Call it after each iteration: it never waits for wandb's
         service, and is cheap when there is nothing to do."""
-        self._exit_code = 0
+        self._exit_code, self._verdict.halt = 0, self._failure()
         if self._tracked is not None or self._may_start or live_run() is not None:
             self._safely(self._pump)
+
+    def halt(self, alert: Alert) -> None:
+        """Write a hang or a failure now. The training thread may never come back to do it."""
+        self._verdict.halt = alert
+        if (tracked := self._tracked) is not None and not self._ended and is_live(tracked.run):
+            write = partial(self._safely, partial(self._verdict.write, tracked.run))
+            # Python 3.12 starts no thread during exit. The run's end follows then.
+            with contextlib.suppress(RuntimeError):
+                start_thread("wandb", write).join(_HALT_S)
+
+    def _failure(self) -> Alert | None:
+        """Training goes on, which ends a hang. Another rank's failure stays."""
+        halt = self._verdict.halt
+        return None if halt is None or halt.kind == HANG else halt
 
     def flush(self) -> None:
         """Write what is safe now. At a loop's end, this also notes the exception that ends it."""
@@ -149,7 +171,10 @@ class WandbSink:
             self._configure(tracked)
         if self._rows:
             self._write(tracked)
-        if self._rows or tracked.needs_answer:
+        if (due := self._verdict.is_due(tracked.run)) and tracked.may_take_verdict:
+            due = tracked.may_take_verdict = False
+            self._verdict.write(tracked.run)
+        if due or self._rows or tracked.needs_answer:
             tracked.ask_in_background()
 
     def _follow(self, run: Any) -> None:
@@ -159,6 +184,7 @@ class WandbSink:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
         self._tracked = tracked = track(run)
+        tracked.sink = self
         # The axis starts anew with each wandb run, and never goes back within one.
         self._shift = tracked.axis_end if self._is_later else 0
         self._shift -= 0 if run.resumed else self._last_iteration
@@ -177,16 +203,19 @@ class WandbSink:
         # A later launch takes a run with our config to hold a full list of the user's keys.
         if tracked.writable and (run_id := self._resource.attributes.get(schema.RUN_ID)):
             self._configured = user_keys = tracked.user_keys.contested
-            config: dict[str, Any] = {"run_id": run_id, "traces": self._link(run_id)}
+            config: dict[str, Any] = {"run_id": run_id}
+            if link := self._link(run_id):
+                config["traces"] = link
             if user_keys:
                 config["user_keys"] = sorted(user_keys)
             tracked.run.config.update({CONFIG_KEY: config}, allow_val_change=True)
 
-    def _link(self, run_id: str) -> str:
+    def _link(self, run_id: str) -> str | None:
         if template := self._settings.trace_url:
             return template.replace("{run_id}", quote(run_id, safe=""))
-        target = endpoint.resolve(self._settings.endpoint, "metrics")
-        host = (urlsplit(target.url).hostname if target else None) or "localhost"
+        if (target := endpoint.resolve(self._settings.endpoint, "traces")) is None:
+            return None
+        host = urlsplit(target.url).hostname or "localhost"
         service = f"{self._resource.attributes[schema.SERVICE_NAME]}/rank-0"
         query = urlencode({"service": service, "tags": json.dumps({schema.RUN_ID: run_id})})
         return f"http://{f'[{host}]' if ':' in host else host}:16686/search?{query}&lookback=2d"
@@ -209,7 +238,16 @@ class WandbSink:
         ours = tracked is self._tracked and os.getpid() == self._pid
         if tracked is not None and ours and not self._ended:
             self._safely(lambda: self._write_the_rest(tracked))
+            if not self._ended and tracked.sink is self and is_live(tracked.run):
+                self._safely(lambda: self._write_the_verdict(tracked))
             self._ended = True
+
+    def _write_the_verdict(self, tracked: TrackedRun) -> None:
+        # An interactive session keeps the last of its errors in `last_value`, too.
+        exiting = not (threading.main_thread().is_alive() or hasattr(sys, "ps1"))
+        error = sys.exc_info()[1] or (getattr(sys, "last_value", None) if exiting else None)
+        folder = self._files.folder if schema.RUN_ID in self._resource.attributes else None
+        self._verdict.finish(tracked.run, folder, error)
 
     def _write_the_rest(self, tracked: TrackedRun) -> None:
         if self._before_finish is not None:
@@ -282,7 +320,11 @@ class WandbSink:
         }
         tracked.define(axis := names[X_AXIS], None)
         for key in row.values.keys() & values.keys() - {X_AXIS}:
-            tracked.define(wandb_keys.pattern_of(key) if self._owns_steps else names[key], axis)
+            hidden = wandb_charts.is_hidden(key, row)
+            by_name = hidden or tracked.is_hidden(key) or not self._owns_steps
+            tracked.define(
+                names[key] if by_name else wandb_keys.pattern_of(key), axis, hidden=hidden
+            )
         return {names[key]: value for key, value in values.items()}
 
     def _safely(self, call: Callable[[], object]) -> None:

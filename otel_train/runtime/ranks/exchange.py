@@ -10,6 +10,7 @@ from otel_train.base.background import Background, Backlog, Deadline, yield_gil
 from otel_train.base.guard import contained, warn_once
 from otel_train.base.identity import Identity
 from otel_train.diagnose import wording
+from otel_train.diagnose.table.modules import Role
 from otel_train.export.metrics.aggregator import Aggregator
 from otel_train.export.metrics.gather import ARRIVED, LEFT, Gather
 from otel_train.export.metrics.rows import Row
@@ -17,6 +18,7 @@ from otel_train.export.metrics.summary import RankSummary
 from otel_train.runtime.ranks import store as stores
 from otel_train.runtime.ranks.connection import MUTE_S, Connection
 from otel_train.runtime.ranks.mailbox import Receiver, Sender
+from otel_train.views.alerts import Alert
 
 _PERIOD_S = 0.25
 _HURRY_S = 0.02
@@ -29,6 +31,8 @@ class Exchange:
     """Owns the rank's connection to the store, which only the exchange's thread uses."""
 
     def __init__(self, aggregator: Aggregator) -> None:
+        self.on_alert: Callable[[Alert], None] = lambda alert: None
+        """On rank 0, takes the alerts that other ranks send."""
         self._aggregator = aggregator
         self._summaries: Backlog[RankSummary] = Backlog(10_000)
         self._joining: Callable[[], None] | None = None
@@ -87,6 +91,10 @@ class Exchange:
             for summaries in gather.ready(force=gather.waiting) if gather else ():
                 self._aggregator.add(summaries)
             return self._aggregator.preview(peeked)
+
+    def modules(self) -> list[Role]:
+        with self._lock:
+            return self._aggregator.modules()
 
     def leave(self, deadline: Deadline) -> None:
         """Flush, and let go of the store. Rank 0 goes on with its own summaries alone."""
@@ -242,5 +250,8 @@ class Exchange:
             self._aggregator.write_summaries()
 
     def _take(self, gather: Gather, summary: RankSummary) -> None:
+        if summary.alert is not None:
+            self.on_alert(Alert.unpack(summary.alert))
+            return
         gather.add(summary)
         self._aggregator.note_timers(summary)

@@ -1,0 +1,33 @@
+"""The one source of a job's alerts: passes each event on once, to wandb and to the webhook."""
+
+from collections import deque
+from collections.abc import Callable
+
+from otel_train.diagnose.findings import STRAGGLER, Statement
+from otel_train.views.alerts import Alert
+
+MOST_STRAGGLERS = 5
+"""A large job with many slow ranks must not flood a channel."""
+
+
+class Alerts:
+    """Any thread may call this. Nothing in it waits."""
+
+    def __init__(self) -> None:
+        self.verdict: list[Statement] = []
+        """On rank 0, the statements of the latest live diagnosis."""
+        self.for_wandb: deque[Alert] = deque(maxlen=100)
+        self.post: Callable[[Alert], None] = lambda alert: None
+        """Gives an alert to the webhook."""
+        self.told: dict[str, str] = {}
+        """The kind of each subject that has had its alert."""
+
+    def tell(self, alert: Alert, *, posts: bool = True) -> None:
+        """Pass the alert on if it is new. It goes to the webhook only if this rank `posts` it."""
+        if alert.subject in self.told:
+            return
+        if alert.kind != STRAGGLER or [*self.told.values()].count(STRAGGLER) < MOST_STRAGGLERS:
+            self.told[alert.subject] = alert.kind
+            self.for_wandb.append(alert)
+            if posts:
+                self.post(alert)
