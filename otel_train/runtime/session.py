@@ -94,7 +94,7 @@ class Session:
         self.flusher = Flusher(self.loops, membership, *outlets)
         self._alarms = Alarms(settings, membership, resource, *outlets)
         self._watchdog = Watchdog(settings, self.loops, membership, self._alarms, start)
-        disk_thread = destinations._writer.thread
+        disk_thread = destinations.disk_thread
         self._profiling = Profiling(settings, self.loops, membership, metrics.exchange, disk_thread)
         self._early_plans: list[Plan] = []
         """The profiles that were asked for before the first step."""

@@ -28,6 +28,7 @@ class Destinations:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._writer = Writer(int(settings.max_journal_mb * 2**20))
+        self.disk_thread = self._writer.thread
         target = endpoint.resolve(settings.endpoint, "traces")
         self._shipper = Shipper(target, self._writer) if target else None
         self._exporters = Exporters(settings.exporters) if settings.exporters else None
