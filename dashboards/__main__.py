@@ -6,7 +6,7 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from dashboards import ranks, run
+from dashboards import fleet, ranks, run
 
 FOLDER = Path(__file__).with_name("json")
 
@@ -15,8 +15,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m dashboards", description=__doc__)
     parser.add_argument("--check", action="store_true", help="only fail if the JSON is out of date")
     check = parser.parse_args().check
-    for name, builder in {"run": run.build(), "ranks": ranks.build()}.items():
-        board = builder.build()
+    for name, module in {"run": run, "ranks": ranks, "fleet": fleet}.items():
+        board = module.build().build()
         for number, panel in enumerate(board.panels, start=1):
             panel.id_val = number
         text = JSONEncoder(sort_keys=True, indent=2).encode(board) + "\n"

@@ -23,9 +23,8 @@ TAG = "otel_train"
 Panel = TypeVar("Panel", bargauge.Panel, heatmap.Panel, stat.Panel, timeseries.Panel)
 
 
-def frame(uid: str, title: str) -> dashboard.Dashboard:
-    """Return an empty dashboard with the choice of a run, and links to its traces."""
-    runs_of_the_name = "label_values(train_step{job=${name:doublequote}}, train_run_id)"
+def blank(uid: str, title: str) -> dashboard.Dashboard:
+    """Return an empty dashboard, with links to the others."""
     return (
         dashboard.Dashboard(title)
         .uid(uid)
@@ -34,6 +33,20 @@ def frame(uid: str, title: str) -> dashboard.Dashboard:
         .time("now-30m", "now")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data").type("prometheus"))
+        .link(
+            _link("Dashboards", model.DashboardLinkType.DASHBOARDS)
+            .tags([TAG])
+            .include_vars(True)
+            .keep_time(True)
+        )
+    )
+
+
+def frame(uid: str, title: str) -> dashboard.Dashboard:
+    """Return an empty dashboard with the choice of a run, and links to its traces."""
+    runs_of_the_name = "label_values(train_step{job=`${name:raw}`}, train_run_id)"
+    return (
+        blank(uid, title)
         .with_variable(_choice("name", "Name", "label_values(train_step, job)"))
         .with_variable(_choice("run", "Run", runs_of_the_name))
         .with_variable(
@@ -42,12 +55,6 @@ def frame(uid: str, title: str) -> dashboard.Dashboard:
             .default_value("http://localhost:16686")
         )
         .link(_traces("Traces of this run", rank="0"))
-        .link(
-            _link("Dashboards", model.DashboardLinkType.DASHBOARDS)
-            .tags([TAG])
-            .include_vars(True)
-            .keep_time(True)
-        )
     )
 
 
@@ -127,19 +134,34 @@ def rank_heat_map(title: str, about: str, unit: str, query: str) -> heatmap.Pane
     )
 
 
-def rank_bars(title: str, about: str, unit: str, query: str) -> bargauge.Panel:
-    """A bar for each rank, which links to that rank's traces."""
+def bars(title: str, about: str, unit: str, legend: str, query: str) -> bargauge.Panel:
+    """A bar for each series that the query finds right now."""
     return (
         _describe(bargauge.Panel(), title, about, unit)
-        .with_target(_target(query, "rank {{train_rank}} on {{host_name}}").instant())
+        .with_target(_target(query, legend).instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .orientation(options.VizOrientation.HORIZONTAL)
         .display_mode(options.BarGaugeDisplayMode.BASIC)
-        .data_links([_traces("Traces of this rank", rank="${__field.labels.train_rank}")])
         .min(0)
         .span(12)
         .height(8)
     )
+
+
+def rank_bars(title: str, about: str, unit: str, query: str) -> bargauge.Panel:
+    """A bar for each rank, which links to that rank's traces."""
+    panel = bars(title, about, unit, "rank {{train_rank}} on {{host_name}}", query)
+    return panel.data_links([_traces("Traces of this rank", rank="${__field.labels.train_rank}")])
+
+
+def run_link() -> dashboard.DashboardLink:
+    """A link from a series to the Run dashboard of its run."""
+    url = (
+        "/d/otel-train-run?var-datasource=${datasource:percentencode}"
+        "&var-name=${__field.labels.name:percentencode}"
+        "&var-run=${__field.labels.run:percentencode}&from=${__from}&to=${__to}"
+    )
+    return _link("This run", model.DashboardLinkType.LINK).url(url)
 
 
 def _describe(panel: Panel, title: str, about: str, unit: str) -> Panel:
@@ -157,8 +179,9 @@ def _choice(name: str, label: str, query: str) -> dashboard.QueryVariable:
         .label(label)
         .datasource(PROMETHEUS)
         .query(query)
-        # The doublequote format escapes quotes but not backslashes, which could end the string.
-        .regex(r"/^[^\\]*$/")
+        # No format of Grafana escapes both quotes and backslashes. So the queries have raw strings,
+        # which only a backtick can end.
+        .regex("/^[^`]*$/")
         .allow_custom_value(False)
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.ALPHABETICAL_DESC)

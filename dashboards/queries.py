@@ -8,7 +8,7 @@ SHOWN = "$__range"
 
 
 def series(metric: str, *matchers: str) -> str:
-    return metric + "{" + ", ".join(["train_run_id=${run:doublequote}", *matchers]) + "}"
+    return metric + "{" + ", ".join(["train_run_id=`${run:raw}`", *matchers]) + "}"
 
 
 def latest(metric: str, *matchers: str) -> str:

@@ -92,6 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     watch = commands.add_parser("watch", help="follow a running job in the terminal")
     watch.add_argument("path", nargs="?", type=_path, help=_PATH)
     watch.add_argument("--once", action="store_true", help="print the view once, and exit")
+    watch.add_argument(
+        "--json", dest="as_json", action="store_true", help="print JSON once, and exit"
+    )
 
     profile = commands.add_parser("profile", help="run torch.profiler in a running job")
     profile.add_argument("path", nargs="?", type=_path, help=_PATH)
@@ -112,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     runs = commands.add_parser("runs", help="list the runs in a folder")
     runs.add_argument("path", nargs="?", metavar="DIR", type=_path, help="default: otel_runs")
     runs.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    runs.add_argument("--hosts", action="store_true", help="rank the hosts that the runs blame")
 
     push = commands.add_parser("push", help="send a run's journals to a collector")
     push.add_argument("path", nargs="?", type=_path, help=_PATH)

@@ -1,63 +1,86 @@
 """`otel-train runs`."""
 
+import io
 import json
+import shutil
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rich.cells import cell_len
+
 from otel_train.diagnose import wording
-from otel_train.diagnose.failures import progress
-from otel_train.store.journal import reader
-from otel_train.store.journal.locations import later_runs
-from otel_train.store.journal.segments import Unreadable
-from otel_train.store.reader.run import read_run
-from otel_train.views import terminal, verdict
-from otel_train.views.summary import RunReport
+from otel_train.views import terminal
+from otel_train.views.fleet.hosts import KINDS, ranked_hosts
+from otel_train.views.fleet.listing import list_runs
 from otel_train.views.tables import Grid
 
-_FIELDS = ("run_name", "start", "seconds", "world_size", "iterations", "launches", "status")
+_WORDS = ["run", "state", "verdict", "start"]
+_NUMBERS = ["length", "ranks", "steps", "step time", "lost device-h"]
+_MOST_IDS = 3
 
 
-def runs(path: Path, as_json: bool) -> None:
-    """List the runs below `path`, the newest first. A run brings those of its later models."""
-    paths = [path, *later_runs(path)]
-    found = reader.by_run(folder for each in paths for folder in reader.folders_below(each))
-    listed = [_describe(run_id, folders) for run_id, folders in found.items()]
+def runs(path: Path, as_json: bool, hosts: bool = False) -> None:
+    """List the runs below `path`, the newest first; or the `hosts` that their verdicts blame."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    listed = list_runs(path, _warn)
     if as_json:
-        print(json.dumps(listed, indent=2))
-    elif listed:
-        headers = ["run", "state", "verdict", "start", "length", "ranks", "steps"]
-        terminal.show_grid(Grid(headers, list(map(_cells, listed)), labels=4, folded=(0,)))
-    else:
+        print(json.dumps(ranked_hosts(listed) if hosts else listed, indent=2))
+    elif not listed:
         print(f"{path} holds no runs.")
+    elif hosts:
+        _show_hosts(listed)
+    else:
+        _show_runs([[*_WORDS, *_NUMBERS, "owner", "headline"], *map(_cells, listed)])
 
 
-def _describe(run_id: str, journals: list[Path]) -> dict[str, Any]:
-    folders = list(dict.fromkeys(journal.parent for journal in journals))
-    known = {"run_id": run_id, "path": str(folders[0])}
-    try:
-        summary = RunReport(read_run(folders, run_id, progress=False))
-    except Unreadable as error:
-        print(terminal.printable(f"otel-train: {error}"), file=sys.stderr)
-        return known | dict.fromkeys(_FIELDS) | {"state": progress.UNKNOWN}
-    launches = summary.run.launches
-    start_s = min(each.time.start_s for each in launches)
-    values = (
-        summary.run.name,
-        datetime.fromtimestamp(start_s).astimezone().isoformat(timespec="seconds"),
-        max(each.time.end_s for each in launches) - start_s,
-        summary.world_size,
-        summary.iterations,
-        len(launches),
-        verdict.status(verdict.statements(summary)),
-    )
-    return known | dict(zip(_FIELDS, values, strict=True)) | {"state": summary.state}
+def _warn(error: Exception) -> None:
+    print(terminal.printable(f"otel-train: {error}"), file=sys.stderr)
 
 
 def _cells(run: dict[str, Any]) -> list[str]:
-    if run["start"] is None:
-        return [run["run_id"], run["state"], *"-----"]
-    start, length = run["start"][:16].replace("T", " "), wording.duration(run["seconds"])
-    counts = (f"{run[name]:,}" for name in ("world_size", "iterations"))
-    return [run["run_id"], run["state"], run["status"], start, length, *counts]
+    known = ["-"] * (2 + len(_NUMBERS))
+    if run["start"] is not None:
+        step_s, lost_h = run["step_seconds"], run["lost_device_hours"]
+        known = [
+            run["status"],
+            run["start"][:16].replace("T", " "),
+            wording.duration(run["seconds"]),
+            *(f"{run[name]:,}" for name in ("world_size", "iterations")),
+            "-" if step_s is None else wording.duration(step_s),
+            f"{lost_h:,.2f}",
+        ]
+    cells = [run["run_id"], run["state"], *known, run["owner"] or "-", run["headline"] or "-"]
+    return list(map(terminal.printable, cells))
+
+
+def _show_runs(rows: list[list[str]]) -> None:
+    """Print the table without Rich, which takes half a second to lay out 300 rows."""
+    *widths, longest = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    room = shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths)
+    # In a file or a pipe, a run stays on one line, where grep finds it.
+    apart = "\n  " if sys.stdout.isatty() and longest > room else "  "
+    for *cells, headline in rows:
+        for at, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+            gap = " " * (width - cell_len(cell))
+            cells[at] = gap + cell if 0 <= at - len(_WORDS) < len(_NUMBERS) else cell + gap
+        print("  ".join(cells), headline, sep=apart)
+
+
+def _show_hosts(listed: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            each["host"],
+            ", ".join(each["run_ids"][:_MOST_IDS]),
+            f"{each['blamed_runs']:,} of {each['runs']:,}",
+            *(f"{each[kind]:,}" for kind in KINDS),
+        ]
+        for each in ranked_hosts(listed)
+    ]
+    if rows:
+        headers = ["host", "latest runs that blame it", "blamed in", *KINDS]
+        terminal.show_grid(Grid(headers, rows, labels=2, folded=(1,)))
+    else:
+        read = sum(run["hosts"] is not None for run in listed)
+        print(f"No host is blamed in {wording.count(read, 'run')}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import math
 import signal
 import sys
@@ -14,6 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from otel_train.store.journal.segments import Unreadable
+from otel_train.views.document import document
+from otel_train.views.summary import RunReport
 from otel_train.views.terminal import printable
 from otel_train.views.watch import view
 from otel_train.views.watch.follower import Follower
@@ -24,7 +27,7 @@ PLAIN_EVERY_S = 60.0
 """Without a terminal, a view is printed this often, and whenever the state or verdict changes."""
 
 
-def watch(path: Path, once: bool) -> int:
+def watch(path: Path, once: bool, as_json: bool = False) -> int:
     """Follow the newest run at `path`, which need not exist yet, until Ctrl-C.
 
     Raises Unreadable if `path` is a file other than a journal, or if `once` finds no run.
@@ -36,8 +39,12 @@ def watch(path: Path, once: bool) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False)
     in_terminal = sys.stdout.isatty() and not console.is_dumb_terminal
-    if once:
-        _print(console, _settled(path), in_terminal)
+    if once or as_json:
+        summary, status = _settled(path)
+        if as_json:
+            print(json.dumps(document(summary) | {"now": status.now}, indent=2, allow_nan=False))
+        else:
+            _print(console, status, in_terminal)
     elif in_terminal:
         _show_live(console, path)
     else:
@@ -45,12 +52,12 @@ def watch(path: Path, once: bool) -> int:
     return 0
 
 
-def _settled(path: Path) -> Status:
+def _settled(path: Path) -> tuple[RunReport, Status]:
     with contextlib.closing(Follower(path)) as follower:
         follower.refresh(settle=True)
         if follower.summary is None:
             raise Unreadable(" ".join([f"{path} holds no run.", *follower.reader.source.notes[:3]]))
-        return status_of(follower, path)
+        return follower.summary, status_of(follower, path)
 
 
 def _statuses(path: Path) -> Iterator[Status]:

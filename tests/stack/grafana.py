@@ -17,18 +17,18 @@ PANELS = {
     for panel in board["panels"]
     if panel["type"] != "row"
 }
+FLEET = [panel["title"] for panel in BOARDS["fleet"]["panels"] if panel["type"] != "row"]
 FORMATS = {
     "": str,
     "raw": str,
     "percentencode": lambda value: quote(value, safe=""),
-    "doublequote": lambda value: '"' + value.replace('"', '\\"') + '"',
 }
 
 
 def fill(text, variables):
-    """Replace `$name`, `${name}` and `${name:format}`."""
+    """Replace `$name`, `${name}` and `${name:format}`. The `$1` of PromQL is no variable."""
     return re.sub(
-        r"\$(?:(\w+)|\{([\w.]+):?(\w*)\})",
+        r"\$(?:([^\W\d]\w*)|\{([\w.]+):?(\w*)\})",
         lambda found: FORMATS[found[3] or ""](variables[found[1] or found[2]]),
         text,
     )

@@ -12,10 +12,10 @@ from tests.stack.stacks import PATIENCE_S
 class Run:
     """A job that runs one of the scenarios, and sends to `endpoint`."""
 
-    name = "gpt"
-
-    def __init__(self, scenario, folder, *, endpoint, ranks=2, run_id=None, **variables):
-        self.folder = folder
+    def __init__(
+        self, scenario, folder, *, endpoint, ranks=2, run_id=None, name="gpt", **variables
+    ):
+        self.folder, self.name = folder, name
         self.run_id = run_id or uuid.uuid4().hex
         self.runs = folder / "runs"
         variables |= {

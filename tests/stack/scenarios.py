@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import socket
 import time
 
 import torch
@@ -126,6 +127,35 @@ def on_simulated_gpus(folder):
             register_optimizer_step_post_hook(lambda *_: current.attach().hide_waits())
         planted(folder)
         ot.shutdown(timeout_s=120)
+
+
+def _on_own_host(prefix):
+    name = f"{prefix}{dist.get_rank()}"
+    socket.gethostname = lambda: name
+
+
+def slow_on_host_2(folder):
+    _on_own_host("slow")
+    on_simulated_gpus(folder)
+
+
+def stuck_on_host_1(folder):
+    _on_own_host("stuck")
+    one_is_stuck(folder)
+
+
+@ot.instrument
+def _all_are_stuck(folder):
+    model, optimizer = ddp()
+    for step, batch in enumerate(DataLoader(torch.ones(STEPS, 4))):
+        time.sleep(3600 if step == 5 else 0)
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+
+def stuck_on_all_hosts(folder):
+    _on_own_host("alike")
+    _all_are_stuck(folder)
 
 
 def main(rank, scenario, folder):

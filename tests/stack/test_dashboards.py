@@ -12,7 +12,7 @@ import pytest
 
 from otel_train.base.phases import WAIT_PHASES, WORK_PHASES
 from tests.stack import scenarios
-from tests.stack.grafana import BOARDS, PANELS, ask, choices, fill, prometheus, shown
+from tests.stack.grafana import BOARDS, FLEET, PANELS, ask, choices, fill, prometheus, shown
 from tests.stack.spans import cli, jaeger_get, tags
 from tests.stack.stacks import eventually, http
 
@@ -20,8 +20,9 @@ pytestmark = [pytest.mark.stack, pytest.mark.timeout(600)]
 
 RANKS = ["0", "1", "2", "3"]
 RUN_ID = "today's run & more/1"
+OF_ONE_RUN = [title for title in PANELS if title not in FLEET]
 OF_FAULTS = ("Stuck ranks", "Silent ranks")
-THIS_RUN = "train_run_id=${run:doublequote}"
+THIS_RUN = "train_run_id=`${run:raw}`"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def panel(stack, run):
     return lambda title: shown(stack, title, run.variables, run.at)
 
 
-@pytest.mark.parametrize("title", [title for title in PANELS if title not in OF_FAULTS])
+@pytest.mark.parametrize("title", [title for title in OF_ONE_RUN if title not in OF_FAULTS])
 def test_every_query_returns_data(stack, run, title):
     for target in PANELS[title]["targets"]:
         values = ask(stack, target, run.variables, run.at).values()
@@ -91,8 +92,9 @@ def test_a_stuck_rank_and_a_dead_one_are_named(stack, run, start_run):
 
 
 def test_no_panel_shows_another_run_whatever_its_id_holds(stack, run):
-    other = {"run": 'x"} or train_step{job!="'}
-    assert [title for title in PANELS if shown(stack, title, other, run.at)] == ["Collector queue"]
+    other = {"run": 'x\\"} or train_step{job!="'}
+    showing = [title for title in OF_ONE_RUN if shown(stack, title, other, run.at)]
+    assert showing == ["Collector queue"]
 
 
 def test_steps_and_ranks_are_counted(stack, run, panel):
@@ -167,7 +169,7 @@ def test_gpu_readings_are_those_of_each_ranks_own_device(panel):
     assert panel("Throttled ranks") == {rank: int(rank) == scenarios.SLOW_RANK for rank in RANKS}
 
 
-@pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
+@pytest.mark.parametrize("board", [BOARDS["run"], BOARDS["ranks"]], ids=["run", "ranks"])
 def test_the_run_can_be_chosen_and_its_links_find_its_traces(stack, run, board):
     variables = {variable["name"]: variable for variable in board["templating"]["list"]}
     assert run.name in choices(stack, variables["name"], {})

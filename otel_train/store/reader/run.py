@@ -90,6 +90,12 @@ class Reader:
     def stored_bytes(self) -> int:
         return self._file.size
 
+    @property
+    def is_final(self) -> bool:
+        """Whether the run will read the same at any later time, unless its files change."""
+        gone = all(each.silent and not each.exists for each in liveness.must_write(self.ranks))
+        return gone and not self.waiting and self.source.was_read_whole
+
     def read(self, *, progress: bool = False, final: bool = False) -> None:
         """Take in what is new, and find out which ranks are alive. With `final`, a rank in doubt
         counts as silent. With `progress`, a long read shows its progress on stderr."""
@@ -114,6 +120,12 @@ class Reader:
                 print(self.waiting, file=sys.stderr)
             time.sleep(_POLL_S if look else 0)
             self.read(final=look == looks)
+
+    def settled_run(self) -> Run:
+        """Return the run once it is clear which ranks are alive, or raise Unreadable."""
+        self.settle()
+        liveness.read_stacks(self.ranks)
+        return self.run()
 
     def run(self) -> Run:
         """Return the run as it has been read so far, or raise Unreadable."""
@@ -249,9 +261,7 @@ def run_without_steps(run_id: str, hosts: Mapping[int, str | None], world_size: 
 def _read_to_the_end(source: Input, run_id: str | None, progress: bool) -> Run:
     with closing(Reader(source, run_id)) as reader:
         reader.read(progress=progress)
-        reader.settle()
-        liveness.read_stacks(reader.ranks)
-        return reader.run()
+        return reader.settled_run()
 
 
 def _last_end_s(inputs: list[RankInput], offsets_s: dict[str, float]) -> float:

@@ -34,7 +34,7 @@ class Input:
         requests: Sequence[ExportTraceServiceRequest] = (),
     ) -> None:
         self.name = name
-        self.journals: dict[Path, Tail] = {}
+        self.journals: dict[Path, _JournalTail] = {}
         self.files = [_FileTail(path) for path in json_files]
         self.can_grow = not requests and all(each.path.is_file() for each in self.files)
         """False for a pipe, which can be read only once."""
@@ -76,10 +76,15 @@ class Input:
         tails: list[Tail | _FileTail] = [*self.journals.values(), *self.files]
         return [*self._notes, *(note for each in tails for note in each.notes)]
 
+    @property
+    def was_read_whole(self) -> bool:
+        """False after damage or an error of the disk, which the next read may not meet."""
+        return all(each.changed_s and not each.had_problem for each in self.journals.values())
+
     def add_journals(self, folders: Iterable[Path]) -> None:
         for folder in folders:
             if folder not in self.journals:
-                self.journals[folder] = Tail(folder)
+                self.journals[folder] = _JournalTail(folder)
                 self._by_owner.setdefault(reader.owner(folder), []).append(self.journals[folder])
 
     def read(self, *, heads: bool = False, skipped_launches: Collection[str] = ()) -> Requests:
@@ -139,6 +144,14 @@ def _requests_of(journal: Tail, heads: bool) -> Requests:
                 yield frame.request()
         except DecodeError:
             journal.note(f"{journal.folder.name} has a frame that is not OTLP.")
+
+
+class _JournalTail(Tail):
+    had_problem = False
+
+    def note(self, problem: str) -> None:
+        self.had_problem = True
+        super().note(problem)
 
 
 class _FileTail:

@@ -39,6 +39,8 @@ class Status:
     ranks: list[RankLine] = field(default_factory=list)
     world_size: int = 1
     notes: list[str] = field(default_factory=list)
+    now: dict[str, object] = field(default_factory=dict)
+    """What `watch --json` adds to the report's fields. Programs depend on these."""
     gist: object = None
     """Differs when there is something new to tell, and not for a mere change of numbers."""
 
@@ -64,17 +66,25 @@ def status_of(follower: Follower, path: Path) -> Status:
     if waiting:
         statements = waiting + [each for each in statements if each.status != findings.HEALTHY]
     judged_step = launch.table.last_step
+    overdue = running and age_s > max(OVERDUE_S, OVERDUE_STEPS * step_s)
     return Status(
         state=state,
         title=_title(summary),
         step=step,
-        overdue=running and age_s > max(OVERDUE_S, OVERDUE_STEPS * step_s),
+        overdue=overdue,
         statements=statements,
         judged=f"as of step {judged_step:,}" if 0 <= judged_step != last_step else "",
         figures=_figures(summary, latest) if step_s > 0 else {},
         ranks=rank_lines(summary, latest),
         world_size=launch.world_size,
         notes=summary.run.notes,
+        now={
+            "state": state,
+            "step": last_step if last_step >= 0 else None,
+            "seconds_since_step": age_s if last_step >= 0 else None,
+            "step_seconds": step_s if step_s > 0 else None,
+            "overdue": bool(overdue),
+        },
         gist=(
             *(state, launch.id, [each.status for each in statements]),
             [each.kind for each in summary.diagnosis.findings],
