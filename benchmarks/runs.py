@@ -1,9 +1,19 @@
-"""Writes the journals of a simulated job, with the accounting, encoder and writer of a real one."""
+"""Measures how long `otel-train runs` takes to list 300 runs, for the first time and again.
+
+`write_run` makes a simulated job's journals with the accounting, encoder and writer of a real one.
+"""
 
 import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
 from collections import deque
 from pathlib import Path
 
+from benchmarks.measuring import spread, verdict
 from otel_train.base import schema, settings
 from otel_train.base.background import Deadline
 from otel_train.base.identity import Identity
@@ -19,17 +29,20 @@ from otel_train.record.records import Iteration, Loop, Record, TraceWindow
 from otel_train.store.otlp import steps
 from tests.diagnose.synthetic import Job
 
+RUNS, RANKS, STEPS, ROUNDS, TARGET_S = 300, 2, 100, 5, 1.0
 SPANS_PER_STEP = 6
 _PHASES = ("dataloading", "forward", "backward", "gradient_sync", "optimizer_step", "other")
 
 
-def write_run(folder: Path, job: Job, *, repeats: int = 1, with_spans: bool = True) -> None:
+def write_run(
+    folder: Path, job: Job, *, repeats: int = 1, with_spans: bool = True, run_id: str = "run"
+) -> None:
     """Each rank does the job's steps `repeats` times over, and writes a frame each second."""
     seconds = job.seconds()
     loaded = settings.load({"dir": folder, "endpoint": "none", "max_journal_mb": 10_000})
     for rank in range(job.shape[0]):
         identity = Identity(
-            run_id="run",
+            run_id=run_id,
             launch_id="launch",
             rank=rank,
             local_rank=rank % 8,
@@ -93,3 +106,33 @@ def _write_rank(loaded, identity, rows, with_spans):
     encoder.add(window)
     write(FINISHED)
     destinations.close(Deadline(60))
+
+
+def _listing_s(folder: Path, cache: Path, runs: int) -> float:
+    """Time the whole command, with the start of Python."""
+    command = [sys.executable, "-m", "otel_train", "runs", str(folder)]
+    started_s = time.perf_counter()
+    shown = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
+    seconds = time.perf_counter() - started_s
+    assert shown.count(b" finished ") == runs
+    return seconds
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, caches = Path(temporary, "runs"), Path(temporary, "caches")
+        for number in range(RUNS):
+            write_run(folder, Job.healthy(RANKS, STEPS, seed=number), run_id=f"run{number}")
+        first_s = [_listing_s(folder, caches / str(each), RUNS) for each in range(ROUNDS)]
+        again_s = []
+        for added in range(1, 1 + ROUNDS):
+            write_run(folder, Job.healthy(RANKS, STEPS), run_id=f"new{added}")
+            again_s.append(_listing_s(folder, caches / "0", RUNS + added))
+    print(f"otel-train runs, for {RUNS} runs of {RANKS} ranks and {STEPS} steps")
+    for label, times_s in (("the first listing", first_s), ("after one more run", again_s)):
+        met = verdict(statistics.median(times_s) < TARGET_S, f"under {TARGET_S:g} s")
+        print(f"  {label}: {spread(times_s, ' s', 2)} {met}")
+
+
+if __name__ == "__main__":
+    main()

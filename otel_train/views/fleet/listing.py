@@ -23,10 +23,11 @@ from otel_train.views.summary import RunReport
 
 MOST_WAITING = 64
 """This many runs wait together for a sign of life. Each holds a file open."""
-_UNREADABLE = {"state": progress.UNKNOWN} | dict.fromkeys(
-    ("run_name", "start", "seconds", "world_size", "iterations", "launches", "status")
-    + ("headline", "step_seconds", "lost_device_hours", "hosts")
-)
+_UNREADABLE = {
+    "state": progress.UNKNOWN,
+    **dict.fromkeys(("run_name", "start", "seconds", "world_size", "iterations", "launches")),
+    **dict.fromkeys(("status", "headline", "step_seconds", "lost_device_hours", "hosts")),
+}
 
 Fields = dict[str, Any]
 Warn = Callable[[Unreadable], None]
