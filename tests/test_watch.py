@@ -448,7 +448,10 @@ def test_what_cannot_be_watched_is_refused():
 @pytest.mark.parametrize(
     "path", [each for each in samples.RUNS if each.is_dir()], ids=lambda p: p.name
 )
-def test_a_stored_run_of_any_format_is_shown_and_listed_with_its_verdict(path, capsys):
+def test_a_stored_run_of_any_format_is_shown_and_listed_with_its_verdict(
+    path, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     expected = json.loads(samples.verdict_file(path).read_text())
     with samples.years_later():
         watch(path, once=True)

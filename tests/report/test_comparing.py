@@ -257,7 +257,8 @@ def test_both_runs_may_be_in_one_file_of_the_collectors(command):
     assert command("report all.jsonl --baseline main --fail-on regression")[0] == 3
 
 
-def test_the_list_of_runs(command):
+def test_the_list_of_runs(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     store("old/one", steps=20)
     store("new", born=100)
     Path("otel_runs/broken/a-rank00000").mkdir(parents=True)
