@@ -18,7 +18,7 @@ from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.modules import ModuleCosts
 from otel_train.diagnose.table.setup import Setup
 from otel_train.diagnose.table.table import StepTable
-from otel_train.diagnose.table.timings import Timings
+from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
 FIRST_RANKS = 4
 
@@ -59,8 +59,18 @@ class Evidence:
 
     @functools.cached_property
     def modules(self) -> ModuleCosts:
-        """What the modules cost in the healthy ranks."""
-        return modules.module_costs(self.table, self.timings.of_rows(self.healthy_rows))
+        """What the modules cost in the healthy rank that computes longest, as all wait for it."""
+        work = np.nan_to_num(robust.row_means(self.timings.total(COMPUTE_PHASES)))
+        numbers = self.timings.ranks.numbers.tolist()
+        rows = [
+            row for row in self.healthy_rows.tolist() if self.table.inspections.get(numbers[row])
+        ]
+        busiest = np.array(sorted(rows, key=work.__getitem__)[-1:], dtype=int)
+        return (
+            modules.module_costs(self.table, self.timings.of_rows(busiest))
+            if rows
+            else ModuleCosts()
+        )
 
     @functools.cached_property
     def setups(self) -> dict[int, list[Setup]]:
