@@ -72,7 +72,7 @@ def _write_rank(loaded, identity, rows, with_spans):
 
     def write(state):
         if unwritten:
-            table.add(RowBlock(unwritten), Notes())
+            table.add(RowBlock(unwritten), Notes(), [])
             unwritten.clear()
         destinations.put(encoder, resource.current(), 0, (table, steps.Heartbeat(state, now)))
 
@@ -109,10 +109,12 @@ def _write_rank(loaded, identity, rows, with_spans):
 
 
 def _listing_s(folder: Path, cache: Path, runs: int) -> float:
-    """Time the whole command, with the start of Python."""
+    """Time the whole command, with the start of Python. An installed package has its bytecode."""
+    env = os.environ | {"XDG_CACHE_HOME": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
+    env["PYTHONPYCACHEPREFIX"] = str(cache.with_name("bytecode"))
     command = [sys.executable, "-m", "otel_train", "runs", str(folder)]
     started_s = time.perf_counter()
-    shown = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
+    shown = subprocess.check_output(command, env=env)
     seconds = time.perf_counter() - started_s
     assert shown.count(b" finished ") == runs
     return seconds
@@ -123,6 +125,7 @@ def main() -> None:
         folder, caches = Path(temporary, "runs"), Path(temporary, "caches")
         for number in range(RUNS):
             write_run(folder, Job.healthy(RANKS, STEPS, seed=number), run_id=f"run{number}")
+        _listing_s(folder / "run0", caches / "warm-up", 1)
         first_s = [_listing_s(folder, caches / str(each), RUNS) for each in range(ROUNDS)]
         again_s = []
         for added in range(1, 1 + ROUNDS):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from otel_train.views.tables import Grid
 
 _WORDS = ["run", "state", "verdict", "start"]
 _NUMBERS = ["length", "ranks", "steps", "step time", "lost device-h"]
+_DISPENSABLE = ("length", "steps", "ranks", "start")
+"""A narrow terminal loses these columns, in this order."""
 _MOST_IDS = 3
 
 
@@ -56,16 +59,26 @@ def _cells(run: dict[str, Any]) -> list[str]:
 
 
 def _show_runs(rows: list[list[str]]) -> None:
-    """Print the table without Rich, which takes half a second to lay out 300 rows."""
-    *widths, longest = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
-    room = shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths)
-    # In a file or a pipe, a run stays on one line, where grep finds it.
-    apart = "\n  " if sys.stdout.isatty() and longest > room else "  "
-    for *cells, headline in rows:
-        for at, (cell, width) in enumerate(zip(cells, widths, strict=True)):
-            gap = " " * (width - cell_len(cell))
-            cells[at] = gap + cell if 0 <= at - len(_WORDS) < len(_NUMBERS) else cell + gap
-        print("  ".join(cells), headline, sep=apart)
+    """Print the table without Rich, which is slow to lay out hundreds of rows."""
+    columns = {column[0]: _aligned(column) for column in zip(*rows, strict=True)}
+    # In a file or a pipe, a run stays whole and on one line, where grep finds it.
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+
+    def too_wide() -> bool:
+        return sum(len(column[0]) + 2 for column in columns.values()) - 2 > room
+
+    apart, headlines = "\n  " if too_wide() else "  ", columns.pop("headline")
+    for header in _DISPENSABLE:
+        if too_wide():
+            del columns[header]
+    for *cells, headline in zip(*columns.values(), headlines, strict=True):
+        print("  ".join(cells), headline.rstrip(), sep=apart)
+
+
+def _aligned(column: tuple[str, ...]) -> list[str]:
+    width = max(map(cell_len, column))
+    pad = str.rjust if column[0] in _NUMBERS else str.ljust
+    return [pad(cell, width + len(cell) - cell_len(cell)) for cell in column]
 
 
 def _show_hosts(listed: list[dict[str, Any]]) -> None:

@@ -123,9 +123,10 @@ def test_the_table_has_a_line_for_each_run_and_users_text_stays_text(command, mo
     headline = command("report", "--json")["verdict"][0]
     assert line.endswith(f"  {headline}")
 
-    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert command("runs").splitlines()[-1] == f"  {headline}"
+    *_, figures, below = command("runs").splitlines()
+    assert len(figures) <= 80 and " 1.00 " in figures and below == f"  {headline}"
 
 
 def test_hosts_are_ranked_by_the_runs_that_blame_them(command, years_later):
