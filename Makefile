@@ -52,7 +52,7 @@ check: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 bench: $(READY)
-	for name in step calls driver model inspection capture limits exchange sampling diagnosis advice sound gate report profiles watch; do \
+	for name in step calls driver model inspection capture limits exchange sampling diagnosis advice sound gate report profiles runs watch; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -357,7 +357,8 @@ def test_many_trials_keep_no_model_and_no_thread(monkeypatch):
     assert steps_by_run() == [3] * 11 + [9]
 
 
-def test_the_users_id_finds_all_models(capsys):
+def test_the_users_id_finds_all_models(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for _ in range(3):
         ot.instrument(run_id="team/cv")(fit)(Net(), 5)
     found = reports()
