@@ -87,8 +87,8 @@ def _copy_at(file: str, line: int) -> str | None:
     return min(names) if names and names <= COPIES else None
 
 
-@functools.lru_cache(4096)
 def _sync_at(file: str, line: int, code: CodeType, offset: int) -> str | None:
+    # This has no cache, as the code that torch.compile generates cannot be hashed.
     positions: Any = getattr(code, "co_positions", tuple)()
     _, last_line, _, end = next(itertools.islice(positions, max(offset, 0) // 2, None), (None,) * 4)
     if end is None or code.co_filename != file:

@@ -232,12 +232,12 @@ def optimizer_heavy(rank):
 
 
 def padding(rank):
-    class Text(torch.nn.Embedding):
+    class Attention(torch.nn.Embedding):
         def forward(self, ids, during):
             time.sleep(USUAL_S)
             return super().forward(ids)
 
-    fit(Text(4, 1), torch.tensor([1, 2, 3] + [0] * 29).repeat(24, 2, 1))
+    fit(Attention(4, 1), torch.tensor([1, 2, 3] + [0] * 29).repeat(24, 2, 1))
 
 
 def debug_mode(rank):

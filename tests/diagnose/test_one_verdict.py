@@ -8,7 +8,7 @@ from otel_train.store.otlp import otlp_json
 from tests.diagnose import scenarios
 
 
-@pytest.mark.parametrize("trace_every", [1, 20])
+@pytest.mark.parametrize("trace_every", [pytest.param(1, marks=pytest.mark.slow), 20])
 @pytest.mark.parametrize("kind", scenarios.KINDS)
 def test_each_kind_of_verdict_is_the_same_everywhere(kind, trace_every, receiver):
     def written():

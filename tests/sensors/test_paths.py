@@ -11,9 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from otel_train.record.samples import Sample
 from otel_train.sensors import paths
 from otel_train.sensors.autograd import PROOFS, AutogradThreads
+from otel_train.sensors.cuda import Mark
 from otel_train.sensors.frames import stack_of
+from otel_train.sensors.places import Place
 from otel_train.store.reader.run import read_run
 from tests.diagnose.cases import Net, batches
 from tests.gpu.devices import traced
@@ -202,3 +205,9 @@ def test_the_report_names_a_hook_on_autograds_thread(tmp_path):
     through = read_run(tmp_path).launches[-1].table.code.paths([0])
     place = first["file"], first["line"], "clip", None
     assert {path[-1].name for path in through["backward", place]} == {plain("Clipper.clip")}
+
+
+def test_a_sample_in_generated_code_whose_constants_cannot_be_hashed():
+    code = (lambda: None).__code__.replace(co_consts=({},))
+    sample = Sample(0, Place("a.py", 1, "f", None), 1.0, None, None, Mark(), instruction=(code, 0))
+    assert sample.as_sync() is None

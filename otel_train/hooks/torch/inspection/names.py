@@ -85,7 +85,9 @@ class Names:
         function = function_of(hook)
         # The hooks that shard a model are one part, as only their sum means anything.
         key = (
-            kind if kind == PARALLEL_HOOK else (getattr(function, "__code__", type(function)), kind)
+            kind
+            if kind == PARALLEL_HOOK
+            else (id(getattr(function, "__code__", type(function))), kind)
         )
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self._seen.owners)
