@@ -193,6 +193,9 @@ def main() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     in_new_process(cost, options.steps)
+    # glibc would else hand large gradients back to the system in some runs and not in others,
+    # and the page faults would be most of the difference.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 30), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
     for name in MODELS:
         in_new_process(agreement, name, options.device)
 

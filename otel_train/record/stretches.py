@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from otel_train.base import schema
@@ -51,9 +52,12 @@ def stretches(
     for change, following in itertools.pairwise(seen.changes):
         if (phase := phases.get(change[1])) is not None:
             start_ns, end_ns, our_ns = _times(change, following)
-            start_ns = min(max(start_ns, phase.start_ns), phase.end_ns)
-            end_ns = max(min(end_ns, phase.end_ns), start_ns)
-            own_ns = end_ns - start_ns - stopped.until(end_ns) + stopped.until(start_ns)
+            if not phase.start_ns <= start_ns <= end_ns <= phase.end_ns:
+                start_ns = min(max(start_ns, phase.start_ns), phase.end_ns)
+                end_ns = max(min(end_ns, phase.end_ns), start_ns)
+            own_ns = end_ns - start_ns
+            if stops:
+                own_ns -= stopped.until(end_ns) - stopped.until(start_ns)
             yield Stretch(change[0], phase, change[2], start_ns, end_ns, own_ns, our_ns)
 
 
@@ -62,52 +66,58 @@ def is_on_one_clock(seen: Inspected) -> bool:
     return len({bool(mark and mark.time_ns) for *_, mark in seen.changes}) < 2
 
 
+@dataclass(slots=True)
+class _Span:
+    call: int
+    first: Stretch
+    outer: "_Span | None"
+    end_ns: int = 0
+    record: Record | None = None
+
+
 def spans(
     seen: Inspected, found: list[Stretch], ids: Iterator[int], step_ns: int, ranks: int
 ) -> list[Record]:
     """Return a record for each of the longest calls, with those inside it first."""
-    ended: list[tuple[int, Record]] = []
-    opened: list[tuple[int, Record]] = []
-    phase = None
-    for stretch in found:
-        path = _path(seen, stretch.call)
-        shared = 0
-        while stretch.phase is phase and shared < min(len(path), len(opened)):
-            if opened[shared][0] != path[shared]:
-                break
-            shared += 1
-        ended += reversed(opened[shared:])
-        del opened[shared:]
-        phase = stretch.phase
-        for call in path[shared:]:
-            record = Record()
-            record.parent, record.start_ns = opened[-1][1] if opened else phase, stretch.start_ns
-            if stretch.mode == RECOMPUTING and call == stretch.call:
-                record.set(schema.RECOMPUTED, True)
-            opened.append((call, record))
-        for _, record in opened:
-            record.end_ns = stretch.end_ns
-    ended += reversed(opened)
-    lengths = sorted((record.end_ns - record.start_ns for _, record in ended), reverse=True)
+    nested = _nested(seen, found)
+    lengths = sorted((each.end_ns - each.first.start_ns for each in nested), reverse=True)
     most = max(LEAST_SPANS, MOST_SPANS // ranks)
     # A caller is at least as long as its callee, so one limit keeps the tree whole.
     least_ns = max([LEAST_SHARE * step_ns, *lengths[most : most + 1]])
-    kept = [(call, record) for call, record in ended if record.end_ns - record.start_ns > least_ns]
-    for call, record in kept:
-        owner = seen.owners[seen.calls[call][0]]
+    records = []
+    for each in (each for each in nested if each.end_ns - each.first.start_ns > least_ns):
+        owner, record = seen.owners[seen.calls[each.call][0]], Record()
         prefix = schema.HOOK_PREFIX if owner.is_hook else schema.MODULE_PREFIX
         record.name, record.id = prefix + (owner.label or owner.kind), next(ids)
+        record.parent = each.outer.record if each.outer else each.first.phase
+        record.start_ns, record.end_ns, each.record = each.first.start_ns, each.end_ns, record
         if not owner.is_hook:
             record.set(schema.MODULE_CLASS, owner.kind)
-    return [record for _, record in kept]
+        if each.first.mode == RECOMPUTING and each.first.call == each.call:
+            record.set(schema.RECOMPUTED, True)
+        records.append(record)
+    return records[::-1]
 
 
-def _path(seen: Inspected, call: int) -> list[int]:
-    path = []
-    while call >= 0:
-        path.append(call)
-        call = seen.calls[call][1]
-    return path[::-1]
+def _nested(seen: Inspected, found: list[Stretch]) -> list[_Span]:
+    """Join the stretches into a span for each call, and return them with the callers first."""
+    paths: list[tuple[int, ...]] = []
+    for call, (_, outer) in enumerate(seen.calls):
+        paths.append((*paths[outer], call) if outer >= 0 else (call,))
+    nested: list[_Span] = []
+    opened: list[_Span] = []
+    for stretch in found:
+        path = paths[stretch.call] if stretch.call >= 0 else ()
+        while opened and (
+            opened[-1].call not in path or opened[-1].first.phase is not stretch.phase
+        ):
+            opened.pop()
+        for call in path[len(opened) :]:
+            opened.append(span := _Span(call, stretch, opened[-1] if opened else None))
+            nested.append(span)
+        for span in opened:
+            span.end_ns = stretch.end_ns
+    return nested
 
 
 def _times(change: Change, following: Change) -> tuple[int, int, int]:
