@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader
 
 import otel_train as ot
 from benchmarks.measuring import in_new_process, spread, verdict
+from otel_train.export.metrics.meter import Meter
 from otel_train.record.inspections import Inspections
+from otel_train.runtime.worker import Worker
 from otel_train.views.document import document
 from otel_train.views.request import read_report
 
-STEPS, PROFILED_STEPS = 90, 13
+STEPS, PROFILED_STEPS = 90, 6
 MOST_MS, MOST_SHARE, AGREEMENT = 20.0, 0.001, 0.2
 
 
@@ -88,18 +90,31 @@ def train(model: nn.Module, batch: dict, steps: int) -> list[float]:
     return [after - before for before, after in itertools.pairwise(starts)]
 
 
-def traced(model: nn.Module, batch: dict, steps: int, **settings) -> tuple[list[float], dict]:
-    """Return the steps' seconds and the report, to which it adds the CPU of our threads."""
+def traced(model: nn.Module, batch: dict, steps: int) -> tuple[list[float], dict]:
     with tempfile.TemporaryDirectory() as folder:
-        before_s = time.process_time() - time.thread_time()
-        seconds = ot.instrument(train, dir=folder, endpoint="none", **settings)(model, batch, steps)
+        seconds = ot.instrument(train, dir=folder, endpoint="none")(model, batch, steps)
         ot.shutdown()
-        threads = {"threads_s": time.process_time() - time.thread_time() - before_s}
-        return seconds, document(read_report([Path(folder)])[0]) | threads
+        return seconds, document(read_report([Path(folder)])[0])
 
 
-def profiled(model: nn.Module, batch: dict) -> dict[str, float]:
-    """Return each module's own time in one step, as the profiler's events give it."""
+def cpu_in(owner: type, name: str) -> list[float]:
+    """Return a list that gets the CPU seconds of each later call of that method."""
+    method, seconds = getattr(owner, name), []
+
+    def timed(*args):
+        before_s = time.thread_time()
+        method(*args)
+        seconds.append(time.thread_time() - before_s)
+
+    setattr(owner, name, timed)
+    return seconds
+
+
+def profiled(model: nn.Module, batch: dict) -> list[dict[str, float]]:
+    """Return each module's own time in some steps, as the profiler's events give it.
+
+    The first steps are left out, as they allocate their memory anew.
+    """
     ranges, handles = [], []
     for name, module in model.named_modules():
 
@@ -109,7 +124,7 @@ def profiled(model: nn.Module, batch: dict) -> dict[str, float]:
         handles.append(module.register_forward_pre_hook(begin))
         handles.append(module.register_forward_hook(lambda *_: ranges.pop().__exit__(*[None] * 3)))
     with torch.profiler.profile() as profile:
-        train(model, batch, 1)
+        train(model, batch, 2 + PROFILED_STEPS)
     for handle in handles:
         handle.remove()
 
@@ -122,9 +137,11 @@ def profiled(model: nn.Module, batch: dict) -> dict[str, float]:
     def spent_s(event) -> float:
         return (event.device_time_total if torch.cuda.is_initialized() else event.cpu_time) / 1e6
 
-    seconds, makers, last = defaultdict(float), {}, None
+    steps, seconds, makers, last = [], defaultdict(float), {}, None
     events = [each for each in profile.events() if each.device_type.name == "CPU"]
     for event in sorted(events, key=lambda each: each.time_range.start):
+        if event.name == "module:":
+            steps.append(seconds := defaultdict(float))
         if event.name.startswith("module:"):
             seconds[event.name.removeprefix("module:")] += spent_s(event)
             seconds[module_of(event)] -= spent_s(event)
@@ -134,18 +151,20 @@ def profiled(model: nn.Module, batch: dict) -> dict[str, float]:
             seconds[last] += spent_s(event)
         elif event.sequence_nr >= 0 and not event.fwd_thread:
             makers[event.sequence_nr] = module_of(event)
-    return seconds
+    return steps[2:]
 
 
 def agreement(name: str, device: str = "cpu") -> None:
     torch.set_num_threads(1)
     model, batch = MODELS[name]()
     model, batch = model.to(device), {key: value.to(device) for key, value in batch.items()}
+    heap = [torch.ones(1 << 22) for _ in range(40)]  # So that no step needs a new page.
+    del heap
     train(model, batch, 2)
     # Before and after, as the machine's speed drifts.
-    profiles = [profiled(model, batch) for _ in range(PROFILED_STEPS // 2)]
+    profiles = profiled(model, batch)
     report = traced(model, batch, STEPS)[1]
-    profiles += [profiled(model, batch) for _ in range(PROFILED_STEPS - len(profiles))]
+    profiles += profiled(model, batch)
     ours = {e["name"]: e["forward_seconds"] + e["backward_seconds"] for e in report["modules"]}
     theirs = {module: statistics.median(each[module] for each in profiles) for module in ours}
     print(f"{name}: the five costliest of {len(ours)} modules, against torch.profiler")
@@ -162,8 +181,8 @@ def agreement(name: str, device: str = "cpu") -> None:
 def cost(steps: int) -> None:
     torch.set_num_threads(1)
     model, batch = llama(31, 16, 8)
-    traced(model, batch, 10)
-    _, without = traced(model, batch, steps, inspect_steps=False)
+    # The live diagnosis is left out, as it keeps to a share of the time whatever it reads.
+    worker = cpu_in(Meter, "_add_inspection"), cpu_in(Worker, "_add_modules")
     seconds, report = traced(model, batch, steps)
     added = []
     for step in report["inspected_steps"]:
@@ -175,27 +194,27 @@ def cost(steps: int) -> None:
     schedule.use(lambda: starts.append(None), 0)
     for updates in range(round(600 / step_s)):
         schedule.begin_if_due(updates)
-    threads_ms = max(0.0, report["threads_s"] - without["threads_s"]) * 1e3 / len(added)
+    threads_ms = sum(map(sum, worker)) * 1e3 / len(added)
     share = len(starts) * (max(0.0, statistics.mean(added)) + threads_ms) / 600e3
     print(f"A Llama of {len(list(model.modules()))} modules, with steps of {step_s * 1e3:.0f} ms")
     met = verdict(typical_ms <= MOST_MS, f"{MOST_MS:.0f} ms")
     print(f"  an inspected step is longer by {spread(added, ' ms')} {met}")
-    print(f"  our threads then spend {threads_ms:.0f} ms on it")
+    print(f"  our worker then spends {threads_ms:.0f} ms on it")
     met = verdict(share < MOST_SHARE, f"{MOST_SHARE:.1%}")
     print(f"  ten minutes have {len(starts)} of them, which cost {share:.3%} {met}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=330, help="for the cost")
+    parser.add_argument("--steps", type=int, default=650, help="for the cost")
     parser.add_argument("--device", default="cpu", help="for the agreement")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     in_new_process(cost, options.steps)
-    # glibc would else hand large gradients back to the system in some runs and not in others,
-    # and the page faults would be most of the difference.
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 30), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
+    # By default glibc hands large gradients back to the system. The page faults that follow then
+    # hit other modules from step to step, and would be most of the difference.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
     for name in MODELS:
         in_new_process(agreement, name, options.device)
 
