@@ -168,6 +168,7 @@ def waited_in(captured: Spans):
     return {captured.parent(wait)["name"] for wait in late}
 
 
+@pytest.mark.slow
 def test_all_parallel_loops(ran):
     """One test, as they share a job."""
     for scenario in SCENARIOS:

@@ -132,6 +132,7 @@ ASSERTS = """
 
 
 @pytest.mark.parametrize("later_logs", [0, 3])
+@pytest.mark.slow
 def test_a_device_side_assert_ends_the_program_as_it_does_untraced(later_logs):
     done = jobs.script(ASSERTS, str(later_logs))
     error = "CUDA error: device-side assert triggered"

@@ -187,6 +187,7 @@ def compiled_tp(gpu):
     return loader, reported(job.train, STEPS)
 
 
+@pytest.mark.slow
 def test_nobody_is_blamed_on_phases_whose_waits_are_inside_a_compiled_graph(kind):
     loader, forward = on_ranks(kind, 4, compiled_tp)[0]
     assert named(loader) == [(SLOW_RANK, "dataloading")]
@@ -216,6 +217,7 @@ def compiled_between_collectives(gpu):
     return [span["attributes"].get("train.hidden_waits") for span in captured.named("iteration")]
 
 
+@pytest.mark.slow
 def test_compiled_code_whose_collectives_are_outside_its_graphs_hides_nothing(kind):
     assert on_ranks(kind, 2, compiled_between_collectives) == [[None] * 10] * 2
 
@@ -292,6 +294,7 @@ def own_side_stream(gpu):
     return [*reports, reported(job.train, STEPS)]
 
 
+@pytest.mark.slow
 def test_a_users_own_overlap_is_followed_or_said_to_be_unseen(kind):
     unseen, *followed = on_ranks(kind, 2, own_side_stream)[0]
     assert (named(unseen), unseen["status"]) == ([], "inconclusive")

@@ -161,6 +161,7 @@ def test_no_higher_peak_of_memory(case):
     assert next(iter(table_of().inspections[0])).backward_s
 
 
+@pytest.mark.slow
 def test_compiled_autograd_with_hooks_compiles_nothing_again():
     def with_hook(self, x):
         x.register_hook(double)
