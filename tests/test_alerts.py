@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -23,8 +24,9 @@ from otel_train.export.wandb import verdict
 from otel_train.views import snapshot
 from tests import jobs
 from tests.diagnose.cases import Net, batches
-from tests.hangs.running import AT, for_ever, train
+from tests.hangs.running import AT, for_ever, report_when, train
 from tests.receiver import eventually, free_port
+from tests.starts import running as starts
 from tests.wandb_files import offline_runs
 
 SECRET = "/hooks/T0AB/kz3Vq8pLm2XwR7nd"
@@ -140,6 +142,36 @@ def test_wasted_training_is_told_once(chat):
     assert [each.title for each in run.alerts] == ["otel_train: not_learning"]
     assert [post["kind"] for post in chat.posts] == ["not_learning"]
     assert run.summary["otel_train/status"] == "finding"
+
+
+def has_a_nan(rank, scaled):
+    if rank == 0:
+        wandb.init()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+
+    @ot.instrument(log_every=10)
+    def loop():
+        for step in range(60):
+            x = torch.randn(2, 4) * (torch.nan if (rank, step) == (1, 19) else 1)
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    loop()
+    wandb.finish()
+    dist.barrier()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_loss_is_told_once_unless_a_scaler_skips_its_step(chat, scaled):
+    jobs.run(has_a_nan, 2, scaled, env=chat.env)
+    [run] = offline_runs()
+    assert told(chat) == ([] if scaled else [("nonfinite_loss", [1])])
+    assert [each.title for each in run.alerts] == ([] if scaled else ["otel_train: nonfinite_loss"])
 
 
 def mixes(rank, names, large):
@@ -402,3 +434,92 @@ def test_a_hang_without_a_store_is_told_by_one_rank(chat):
         [post] = eventually(lambda: chat.posts, 60)
     assert (post["status"], post["headline"], post["ranks"]) == ("hang", "The job hangs.", [])
     assert "init_process_group" in post["evidence"]
+
+
+# Start-ups
+
+JOIN = "torch.distributed.init_process_group('gloo')"
+LOAD = """
+import time
+def load():
+    while not os.path.exists("go"):
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stuck", "before"), [(0, ""), (1, ""), (1, JOIN)])
+def test_a_stuck_start_up_is_told_once_and_names_its_rank(chat, stuck, before):
+    text = f"""{LOAD}
+if os.environ["RANK"] == "0":
+    import wandb
+    alert = (run := wandb.init()).alert
+    run.alert = lambda *args: (alert(*args), open("in wandb", "w").close())
+{before}
+if os.environ["RANK"] == "{stuck}":
+    load()
+{"torch.distributed.barrier()" if before else JOIN}
+train()
+if os.environ["RANK"] == "0":
+    wandb.finish()
+"""
+    with starts.job(text, 3, chat.env | {"OTEL_TRAIN_HANG_TIMEOUT": "3"}) as job:
+        eventually(lambda: chat.posts and Path("in wandb").exists(), 90)
+        time.sleep(4)
+        Path("go").touch()
+        assert job.wait() == [0, 0, 0], job.output()
+    assert told(chat) == [("hang", [stuck])]
+    assert "load" in chat.posts[0]["code"]
+    [run] = offline_runs()
+    assert [each.text[:28] for each in run.alerts] == [f"Rank {stuck} got stuck in start-up"]
+    assert statuses(run)[0] == "hang" != statuses(run)[-1]
+
+
+@pytest.mark.slow
+def test_a_start_up_that_is_stuck_before_torch_is_told_and_stays_a_hang(chat):
+    starts.write(f"import os{LOAD}load()", loop=False)
+    command = [sys.executable, *starts.RUN, "train.py"]
+    env = os.environ | chat.env | {"OTEL_TRAIN_HANG_TIMEOUT": "0.3", "PYTHONPATH": str(jobs.ROOT)}
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            eventually(lambda: chat.posts, 60)
+            time.sleep(1)
+            assert report_when(lambda report: True)["status"] == "hang"
+        finally:
+            Path("go").touch()
+    assert (process.returncode, told(chat)) == (0, [("hang", [0])])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", ["", JOIN])
+def test_a_long_start_up_is_no_alert(chat, before):
+    wait = "torch.distributed.barrier()" if before else JOIN
+    text = f"{starts.WORKS}\n{before}\nif os.environ['RANK'] == '1': tokenize()\n{wait}\ntrain()"
+    with starts.job(text, 2, chat.env | starts.SHORT_TIMEOUT) as job:
+        report_when(lambda report: "still starting, at tokenize" in report["verdict"][0])
+        time.sleep(4)
+        Path("go").touch()
+        assert job.wait() == [0, 0]
+    assert chat.posts == []
+
+
+@pytest.mark.slow
+def test_a_start_up_does_not_blame_a_rank_whose_journal_is_on_another_disk(chat):
+    text = f"""{starts.WORKS}
+{JOIN}
+if os.environ["RANK"] == "1":
+    tokenize()
+torch.distributed.barrier()
+train()
+"""
+    starts.write(text)
+    with jobs.Job(on_a_disk_of_its_own, 2, group=False, env=chat.env | starts.SHORT_TIMEOUT) as job:
+        eventually(lambda: "has made no progress" in job.output(), 60)
+        Path("go").touch()
+        assert job.wait() == [0, 0]
+    assert told(chat) in ([], [("hang", [])])
+
+
+def on_a_disk_of_its_own(rank):
+    os.environ["OTEL_TRAIN_DIR"] = f"disk{rank}"
+    starts.forked(rank, "train.py")

@@ -19,6 +19,7 @@ from otel_train.export.resource import Resource
 from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks.membership import Membership
+from otel_train.runtime.start import Start
 from otel_train.views.alerts import Alert, of_hang
 
 READ_S = 2.0
@@ -38,14 +39,17 @@ class Notifier:
         membership: Membership,
         resource: Resource,
         metrics: MetricsPipeline,
+        start: Start | None,
     ) -> None:
         self.program_goes_on = False
         """The run ends for a new model, so the program has caught what ended its last loop."""
         self._settings, self._membership, self._resource = settings, membership, resource
         self._metrics, self._exchange = metrics, metrics.exchange
         self._webhook = webhook.Webhook(settings.notify_url) if settings.notify_url else None
-        self._announced = False
+        self._announced, self._start = False, start
         metrics.alerts.post = self._post
+        if start is not None:
+            start.alert.to_wandb = metrics.on_halt
 
     def tick(self) -> None:
         """Let the other ranks know once that rank 0 has a wandb run."""
@@ -56,7 +60,10 @@ class Notifier:
 
     @contained("the alert")
     def on_hang(self, hang: Hang) -> None:
-        self._tell(of_hang(hang))
+        # In a start-up, the journals show what the ranks that have not met cannot tell each other.
+        start = self._start
+        if hang.culprits or start is None or start.over or not start.alert.sees_all_ranks:
+            self._tell(of_hang(hang))
 
     @contained("the alert")
     def on_failure(self, store_journal: Callable[[Deadline], bool]) -> None:
@@ -113,8 +120,8 @@ class Notifier:
             self._webhook.put(webhook.Post.of(alert, own, folder, name))
 
     def _identity(self) -> Identity:
-        if (settled := self._membership.identity) is not None:
-            return settled
+        if known := self._membership.identity or (self._start and self._start.identity):
+            return known
         # The ranks have not met, so the run may have no id yet.
         settings = self._settings
         return replace(identity.propose(settings), run_id=settings.run_id or settings.run_name)

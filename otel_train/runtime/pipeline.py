@@ -6,6 +6,7 @@ from typing import Any
 
 from otel_train.base.background import Deadline, JobThread
 from otel_train.base.settings import Settings
+from otel_train.diagnose.findings import HANG
 from otel_train.export.files import FileSink
 from otel_train.export.metrics.aggregator import Aggregator
 from otel_train.export.metrics.meter import Meter
@@ -66,6 +67,8 @@ class MetricsPipeline:
         self.alerts.tell(alert, posts=False)
         if self.wandb is not None:
             self.wandb.halt(alert)
+        elif alert.kind == HANG and self._settings.wandb:
+            VerdictWriter(self.alerts, list).write_before_training(alert)
 
     def tick(self) -> None:
         self.exchange.wake()

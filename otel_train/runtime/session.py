@@ -89,7 +89,7 @@ class Session:
             self.loops.queue, metrics.meter, destinations, resource, self._heartbeat, self._on_tick
         )
         metrics.write_soon = worker.wake
-        self._notifier = Notifier(settings, membership, resource, metrics)
+        self._notifier = Notifier(settings, membership, resource, metrics, start)
         outlets = worker, metrics, destinations, self._notifier
         self.flusher = Flusher(self.loops, membership, *outlets)
         self._alarms = Alarms(settings, membership, resource, *outlets)

@@ -23,6 +23,7 @@ from otel_train.export.otlp.early import EarlyJournal
 from otel_train.record.records import Failure
 from otel_train.runtime.ranks import identity, store
 from otel_train.runtime.ranks.meeting import Meeting, is_restart
+from otel_train.runtime.start_alert import StartAlert
 from otel_train.sensors import processes
 from otel_train.sensors.frames import current_frames
 from otel_train.sensors.starting import StartNote, StartSensor
@@ -77,6 +78,7 @@ class Start:
         self.over = False
         """Whether the process has begun to train, or has ended."""
         self.note = StartNote(time.time(), time.time(), settings.hang_timeout or TIMEOUT_S)
+        self.alert = StartAlert()
         self._thread, self._relatives, self._spawned = thread, relatives, spawned
         self._born_ns = int((time.time() - processes.age_s()) * 1e9)
         self._sensor = StartSensor()
@@ -85,7 +87,8 @@ class Start:
         self._journal: EarlyJournal | None = None
         self._written: StartNote | None = None
         self._warned_s, self._handed_over = 0.0, False
-        self._run_folder: Path | None = None
+        self._placed: tuple[Identity, Path] | None = None
+        """The identity of the newest journal, and the folder of its run."""
         self._touched_ns, self._peer_worked = 0, Deadline(0)
         self._requests: list[Callable[[], None]] = []
         self._job = Background("start", self._work, min(PERIOD_S, self.note.timeout_s / 8))
@@ -108,7 +111,8 @@ class Start:
     def follow(self, settings: Settings) -> None:
         """The script has settings of its own. A rank stays with those peers that are not so far."""
         if self.is_rank:
-            settings = replace(self.settings, hang_timeout=settings.hang_timeout)
+            timeout_s, url = settings.hang_timeout, settings.notify_url
+            settings = replace(self.settings, hang_timeout=timeout_s, notify_url=url)
         self.settings = settings
 
     def adapt(self, settings: Settings) -> Identity | None:
@@ -208,31 +212,34 @@ class Start:
             self._remove()
             return
         timeout_s = self.settings.hang_timeout or TIMEOUT_S
-        self.note = note = self._sensor.read(current_frames().get(self._thread), timeout_s)
+        by_us = self.alert.reader is not None
+        note = self._sensor.read(current_frames().get(self._thread), timeout_s, by_us=by_us)
+        self.note = note
         if not self.claimed:
             if (journal := self._current_journal()) is None:
                 return
             last = self._written or note
-            news = (note.place, note.is_overdue()) != (last.place, last.is_overdue())
             if (
-                news
+                _news_in(note) != _news_in(last)
                 or note.last_memory
                 or note.time_s - last.time_s >= min(HEARTBEAT_S - PERIOD_S, timeout_s)
             ):
                 self._beat(journal)
-        self._share_work(note)
+        if self._placed is not None:
+            self._share_work(note, *self._placed)
+            self.alert.check(note, *self._placed, self.settings)
         stuck = note.is_overdue() and not (note.waits_for_peers or self.awaits_working_peer)
         if stuck and self._warned_s != note.since_s:
             self._warned_s, idle = note.since_s, f"has been idle for {note.idle_s:.0f} s"
             logger.warning("otel_train: the start-up %s, at:\n%s", idle, note.stack.rstrip())
 
-    def _share_work(self, note: StartNote) -> None:
+    def _share_work(self, note: StartNote, own: Identity, folder: Path) -> None:
         """A rank that works touches the run's folder, as the ranks may have no store yet."""
-        if self._run_folder is None or (own := self.identity) is None or own.world_size == 1:
+        if own.world_size == 1:
             return
         if note.waits_in is None and not note.idle_s:
-            os.utime(self._run_folder)
-        before_ns, self._touched_ns = self._touched_ns, self._run_folder.stat().st_mtime_ns
+            os.utime(folder)
+        before_ns, self._touched_ns = self._touched_ns, folder.stat().st_mtime_ns
         if note.waits_in is not None and before_ns != self._touched_ns:
             self._peer_worked = Deadline(min(note.timeout_s, 3 * PERIOD_S))
 
@@ -268,7 +275,7 @@ class Start:
         old, new = self._journal, EarlyJournal(own, settings, self._born_ns)
         moves = old is None or old.folder != new.folder or not old.folder.exists()
         if moves:
-            self._journal, self._run_folder = new, new.folder.parent
+            self._journal, self._placed = new, (own, new.folder.parent)
             try:
                 self._beat(new)
             finally:
@@ -287,3 +294,8 @@ class Start:
         if self._journal is not None:
             self._journal.remove()
         self._journal = None
+
+
+def _news_in(note: StartNote) -> tuple[object, ...]:
+    """Return what the journal must get at once when it changes."""
+    return note.place, note.is_overdue(), note.is_overdue(awaited=True)

@@ -95,10 +95,13 @@ class StartSensor:
         self._limits: Limits | None = None
         self._free_bytes = 0
 
-    def read(self, frame: FrameType | None, timeout_s: float) -> StartNote:
+    def read(self, frame: FrameType | None, timeout_s: float, *, by_us: bool = False) -> StartNote:
+        """With `by_us`, what the process has used since the last call is not the program's work."""
         place, waits_in, now_s = _place(frame), _waits_in(frame), time.time()
+        if by_us:
+            self._own = _own_usage()
         # A rank that waits for its peers may spin.
-        if waits_in not in (JOINS, COLLECTIVE) and self._has_worked():
+        elif waits_in not in (JOINS, COLLECTIVE) and self._has_worked():
             self._places.clear()
         if place not in self._places:
             self._places.add(place)

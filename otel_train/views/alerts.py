@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from otel_train.base.text import storable
 from otel_train.diagnose.failures.blame import Hang
-from otel_train.diagnose.findings import FAILURE, HANG, WASTED_TRAINING, Found, Statement, Straggler
+from otel_train.diagnose.findings import (
+    FAILURE,
+    HANG,
+    NONFINITE_LOSS,
+    WASTED_TRAINING,
+    Found,
+    Statement,
+    Straggler,
+)
 
 _LONGEST_TEXT = 3000
 _ACTIVE = re.compile(r"[@#~<]|\](?=\()|:(?=//)|(?<=\w)\.(?=[^\W\d]{2})|(?<=mailto):", re.I)
@@ -37,7 +45,8 @@ class Alert(NamedTuple):
 
 
 def of_hang(hang: Hang) -> Alert:
-    return Alert(HANG, HANG if hang.step is None else f"hang at step {hang.step}", hang.statement())
+    # A stuck start-up is at step 0 for the watchdog, and at no step for the report.
+    return Alert(HANG, f"hang at step {hang.step}" if hang.step else HANG, hang.statement())
 
 
 def of_failure(statement: Statement) -> Alert:
@@ -51,7 +60,7 @@ def of_found(found: Iterable[Found]) -> list[Alert]:
         if isinstance(each, Straggler)
         else Alert(each.kind, each.kind, each.statement())
         for each in found
-        if isinstance(each, Straggler) or each.kind in WASTED_TRAINING
+        if isinstance(each, Straggler) or each.kind in (NONFINITE_LOSS, *WASTED_TRAINING)
     ]
 
 

@@ -70,6 +70,15 @@ def ending(report: RunReport) -> alerts.Alert | None:
     return alerts.of_failure(last.statements()[0])
 
 
+def stuck_start(folder: Path, deadline: Deadline) -> alerts.Alert | None:
+    """Return the alert for a start-up that cannot go on, if this disk is enough to know that."""
+    if (report := read(folder, deadline)) is None or not report.open_hangs:
+        return None
+    # A rank of which we see nothing may be at work, with its journal on another host's disk.
+    here, blamed = report.run.launches[-1].progress, {e.rank for e in report.hangs[0].culprits}
+    return ending(report) if is_whole(report) or (blamed and blamed <= here.keys()) else None
+
+
 def is_whole(report: RunReport) -> bool:
     return len(report.run.launches[-1].progress) >= report.world_size and not report.missing_ranks
 

@@ -12,6 +12,7 @@ from otel_train.base.text import storable
 from otel_train.diagnose.findings import FAILURE, HANG, STATUSES, Statement
 from otel_train.diagnose.table.modules import Role
 from otel_train.export.alerts import Alerts
+from otel_train.export.wandb.run import live_run
 from otel_train.record.records import Failure
 from otel_train.views.alerts import Alert, inert, of_failure, of_found
 
@@ -41,6 +42,12 @@ class VerdictWriter:
         if halt is not None:
             said = [halt.statement, *(each for each in said if each.found is not None)]
         self._send(run, said)
+
+    def write_before_training(self, halt: Alert) -> None:
+        """Write to the user's run, if there is one. No sink follows it until the first step."""
+        if (run := live_run()) is not None:
+            self.halt = halt
+            start_thread("wandb", contained("the alert")(lambda: self.write(run)))
 
     def finish(self, run: Any, folder: Path | None, error: BaseException | None) -> None:
         """Write the last verdict, the modules and the page. The run may end amid an `error`."""
