@@ -189,11 +189,12 @@ def _choice(name: str, label: str, query: str) -> dashboard.QueryVariable:
 
 
 def _traces(title: str, *, rank: str) -> dashboard.DashboardLink:
-    # Jaeger takes its tags as JSON, and microseconds where Grafana has milliseconds.
+    # `tags` is JSON, for which Grafana cannot escape an id. `tag` takes all after the first colon.
+    # Jaeger takes microseconds where Grafana has milliseconds.
     url = (
         "${jaeger:raw}/search?service=${name:percentencode}%2Frank-"
         + rank
-        + "&tags=%7B%22train.run.id%22%3A%22${run:percentencode}%22%7D"
+        + "&tag=train.run.id%3A${run:percentencode}"
         "&start=${__from}000&end=${__to}000&lookback=custom&limit=20"
     )
     link = _link(title, model.DashboardLinkType.LINK)

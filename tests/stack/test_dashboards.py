@@ -19,7 +19,7 @@ from tests.stack.stacks import eventually, http
 pytestmark = [pytest.mark.stack, pytest.mark.timeout(600)]
 
 RANKS = ["0", "1", "2", "3"]
-RUN_ID = "today's run & more/1"
+RUN_ID = r"""today's "run": a\b & more/1"""
 OF_ONE_RUN = [title for title in PANELS if title not in FLEET]
 OF_FAULTS = ("Stuck ranks", "Silent ranks")
 THIS_RUN = "train_run_id=`${run:raw}`"
