@@ -1,7 +1,5 @@
 """Keeps any number of steps in a fixed number of columns, by letting neighbours share one."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from otel_train.base import schema
@@ -16,15 +14,16 @@ class Pool:
     def __init__(self, ranks: int, columns: int) -> None:
         self._width = 1
         self._steps = 0
-        self._bounds = np.zeros((2, columns + columns % 2), dtype=np.int64)
+        self._most_columns = columns + columns % 2
+        self._bounds = np.zeros((2, 1), dtype=np.int64)
         """The first and the last step of each column."""
-        shape = (ranks, self._bounds.shape[1])
-        self._sums: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
-        self._counts: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
+        self._sums: dict[str, Floats] = {schema.OTHER: np.zeros((ranks, 1), np.float32)}
+        self._counts: dict[str, Floats] = {schema.OTHER: np.zeros((ranks, 1), np.float32)}
         """For each of the readings, and under `other` for all the rest."""
 
     def add(self, block: Timings, recorded: Ints) -> None:
         """`recorded` are the rows of the ranks that have any step."""
+        self._make_room(self._steps + block.columns)
         while self._steps + block.columns > self._width * self._bounds.shape[1]:
             self._halve()
         positions = self._steps + np.arange(block.columns)
@@ -37,10 +36,11 @@ class Pool:
         waits = block.total(WAIT_PHASES)
         shared = np.broadcast_to(waits[recorded].min(axis=0), waits.shape)
         for name, table in (block.tables | {SHARED_WAIT: shared}).items():
-            self._sums[name][:, columns] += np.add.reduceat(np.fmax(table, 0), starts, axis=1)
+            sums = np.add.reduceat(np.fmax(table, 0), starts, axis=1)
+            _table(self._sums, name)[:, columns] += sums
             if name in (schema.OTHER, SHARED_WAIT) or name in READINGS:
                 known = (~np.isnan(table)).astype(np.float32)
-                self._counts[name][:, columns] += np.add.reduceat(known, starts, axis=1)
+                _table(self._counts, name)[:, columns] += np.add.reduceat(known, starts, axis=1)
 
     def means(self, ranks: Ranks, rows: Ints) -> Timings:
         """Return the mean step of each column, for those `rows` of `ranks`."""
@@ -64,6 +64,14 @@ class Pool:
         first_steps = self._bounds[0, :full].copy()
         return Timings(ranks.of_rows(rows), first_steps, last_steps, tables, self._width)
 
+    def _make_room(self, steps: int) -> None:
+        """Take memory as the steps come: most runs need few of the columns."""
+        if (have := self._bounds.shape[1]) < min(steps, self._most_columns):
+            more = min(max(steps, 2 * have), self._most_columns) - have
+            self._bounds = np.pad(self._bounds, ((0, 0), (0, more)))
+            for tables in (self._sums, self._counts):
+                tables |= {name: np.pad(each, ((0, 0), (0, more))) for name, each in tables.items()}
+
     def _halve(self) -> None:
         half, used = self._bounds.shape[1] // 2, -(-self._steps // self._width)
         self._width *= 2
@@ -72,3 +80,9 @@ class Pool:
             table[:, half:] = 0
         self._bounds[1, used:] = self._bounds[1, used - 1]
         self._bounds[:, :half] = self._bounds[0, 0::2].copy(), self._bounds[1, 1::2].copy()
+
+
+def _table(tables: dict[str, Floats], name: str) -> Floats:
+    if name not in tables:
+        tables[name] = np.zeros_like(tables[schema.OTHER])
+    return tables[name]
