@@ -131,7 +131,8 @@ def main() -> None:
         for added in range(1, 1 + ROUNDS):
             write_run(folder, Job.healthy(RANKS, STEPS), run_id=f"new{added}")
             again_s.append(_listing_s(folder, caches / "0", RUNS + added))
-    print(f"otel-train runs, for {RUNS} runs of {RANKS} ranks and {STEPS} steps")
+    cores = len(os.sched_getaffinity(0))
+    print(f"otel-train runs, for {RUNS} runs of {RANKS} ranks and {STEPS} steps, on {cores} cores")
     for label, times_s in (("the first listing", first_s), ("after one more run", again_s)):
         met = verdict(statistics.median(times_s) < TARGET_S, f"under {TARGET_S:g} s")
         print(f"  {label}: {spread(times_s, ' s', 2)} {met}")

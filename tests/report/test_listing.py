@@ -1,13 +1,18 @@
 """`otel-train runs`: its figures, the hosts that it blames, and what it keeps between listings."""
 
+import contextlib
 import getpass
 import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -22,6 +27,7 @@ from otel_train.views.fleet import cache, listing
 from otel_train.views.fleet.hosts import blames_by_host
 from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job
+from tests.jobs import ROOT
 from tests.report import samples
 from tests.report.spans import ranks_of, write_journals
 from tests.test_watch import Clock
@@ -170,6 +176,63 @@ def test_a_hang_that_singles_out_no_rank_blames_no_host(years_later):
     assert blamed(replace(culprit, kind=MISMATCH)) == []
     assert blamed(replace(culprit, kind=BUSY), ended=True) == []
     assert blamed() == []
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("workers", ["work", "die", "cannot start"])
+def test_several_processes_list_the_same_as_one(workers, command, diagnosed, monkeypatch):
+    for number in range(4):
+        store(f"run{number}", failing=[1] * (number % 2), start=number + 1)
+    Clock(monkeypatch)
+    Journals(RUNS, Job.healthy(2, 50), start_s=time.time() - 2).write(20)
+    alone = command("runs", "--json")
+    shutil.rmtree("cache")
+    diagnosed.clear()
+
+    monkeypatch.setattr(listing, "RUNS_PER_WORKER", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    if workers == "die":
+        monkeypatch.setattr(listing, "_if_final", dies)
+    elif workers == "cannot start":
+        monkeypatch.setattr(listing, "ProcessPoolExecutor", mock.Mock(side_effect=OSError))
+    assert command("runs", "--json") == alone
+    # A run that goes on is never left to a worker.
+    assert len(diagnosed) == (1 if workers == "work" else 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_no_worker_outlives_the_command(number):
+    store("one"), store("two")
+    text = """
+        import os, time
+        from otel_train.cli import main
+        from otel_train.views.fleet import listing
+
+        def reads_for_long(run_id, journals):
+            os.write(1, b"reading\\n")
+            time.sleep(600)
+
+        os.sched_getaffinity, listing.RUNS_PER_WORKER = lambda pid: {0, 1}, 1
+        listing._if_final = reads_for_long
+        raise SystemExit(main(["runs"]))
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+    process = subprocess.Popen([sys.executable, "-c", textwrap.dedent(text)], env=env, **pipes)
+    try:
+        assert process.stdout.readline() == b"reading\n"
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        assert process.communicate(timeout=60)[1] == b""
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == (130 if number == signal.SIGINT else -number)
+
+
+def dies(*arguments):
+    os._exit(1)
 
 
 def test_a_kept_result_goes_when_any_file_of_its_run_changes(command, diagnosed):

@@ -2,12 +2,17 @@
 
 import contextlib
 import math
+import multiprocessing
+import os
+import signal
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from otel_train.base.background import start_thread
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.hangs import find_hangs
 from otel_train.diagnose.table.goodput import USEFUL
@@ -23,6 +28,8 @@ from otel_train.views.summary import RunReport
 
 MOST_WAITING = 64
 """This many runs wait together for a sign of life. Each holds a file open."""
+MOST_WORKERS, RUNS_PER_WORKER = 8, 16
+"""With fewer runs for each, a process costs more than it saves."""
 _UNREADABLE = {
     "state": progress.UNKNOWN,
     **dict.fromkeys(("run_name", "start", "seconds", "world_size", "iterations", "launches")),
@@ -42,9 +49,11 @@ def list_runs(path: Path, warn: Warn) -> list[Fields]:
     # The keys come first, so that a file that changes while it is read gets another key next time.
     keys = {run_id: journals_key(journals) for run_id, journals in found.items()}
     kept = {key: before[key] for key in keys.values() if key and key in before}
-    described = {run_id: kept[key] for run_id, key in keys.items() if key and key in kept}
-    unread = {run_id: journals for run_id, journals in found.items() if run_id not in described}
     try:
+        new = {run_id: found[run_id] for run_id, key in keys.items() if key and key not in kept}
+        kept.update((keys[run_id] or "", fields) for run_id, fields in _in_parallel(new) if fields)
+        described = {run_id: kept[key] for run_id, key in keys.items() if key and key in kept}
+        unread = {run_id: each for run_id, each in found.items() if run_id not in described}
         for run_id, reader in _readers(unread, warn):
             try:
                 described[run_id] = _describe(RunReport(reader.settled_run()))
@@ -58,6 +67,41 @@ def list_runs(path: Path, warn: Warn) -> list[Fields]:
         if kept.keys() != before.keys():
             cache.write(kept)
     return [_listed(k, v[0].parent, described.get(k, _UNREADABLE)) for k, v in found.items()]
+
+
+def _in_parallel(found: dict[str, list[Path]]) -> Iterator[tuple[str, Fields | None]]:
+    """Describe the runs that have ended, on all cores. What this leaves out is read afterwards."""
+    # Only Linux has this call, and only there is a fork safe.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    if (workers := min(cores, MOST_WORKERS, len(found) // RUNS_PER_WORKER)) < 2:
+        return
+    # A container may have no semaphores, and a worker may run out of memory.
+    with (
+        contextlib.suppress(OSError, NotImplementedError, BrokenExecutor),
+        ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker) as pool,
+    ):
+        yield from zip(found, pool.map(_if_final, found, found.values(), chunksize=4), strict=True)
+
+
+def _start_worker() -> None:
+    """Make the worker end with the command, however that ends, and without a traceback."""
+
+    def follow_parent() -> None:
+        if (parent := multiprocessing.parent_process()) is not None:
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    start_thread("parent", follow_parent)
+
+
+def _if_final(run_id: str, journals: list[Path]) -> Fields | None:
+    reader = Reader(Input(str(journals[0].parent), journals), run_id)
+    with contextlib.suppress(Unreadable), contextlib.closing(reader):
+        reader.read()
+        if reader.is_final:
+            return _describe(RunReport(reader.settled_run()))
+    return None
 
 
 def _readers(found: dict[str, list[Path]], warn: Warn) -> Iterator[tuple[str, Reader]]:
