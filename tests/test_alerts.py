@@ -470,6 +470,7 @@ if os.environ["RANK"] == "0":
         assert job.wait() == [0, 0, 0], job.output()
     assert told(chat) == [("hang", [stuck])]
     assert "load" in chat.posts[0]["code"]
+    assert chat.posts[0]["text"].endswith(", in load"), "the stack is missing"
     [run] = offline_runs()
     assert [each.text[:28] for each in run.alerts] == [f"Rank {stuck} got stuck in start-up"]
     assert statuses(run)[0] == "hang" != statuses(run)[-1]

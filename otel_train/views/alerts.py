@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from otel_train.base.text import storable
 from otel_train.diagnose.failures.blame import Hang
+from otel_train.diagnose.failures.stacks import innermost
 from otel_train.diagnose.findings import (
     FAILURE,
     HANG,
@@ -31,7 +32,9 @@ class Alert(NamedTuple):
     @property
     def text(self) -> str:
         said = self.statement
-        lines = filter(None, (said.headline, said.evidence, said.code, said.advice))
+        # The advice for a hang refers to its stack.
+        stack = innermost(said.stack) if self.kind == HANG else ""
+        lines = filter(None, (said.headline, said.evidence, said.code, said.advice, stack))
         return storable("\n".join(lines), _LONGEST_TEXT)
 
     def pack(self) -> list[str]:
