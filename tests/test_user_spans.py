@@ -239,3 +239,34 @@ def test_spans_that_begin_after_the_loop_get_links_and_keep_what_is_theirs(trace
     assert [[e["name"] for e in span["events"]] for span in captured.named("epoch")] == [
         ["done"]
     ] * 2
+
+
+@pytest.mark.slow
+def test_under_the_command_a_span_in_forward_is_its_child_and_traces_lead_to_the_caller():
+    text = """
+        import torch
+        from opentelemetry.sdk.trace import TracerProvider
+
+        tracer = TracerProvider().get_tracer("mine")
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                with tracer.start_as_current_span("my_layer") as span:
+                    print(f"{span.parent.span_id:016x}")
+                    return super().forward(x)
+
+        model = Net(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with tracer.start_as_current_span("job") as job:
+            for x in torch.utils.data.DataLoader(torch.randn(8, 4), 2):
+                model(x).sum().backward()
+                optimizer.step()
+        print(f"{job.context.trace_id:032x}")
+    """
+    env = {"TRACEPARENT": f"00-{'a' * 32}-{'b' * 16}-01"}
+    done = jobs.script(text, launcher=["-m", "otel_train", "run"], env=env)
+    *parents, job = done.stdout.split()
+    captured = jobs.recorded()
+    assert parents == [span["span_id"] for span in captured.named("forward")]
+    [loop] = captured.named("training_loop")
+    assert {trace_id for trace_id, _ in linked(loop)} == {"a" * 32, job}
