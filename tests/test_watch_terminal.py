@@ -83,7 +83,7 @@ def test_a_job_that_runs_slows_down_hangs_is_killed_and_restarts():
             Path("slow").touch()
             screen.shows(
                 r"^RUNNING .* Rank 1 on \S+ is slow in dataloading",
-                r"doing 1 \S+ \S+ ms dataloading \+\S+ ms: __iter__",
+                r"doing 1 \S+ \S+ ms dataloading \+\S+ ms: (Data\.)?__iter__",
             )
             Path("hang").touch()
             text = screen.shows(

@@ -144,8 +144,12 @@ def test_a_forward_hook_on_every_module(report):
 
 
 @pytest.mark.slow
-def test_a_slowdown_names_its_module(report):
-    run(model_with(0.01, lambda step: 0.01 + 0.05 * (step >= 20), 0.01), steps=50)
+@pytest.mark.parametrize(
+    "added_s", [lambda step: 0.05 * (step >= 20), lambda step: 0.0012 * step], ids=["jump", "ramp"]
+)
+def test_a_slowdown_names_its_module(report, added_s):
+    """The ramp's slowest steps come after the last inspected one."""
+    run(model_with(0.01, lambda step: 0.01 + added_s(step), 0.01), steps=60)
     text, document = report("runs")
     assert finding(document, "slowdown")["module"] == "blocks.1"
     assert "In the model: module blocks.1." in text

@@ -7,6 +7,7 @@ from otel_train.diagnose import slower_module, wording
 from otel_train.diagnose.changes import LEAST_BLOCK
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
+from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.spells import MIN_COLUMNS, Spell, find_spells
 from otel_train.diagnose.table.timings import Timings
 
@@ -62,9 +63,19 @@ def slowdown(evidence: Evidence) -> Iterator[Finding]:
         last_step=steps[-1],
         code=evidence.places((phase,), grown_s, steps=slow_steps, less=earlier_steps),
         module=slower_module.between(
-            evidence.inspections(earlier_steps), evidence.inspections(slow_steps), phase, grown_s
+            _nearest(evidence.inspections(range(slow_steps.start)), earlier_steps),
+            _nearest(evidence.inspections(steps), slow_steps),
+            phase,
+            grown_s,
         ),
     )
+
+
+def _nearest(found: list[Inspection], steps: range) -> list[Inspection]:
+    """Return the inspections of these steps. They are rare, so else return the nearest step's."""
+    away = [max(steps.start - each.step, each.step - steps[-1], 0) for each in found]
+    least = min(away, default=0)
+    return [each for each, distance in zip(found, away, strict=True) if distance == least]
 
 
 def _comes_with(spell: Spell, changes: tuple[int, ...], timings: Timings) -> bool:
