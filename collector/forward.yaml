@@ -1,4 +1,7 @@
-# Add to collector.yaml to send the spans to Tempo or a hosted back end as well, over OTLP/HTTP.
+# Add to collector.yaml to send the spans to Tempo or a hosted back end as well, over OTLP/HTTP:
+#   FORWARD_ENDPOINT=http://tempo:4318 make stack-native ARGS="--config collector/forward.yaml"
+# Under compose, add --config=/etc/otel-train/forward.yaml and the variables below to the
+# Collector's service.
 
 exporters:
   otlp_http/forward:

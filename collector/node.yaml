@@ -1,5 +1,10 @@
 # A Collector on each node of a large job: it batches what the node's ranks send, and passes it on
 # to the gateway, which runs collector.yaml and token.yaml.
+#   GATEWAY_ENDPOINT=http://monitor:4318 COLLECTOR_TOKEN=$(cat ~/.otel-train-token) \
+#     STACK_DATA=/var/tmp/otel-train otelcol-contrib --config collector/node.yaml
+# `python -m collector.native --build` prints the path of a suitable binary. Leave the ranks'
+# endpoint at its default, and keep this running until its queue is empty. With a wrong token it
+# drops spans, and only its own log says so.
 
 receivers:
   otlp:

@@ -1,7 +1,7 @@
 """Schedules stack samples: at random moments, often in a young run and seldom in an old one.
 
 The libraries that sample Python need ptrace, a signal handler or a hook on every call. This thread
-needs only the GIL, but may wait 5 ms for it. docs/slow.md says how that shifts the samples.
+needs only the GIL, but may wait 5 ms for it. docs/modules.md says how that shifts the samples.
 """
 
 import random

@@ -1,4 +1,10 @@
-"""A simulated GPU, the only part of the tests that is not real. docs/gpus.md says what it models.
+"""A simulated GPU, the only part of the tests that is not real.
+
+It replaces `torch.cuda`, NVML and NCCL. It models streams, events, a host that runs ahead, copies
+to pinned memory, contexts, CUDA errors, pluggable allocators, CUDA graphs, collectives and the
+flight recorder. The ranks are real processes that run torch's own parallel code. Each test declares
+how long a kernel takes. Kernels do not compete for the GPU, floating-point collectives exchange no
+values, and compiled graphs run only with `aot_eager`.
 
 Tensors stay on the CPU, and their arithmetic is the host's time. The device's time is declared,
 with `SimulatedGpu.work` or `_sleep`. Sources are cited by their path in torch, or as:

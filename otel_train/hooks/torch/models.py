@@ -1,6 +1,6 @@
 """These hooks notice when training moves on to a new model, which gets a run of its own.
 
-docs/models.md states the rules. Only modules and optimizers are remembered, and weakly: a weak
+docs/hooks.md states the rules. Only modules and optimizers are remembered, and weakly: a weak
 reference to a weight would make `torch.utils.swap_tensors` raise.
 """
 
