@@ -1,6 +1,7 @@
 """Runs real, sound jobs several times each, and lists every finding that the report makes of them.
 
-Run it on an idle machine. It downloads distilgpt2.
+Run it on an idle machine. It downloads distilgpt2. The thresholds for CPUs were tuned on other runs
+of five of these jobs.
 """
 
 import argparse

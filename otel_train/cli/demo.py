@@ -38,7 +38,7 @@ def demo(directory: Path | None, endpoint: str | None) -> None:
     print(
         f"\nThe demo slowed rank {SLOW_RANK}'s loader by {DELAY_S * 1000:.0f} ms a batch. Next:\n"
         f"  In Jaeger: docker compose up -d, then otel-train push {shlex.quote(str(folder))}\n"
-        "  In your own training: put @otel_train.instrument on the function with the loop\n"
+        "  In your own training: otel-train run python train.py\n"
         f"  In a browser: {page}"
     )
 

@@ -96,9 +96,9 @@ def is_users_file(file: str) -> bool:
 
 @functools.lru_cache(4096)
 def origin_of(file: str) -> Origin:
-    if file.startswith(_PACKAGE) and file != _DEMO:
-        return Origin.OURS
-    if (installed := _INSTALLED.match(file)) and file != _DEMO:
+    if file.startswith(_PACKAGE):
+        return Origin.USER if file == _DEMO else Origin.OURS
+    if installed := _INSTALLED.match(file):
         return Origin.BASE if file[installed.end() :].startswith("torch/") else Origin.LIBRARY
     return Origin.BASE if _STANDARD.match(file) or _GENERATED.match(file) else Origin.USER
 

@@ -1,4 +1,7 @@
-"""`report` on traces of torch.profiler: generated ones, real ones from CPUs, and real GPUs'."""
+"""`report` on traces of torch.profiler: generated ones, real ones from CPUs, and real GPUs'.
+
+No real GPU's trace here has a straggler, a costly sync or a CUDA graph that hides its kernels.
+"""
 
 import gzip
 import json

@@ -35,7 +35,7 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
             crowd, advice = _crowd(timings, rows, workers=phase is not None)
             yield Finding(
                 kind="cpu_oversubscribed",
-                summary=f"More threads want a core than there are cores{evidence.on(ranks)}.",
+                summary=f"The job has to wait for CPU cores{evidence.on(ranks)}.",
                 evidence=f"{who} for a core {shares[rows].max():.0%} of the time. {crowd}",
                 advice=advice,
                 seconds_per_step=float(cost_s),

@@ -66,7 +66,7 @@ class Words:
             advice = _joined(self._host() if first.kind == EXCEPTION else "", shortage.advice)
         # Python has printed an exception's stack. No log may have a crash's.
         stack = first.stack if first.kind == CRASH else self.progress[first.rank].stack
-        code = "" if first.lost_peer else _joined(_place(first), _batch(first))
+        code = "" if first.lost_peer else _joined(self._place(), _batch(first))
         ranks = tuple(each.rank for each in self.group)
         steps = () if first.step is None else (first.step,)
         return Statement(FAILURE, headline, evidence, advice, stack, code, ranks, steps)
@@ -112,6 +112,19 @@ class Words:
             return " in start-up or its first seconds of training"
         return " in start-up" if starting else f" before {who} had recorded a step"
 
+    def _place(self) -> str:
+        """Say where `first` was. If the others were elsewhere, say whose place that is."""
+        first = self.first
+        alike = all((each.phase, each.code) == (first.phase, first.code) for each in self.group)
+        who = f"Rank {first.rank}" if not alike else "They" if self.group[1:] else "It"
+        was = f"{who} {self._was() if alike else 'was'}"
+        phases = {schema.OTHER: "outside the phases", OUTSIDE: "outside the training loop"}
+        where = phases.get(first.phase or "", f"in {first.phase}")
+        phase = "" if first.phase in (None, STARTUP, EXITING) else f"{was} {where}."
+        # Without a stack, the place is the last that its start-up has recorded.
+        label = "In the code:" if first.stack else f"{was} last seen at"
+        return _joined(phase, *(f"{label} {each}." for each in first.code))
+
     def _where_to_look(self) -> str:
         exists = self.progress[self.first.rank].exists
         if self.first.signal:
@@ -145,15 +158,6 @@ class Words:
 
     def _was(self) -> str:
         return "were" if self.group[1:] else "was"
-
-
-def _place(failure: RankFailure) -> str:
-    phases = {schema.OTHER: "outside the phases", OUTSIDE: "outside the training loop"}
-    where = phases.get(failure.phase or "", f"in {failure.phase}")
-    phase = "" if failure.phase in (None, STARTUP, EXITING) else f"It was {where}."
-    # Without a stack, the place is the last that its start-up has recorded.
-    label = "In the code:" if failure.stack else "It was last seen at"
-    return _joined(phase, *(f"{label} {each}." for each in failure.code))
 
 
 def _batch(failure: RankFailure) -> str:

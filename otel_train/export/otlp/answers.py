@@ -85,7 +85,7 @@ class TimedAdapter(HTTPAdapter):
 
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
         manager = super().proxy_manager_for(proxy, **options)
-        # A SOCKS proxy needs its own pools.
+        # A SOCKS proxy needs its own pools. There the timeout holds for each read instead.
         if isinstance(manager, urllib3.ProxyManager):
             manager.pool_classes_by_scheme = self.poolmanager.pool_classes_by_scheme
         return manager

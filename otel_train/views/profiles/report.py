@@ -66,7 +66,7 @@ class Profiles:
         headline = (
             f"{working} {busy_s / shown.total_s:.0%} of the time, and no check found a fault."
         )
-        limit = "A profile cannot tell whether the whole run is healthy: `otel-train run` can."
+        limit = "A few profiled steps cannot show that the whole run is healthy."
         return Statement(INCONCLUSIVE, headline, limit if self.alone else "")
 
 
