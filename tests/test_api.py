@@ -439,7 +439,7 @@ def test_exporters_get_the_same_spans_and_may_fail(warned):
     [
         "otel_train.record.machine.LoopMachine.log",
         "otel_train.record.loops.OpenLoops.close_iteration",
-        "otel_train.record.machine.LoopMachine.begin_forward",
+        "otel_train.record.events.forwards.ForwardEvents.begin",
         "otel_train.export.metrics.meter.Meter.add",
         "otel_train.export.otlp.encoder.Encoder.take",
         "otel_train.store.journal.segments.Journal.append",

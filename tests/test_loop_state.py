@@ -78,21 +78,21 @@ class Script:
         """End as a script does: with its blocks closed, by an exception, or by a signal."""
         machine = self.machine
         if ending == "signal":
-            machine.interrupt(Failure(message="SIGTERM", interrupted=True))
-            machine.forked()
+            machine.ending.interrupt(Failure(message="SIGTERM", interrupted=True))
+            machine.ending.forked()
         else:
             error = ValueError() if ending == "raise" else None
             while self._calls:
                 self._calls.pop()(error)
             while self._passes:
                 self.do_break()
-            machine.end_program(error)
+            machine.ending.end_program(error)
             for record in machine.recorder.stack[::-1]:
                 if not record.auto:
-                    machine.exit(record.name)
+                    machine.manual.exit(record.name)
             machine.hooks_off()
-            machine.end_program()
-        machine.end_checkpoint()
+            machine.ending.end_program()
+        machine.checkpoints.end_pending()
         self.do_read()
         return self
 
@@ -119,14 +119,14 @@ class Script:
         first = loader not in self._begun
         self._begun.add(loader)
         source = SOURCES[loader]
-        return self._ending(self.machine.begin_fetch(source, first=first, grad=loader == "train"))
+        return self._ending(self.machine.fetches.begin(source, first=first, grad=loader == "train"))
 
     def do_exhaust(self, loader):
         self.do_fetch(loader)(StopIteration())
         self._begun.remove(loader)
 
     def do_call(self, module):
-        record = self.machine.begin_forward(
+        record = self.machine.forwards.begin(
             hash(module.replace("eval", "model").replace("actor", "model")),
             learns=module == "model",
             evaluates=module in ("eval", "teacher"),
@@ -137,54 +137,57 @@ class Script:
         return self._ending(record)
 
     def do_generate(self):
-        return self._ending(self.machine.begin_generation(hash("model")))
+        return self._ending(self.machine.forwards.begin_generation(hash("model")))
+
+    def do_make(self):
+        self.machine.fetches.loader_made()
 
     def do_guess(self):
-        record = self.machine.begin_guessed_fetch()
+        record = self.machine.fetches.begin_guessed()
         return lambda error: record and self.machine.end_guessed_fetch(record, error)
 
     def do_env(self):
-        return self._ending(self.machine.begin_environment_step())
+        return self._ending(self.machine.forwards.begin_environment_step())
 
     def do_move(self):
         """The weights change, as after an update by hand."""
-        self.machine.watch_weights(lambda: True)
+        self.machine.backwards.watch_weights(lambda: True)
 
     def do_file(self, name):
         path = {schema.CHECKPOINT_PATH: name}
-        return self._ending(self.machine.begin_checkpoint(schema.CHECKPOINT_SAVE, path))
+        return self._ending(self.machine.checkpoints.begin(schema.CHECKPOINT_SAVE, path))
 
     def do_compiled(self):
-        record = self.machine.begin_forward(3)
-        return lambda error: self.machine.end_compiled_step(3, record)
+        record = self.machine.forwards.begin(3)
+        return lambda error: self.machine.optimizers.end_compiled_step(3, record)
 
     def do_backward(self):
-        return self._ending(self.machine.begin_backward())
+        return self._ending(self.machine.backwards.begin())
 
     def do_step(self):
-        self.machine.begin_step(1)
-        return lambda error: error or self.machine.end_step()
+        self.machine.optimizers.begin_step(1)
+        return lambda error: error or self.machine.optimizers.end_step()
 
     def do_scaler(self):
-        return self._ending(self.machine.begin_scaled_step(1))
+        return self._ending(self.machine.optimizers.begin_scaled_step(1))
 
     def do_wait(self):
-        return self._ending(self.machine.begin_wait("barrier"))
+        return self._ending(self.machine.waits.begin("barrier"))
 
     def do_save(self):
-        return self._ending(self.machine.begin_checkpoint(schema.CHECKPOINT_SAVE, {}))
+        return self._ending(self.machine.checkpoints.begin(schema.CHECKPOINT_SAVE, {}))
 
     def do_compile(self):
         return self._ending(self.machine.begin(schema.COMPILE))
 
     def do_capture(self):
-        record = self.machine.begin_capture(GraphContent())
-        return lambda error: self.machine.end_capture(record)
+        record = self.machine.cuda_graphs.begin_capture(GraphContent())
+        return lambda error: self.machine.cuda_graphs.end_capture(record)
 
     def do_replay(self, holds):
         trains, steps = holds in ("update", "backward"), holds in ("update", "step")
         content = GraphContent(trains=trains, steps=steps, has_collectives=True)
-        return self._ending(self.machine.begin_replay(hash(holds), content))
+        return self._ending(self.machine.cuda_graphs.begin_replay(hash(holds), content))
 
     def do_return(self, error=None):
         if self._calls:
@@ -196,21 +199,21 @@ class Script:
     # The user's code
 
     def do_enter(self, phase):
-        self.machine.enter(PHASES[phase])
+        self.machine.manual.enter(PHASES[phase])
 
     def do_start(self, phase):
-        self.machine.end_forgotten(PHASES[phase])
+        self.machine.manual.end_forgotten(PHASES[phase])
         self.do_enter(phase)
 
     def do_exit(self, phase):
-        self.machine.exit(PHASES[phase])
+        self.machine.manual.exit(PHASES[phase])
 
     def do_fail(self, phase):
-        self.machine.exit(PHASES[phase], ValueError())
+        self.machine.manual.exit(PHASES[phase], ValueError())
 
     def do_with(self, phase):
         self.do_enter(phase)
-        return lambda error: self.machine.exit(PHASES[phase], error)
+        return lambda error: self.machine.manual.exit(PHASES[phase], error)
 
     def do_for(self, accumulate):
         self._passes.append(LoaderPass(int(accumulate)))
@@ -219,8 +222,8 @@ class Script:
         if not self._passes:
             self.do_for(1)
         loader = self._passes[-1]
-        self.machine.begin_batch(loader)
-        return lambda error: self.machine.end_batch(loader, error)
+        self.machine.manual.begin_batch(loader)
+        return lambda error: self.machine.manual.end_batch(loader, error)
 
     def do_done(self):
         self.do_next()(StopIteration())
@@ -228,7 +231,7 @@ class Script:
 
     def do_break(self):
         if self._passes:
-            self.machine.leave_batches(self._passes.pop())
+            self.machine.manual.leave_batches(self._passes.pop())
 
     def do_log(self):
         self.machine.log({"number": self.logs_written})
@@ -243,12 +246,12 @@ class Script:
     # A trainer, the session and the worker
 
     def do_tell(self, event):
-        getattr(self.machine, event)()
+        getattr(self.machine.trainer, event)()
 
     def do_hold(self):
         """Cosmos's fetch, which gets a span only if its batch is used."""
         self.do_enter("fetch")
-        assert self.machine.hold_fetch()
+        assert self.machine.trainer.hold_fetch()
 
     def do_read(self):
         while self.queue.records:
@@ -329,7 +332,7 @@ CALLS = [
     *(f"replay {holds}" for holds in ("update", "backward", "step", "forward")),
 ]
 HOOKS = [*CALLS, *CALLS, *(f"({call}" for call in CALLS), "exhaust train", "exhaust val"]
-HOOKS += ["tell loader_made", "backward, move", ", ".join(["call actor"] * 16)]
+HOOKS += ["make", "backward, move", ", ".join(["call actor"] * 16)]
 BY_HAND = [
     *(f"{verb} {phase}" for verb in ("enter", "start", "exit", "fail") for phase in PHASES),
     *(f"{verb} {phase}" for verb in ("with", "(with") for phase in PHASES),
@@ -465,7 +468,10 @@ OWN = ("self", "super()", "sys")
 
 
 def test_only_the_machine_writes_the_state():
-    state = {*vars(LoopMachine), *vars(Script().machine)}
+    machine = Script().machine
+    parts = [each for each in vars(machine).values() if ".record.events." in type(each).__module__]
+    state = {*vars(LoopMachine), *vars(machine), "busy_ns"}
+    state |= {name for part in parts for name in vars(type(part))}
     fields = {*vars(Record), *vars(Iteration), *vars(Validation), *LoaderPass.__slots__}
     state, fields = ({n for n in names if not n.endswith("__")} for names in (state, fields))
     private = {name for name in state if name.startswith("_")}

@@ -45,19 +45,19 @@ class Iterations(Generic[T]):
                     contain("iterations", fault)
 
         while True:
-            report(machine.begin_batch)
+            report(machine.manual.begin_batch)
             try:
                 if batches is None:
                     batches = iter(self._loader)
                 batch = next(batches)
             except BaseException as error:
-                report(machine.end_batch, error)
+                report(machine.manual.end_batch, error)
                 if isinstance(error, StopIteration):
                     return
                 raise
-            report(machine.end_batch, None, batch)
+            report(machine.manual.end_batch, None, batch)
             try:
                 yield batch
             except GeneratorExit:
-                report(machine.leave_batches)
+                report(machine.manual.leave_batches)
                 raise

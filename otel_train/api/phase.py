@@ -34,7 +34,7 @@ class Phase:
     def __enter__(self: P) -> P:
         if (machine := current.threads.machine or current.attach()) is not None:
             try:
-                machine.enter(self.name, self._attributes, self._step)
+                machine.manual.enter(self.name, self._attributes, self._step)
             except Exception as fault:
                 contain(self.name, fault)
         return self
@@ -47,7 +47,7 @@ class Phase:
     ) -> None:
         if (machine := current.threads.machine) is not None:
             try:
-                machine.exit(self.name, error)
+                machine.manual.exit(self.name, error)
             except Exception as fault:
                 contain(self.name, fault)
 
@@ -55,7 +55,7 @@ class Phase:
         """Open the span, for code whose start and end are in different callbacks."""
         if (machine := current.threads.machine) is not None:
             with contained(self.name):
-                machine.end_forgotten(self.name)
+                machine.manual.end_forgotten(self.name)
         return self.__enter__()
 
     def stop(self, error: BaseException | None = None) -> None:

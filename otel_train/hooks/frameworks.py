@@ -65,7 +65,7 @@ class Hooks:
 
         def begin(machine: LoopMachine, optimizer: Any, /, *_: Any, **__: Any) -> Record | None:
             resumes.before_step(machine, optimizer, counters)
-            return machine.begin_own_step(id(optimizer))
+            return machine.optimizers.begin_own_step(id(optimizer))
 
         self._patches.time(owner, name, begin)
 
@@ -73,7 +73,7 @@ class Hooks:
         """The method calls an optimizer's step, unless the gradients have overflowed."""
 
         def begin(machine: LoopMachine, scaler: Any, /, *_: Any, **__: Any) -> Record | None:
-            return machine.begin_scaled_step(id(scaler), scales=scales_loss)
+            return machine.optimizers.begin_scaled_step(id(scaler), scales=scales_loss)
 
         self._patches.time(owner, name, begin)
 
@@ -85,7 +85,7 @@ class Hooks:
         """Once the function has returned, the framework itself knows the `updates` done."""
 
         def loaded(_: Any, /, *args: Any, **kwargs: Any) -> None:
-            if (machine := threads.machine) is not None and machine.may_be_resumed():
+            if (machine := threads.machine) is not None and machine.optimizers.may_be_resumed():
                 machine.set_step(updates(*args, **kwargs))
 
         self._patches.after(owner, name, loaded)
@@ -96,11 +96,13 @@ class Hooks:
     def generation(self, owner: Any, name: str) -> None:
         """The method lets a language model write."""
         self._patches.time(
-            owner, name, lambda machine, model, /, *_, **__: machine.begin_generation(id(model))
+            owner,
+            name,
+            lambda machine, model, /, *_, **__: machine.forwards.begin_generation(id(model)),
         )
 
     def environment_step(self, owner: Any, name: str) -> None:
-        self._time(owner, name, lambda machine, read: machine.begin_environment_step())
+        self._time(owner, name, lambda machine, read: machine.forwards.begin_environment_step())
 
     def save(self, owner: Any, name: str, path: Reader, *, nested: bool = True) -> None:
         """The function saves a checkpoint. Unless `nested`, folders inside it are no part of it."""
@@ -114,7 +116,7 @@ class Hooks:
 
         def begin(machine: LoopMachine, read: Callable[[Reader], Any]) -> Record | None:
             if (target := read(path)) is None:
-                return machine.begin_wait(operation)
+                return machine.waits.begin(operation)
             return checkpoints.begin(machine, _SAVE, target)
 
         self._time(owner, name, begin)

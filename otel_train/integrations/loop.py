@@ -9,8 +9,8 @@ from otel_train.api import phases, run
 from otel_train.api.decorator import hooked
 from otel_train.api.phase import Phase
 from otel_train.base import schema
-from otel_train.base.guard import contained
-from otel_train.record.machine import LoopMachine
+from otel_train.base.guard import contain, contained
+from otel_train.record.events.trainer import TrainerEvents
 from otel_train.runtime import current
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class TrainerLoop:
         self._validation: Phase | None = None
         self._batch: Phase | None = None
         self._span = phases.training_loop() if trains else None
-        if self._span is not None and not _report(LoopMachine.adopt_loop):
+        if self._span is not None and not _report(TrainerEvents.adopt_loop):
             self._span.start()
 
     @guarded
@@ -50,7 +50,7 @@ class TrainerLoop:
             self.end_validation(error)
             if self._span is not None:
                 self._span.stop(error)
-            _report(LoopMachine.set_epoch, None)
+            _report(TrainerEvents.set_epoch, None)
 
     @guarded
     def name_modules_after(self, model: Any) -> None:
@@ -67,33 +67,33 @@ class TrainerLoop:
 
     def hold_fetch(self) -> None:
         """End the fetch that `switch` began. It gets a span only if `use_fetch` follows."""
-        if self.phase is not None and _report(LoopMachine.hold_fetch):
+        if self.phase is not None and _report(TrainerEvents.hold_fetch):
             self.phase = None
         self.switch(None)
 
     def use_fetch(self) -> None:
-        _report(LoopMachine.use_fetch)
+        _report(TrainerEvents.use_fetch)
 
     def describe_checkpoint(self, path: Any) -> None:
         """Trainers name the path only at the end."""
         if path and self.phase:
-            _report(LoopMachine.describe, self.phase.name, {schema.CHECKPOINT_PATH: path})
+            _report(TrainerEvents.describe, self.phase.name, {schema.CHECKPOINT_PATH: path})
 
+    @guarded
     def begin_write(self) -> Callable[[float | None], None] | None:
         """Let the open save go on in the background. Any thread may end it with the returned
         function, which takes the save's duration if the trainer knows that."""
-        write = _report(LoopMachine.begin_write)
+        machine = current.threads.machine
+        write = machine.checkpoints.begin_write() if machine and machine.hooked else None
         return None if write is None else lambda duration_s: write.end(duration_s=duration_s)
 
     def begin_update(self) -> None:
         """The trainer starts on an update, or on one of its batches."""
-        _report(LoopMachine.begin_update)
+        _report(TrainerEvents.begin_update)
 
     def end_update(self, updates: int | None = None) -> None:
         """An update is done, which makes `updates` by the trainer's count."""
-        _report(LoopMachine.end_update)
-        if updates is not None:
-            _report(LoopMachine.set_step, updates)
+        _report(TrainerEvents.end_update, updates)
 
     def begin_validation(self) -> None:
         self.switch(None)
@@ -121,11 +121,11 @@ class TrainerLoop:
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        _report(LoopMachine.set_epoch, epoch)
+        _report(TrainerEvents.set_epoch, epoch)
 
     def cut_iteration(self) -> None:
         """What follows is no part of the last update."""
-        _report(LoopMachine.cut_iteration)
+        _report(TrainerEvents.cut_iteration)
 
     @guarded
     def time(
@@ -189,6 +189,9 @@ class TrainerLoop:
 def _report(event: Callable[..., T], *arguments: Any) -> T | None:
     """Tell this thread's machine, unless tracing is off or its run has ended."""
     machine = current.threads.machine
-    with contained("a callback"):
-        return event(machine, *arguments) if machine is not None and machine.hooked else None
+    try:
+        if machine is not None and machine.hooked:
+            return event(machine.trainer, *arguments)
+    except Exception as fault:
+        contain("a callback", fault)
     return None

@@ -45,6 +45,8 @@ class OpenLoops:
     """The innermost open iteration. It is None between the batches of a validation loop."""
     cut_short: int = 0
     """This many iterations have ended before the user's block did."""
+    opens_itself: bool = False
+    """No call marks the training loop, so it starts with the first span."""
     has_looped: bool = False
     has_failed: bool = False
     """The last training loop ended in an exception."""
@@ -92,6 +94,11 @@ class OpenLoops:
         self._recorder.open(window, schema.TRAINING_LOOP, attributes, auto)
         window.parent = None
         self.window, self.has_looped = window, True
+
+    def ensure_loop(self) -> None:
+        """Open the training loop for the first span, if no call marks that loop."""
+        if self.opens_itself and not self.has_looped and not self._recorder.stack:
+            self.open_loop(auto=True)
 
     def open_validation(self, attributes: Attributes) -> None:
         if self.iteration is not None and not self.iteration.decided:

@@ -76,6 +76,9 @@ class Recorder:
         """Long garbage collections. They get their records when the next record starts or ends."""
         self.moved_ns = now_ns()
         """When a record last ended, for the watchdog."""
+        self.busy_ns = 0
+        """The last sign of progress inside a phase: a call of the model in a rollout, or a fetch
+        inside another, as when a resumed run skips batches."""
         self._opaque: Record | None = None
         self._ids = queue.ids
         self._bridges = Bridges(self._context)
@@ -215,8 +218,6 @@ class Recorder:
         self.publish = self.queue.put
         self._bridges.end()
         return queue
-
-    # The session starts and stops the GPU's clock through these.
 
     def _publish_earlier(self) -> None:
         """Publish the garbage collections and the checkpoint that ended before this move."""

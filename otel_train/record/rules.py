@@ -41,6 +41,8 @@ class LoopRules:
     _startup: Startup
     _epochs: Epochs
     _updates: Updates
+    hooked: bool = False
+    """Hooks report to the loop, so the rules look for the iterations that nobody places."""
     saw_forward: bool = False
     has_loader: bool = False
     """A fetched batch has been trained on."""

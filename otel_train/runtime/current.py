@@ -182,7 +182,7 @@ def _forget_in_child() -> None:
     parents = {"exporters", "run_id"} if trains else {"exporters"}
     if session is not None:
         for machine in session.loops.machines:
-            machine.forked()
+            machine.ending.forked()
         # The session's finalizers would close connections that the parent is using.
         _inherited.append(session)
     session, watcher, threads, _lock = None, None, _Threads(), threading.RLock()

@@ -88,8 +88,8 @@ class Flusher:
             return
         self._membership.begin()
         self._give_up_boundaries()
-        machine.end_validation()
-        machine.cut_iteration()
+        machine.trainer.end_validation()
+        machine.trainer.cut_iteration()
         self._loops.queue.put(Break())
         self._await_devices()
         self._catch_up()
@@ -100,7 +100,7 @@ class Flusher:
         if not threading.main_thread().is_alive():
             self.note_exit()
         if (mine := self._loops.mine) is not None:
-            mine.end_validation()
+            mine.trainer.end_validation()
         self._await_devices()
         self._catch_up()
         self._worker.catch_up(self.peek)
@@ -179,7 +179,7 @@ class Flusher:
     def _catch_up(self) -> bool:
         """Let the meter see all that has ended. False if nothing was ever recorded."""
         for machine in self._loops.machines:
-            machine.end_checkpoint()
+            machine.checkpoints.end_pending()
         if self._loops.is_pool_worker or not (self._loops.used or self._worker.user_spans.waiting):
             return False
         self._membership.settle_within(store.PATIENCE_S)
@@ -202,13 +202,13 @@ class Flusher:
     def _close_open_spans(self, uncaught: Failure | None) -> None:
         machines = [each for each in self._loops.machines if each.recorder.stack]
         if uncaught is not None and self._loops.used and not (machines or self._loops.failed):
-            self._loops.machines[0].fail_outside(uncaught)
+            self._loops.machines[0].ending.fail_outside(uncaught)
         self._loops.failed |= uncaught is not None
         for machine in machines:
             all_ours = all(record.auto for record in machine.recorder.stack[:])
             if uncaught is None and machine is self._loops.mine and all_ours:
                 self.gave_up = True
-                machine.end_program()
+                machine.ending.end_program()
             else:
                 ended = Failure(message="shutdown", interrupted=True, is_error=False)
-                machine.interrupt(uncaught or ended)
+                machine.ending.interrupt(uncaught or ended)

@@ -81,12 +81,12 @@ class Profiling:
         moved = [e for e in waiting if e.capture in machine.captures and not e.capture.plan.at_step]
         for each in moved:
             self._orders.remove(each)
-        machine.end_captures()
+        machine.ending.end_captures()
         return [each.capture.plan for each in moved]
 
     def close(self) -> None:
         if (machine := self._loops.mine) is not None:
-            machine.end_captures()
+            machine.ending.end_captures()
         self._closing = True
         if any(each.capture.trace or each.capture.is_over for each in self._orders):
             has_trace = any(each.capture.trace for each in self._orders)

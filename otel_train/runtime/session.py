@@ -288,7 +288,7 @@ class Session:
 
     def _on_tick(self) -> None:
         for machine in self.loops.machines:
-            machine.end_checkpoint(patient=True)
+            machine.checkpoints.end_pending(patient=True)
         waiting = len(self.loops.queue.records)
         if self.loops.dormant:
             # The training thread may clear the queue.

@@ -111,7 +111,8 @@ class Watchdog:
             self._alarms.sound(machine, phase, self._moved_ns, overdue=overdue)
 
     def _follow(self, machine: LoopMachine, stack: list[Record]) -> None:
-        moved_ns = max([machine.recorder.moved_ns, machine.busy_ns, *(r.start_ns for r in stack)])
+        recorder = machine.recorder
+        moved_ns = max([recorder.moved_ns, recorder.busy_ns, *(r.start_ns for r in stack)])
         if self._alarms.hung and self._awaited is not None:
             awaited = self._awaited
             self._in_a_collective_s()

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import otel_train as ot
-from otel_train.record.machine import MAX_WAITS
+from otel_train.record.events.waits import MAX_WAITS
 from otel_train.runtime import current
 from otel_train.sensors import nvml
 from otel_train.sensors.nvml import peak_tflops
@@ -163,7 +163,7 @@ def test_the_waits_that_are_timed_in_a_phase_have_a_limit():
     with SimulatedGpu().installed() as gpu, capture() as captured, ot.iteration(), ot.forward():
         machine, before = current.attach(), gpu.calls["cudaEventRecord"]
         for _ in range(3 * MAX_WAITS):
-            if (wait := machine.begin_wait("wait_event")) is not None:
+            if (wait := machine.waits.begin("wait_event")) is not None:
                 machine.end(wait)
         assert gpu.calls["cudaEventRecord"] - before == 2 * MAX_WAITS
     assert captured.named("iteration", hidden_waits="backward,forward")

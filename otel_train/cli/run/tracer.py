@@ -135,7 +135,7 @@ class _Tracer:
         if self.launched or not advise or relatives.others_have_runs():
             self.forget_if_idle()
         if self._lease is not None:
-            self._lease.machine.end_program(error)
+            self._lease.machine.ending.end_program(error)
         self._release()
         current.watcher = None
         starts.finish(error)

@@ -65,7 +65,7 @@ def _queue_get(original: Callable[..., Any]) -> Callable[..., Any]:
         line = machine and machine.inside() is None and safely(_users_line, sys._getframe(1))
         if machine is None or not line:
             return original(source, *args, **kwargs)
-        record = safely(machine.begin_guessed_fetch) if line in queues.lines else None
+        record = safely(machine.fetches.begin_guessed) if line in queues.lines else None
         try:
             batch = original(source, *args, **kwargs)
         except BaseException as error:
@@ -89,11 +89,11 @@ def _end_get(machine: LoopMachine, line: Line, record: Record | None, batch: Any
     is_batch = count_samples(batch) is not None
     if record is not None:
         if is_batch:
-            machine.fetched(batch, first=queues.lines[line])
+            machine.fetches.count_guessed(batch, first=queues.lines[line])
         # With anything else, a prefetching thread says that it has no more.
         queues.lines[line] = not is_batch
         machine.end_guessed_fetch(record, None if is_batch else StopIteration())
-    elif is_batch and machine.awaits_batch() and len(queues.lines) < _MOST_QUEUES:
+    elif is_batch and machine.fetches.awaits_batch() and len(queues.lines) < _MOST_QUEUES:
         # Queues carry many things, so a line counts only once it has brought a batch.
         queues.lines[line] = True
 
@@ -138,7 +138,7 @@ def _fetching(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _begin_call(machine: LoopMachine, /, *_: Any) -> Record | None:
     # An evaluation often uses the same function, and is told by its calls of the model.
-    return machine.begin_guessed_fetch() if is_grad_enabled() else None
+    return machine.fetches.begin_guessed() if is_grad_enabled() else None
 
 
 @functools.partial(timed, begin=_begin_call, end=LoopMachine.end_guessed_fetch)

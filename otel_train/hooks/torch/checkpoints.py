@@ -34,7 +34,7 @@ def begin(machine: LoopMachine, name: str, target: Any, mode: str = "sync") -> R
     attributes = {schema.CHECKPOINT_MODE: mode} if name is _SAVE else {}
     if (path := _path_of(target)) is not None:
         attributes[schema.CHECKPOINT_PATH] = path
-    return machine.begin_checkpoint(name, attributes)
+    return machine.checkpoints.begin(name, attributes)
 
 
 def _path_of(target: Any) -> str | None:
@@ -93,7 +93,7 @@ def _file_opener(original: Callable[..., Any]) -> Callable[..., AbstractContextM
 def _note_load_from_memory(machine: LoopMachine, buffer: io.BytesIO) -> None:
     # A checkpoint is a zip file, and a pickled tensor is none.
     if not buffer.closed and buffer.getvalue().startswith(b"PK"):
-        machine.note_load("")
+        machine.checkpoints.note_load("")
 
 
 def timed_opener(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,7 +136,7 @@ def _async_save(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _follow_write(result: Any, /, *args: Any, **kwargs: Any) -> None:
-    if threads.machine is None or (write := threads.machine.begin_write()) is None:
+    if threads.machine is None or (write := threads.machine.checkpoints.begin_write()) is None:
         return
 
     @contained("a torch hook")

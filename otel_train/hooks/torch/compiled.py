@@ -59,7 +59,7 @@ class _Call:
         machine, forward, error = self._machine, self._forward, sys.exc_info()[1]
         error = None if error is self._handled else error
         if error is None and self.function in _stepping:
-            machine.end_compiled_step(id(self.function), forward)
+            machine.optimizers.end_compiled_step(id(self.function), forward)
         elif forward is not None:
             machine.end(forward, error)
 
@@ -186,7 +186,7 @@ def _is_inside(frame: FrameType, outer: FrameType) -> bool:
 
 
 def _hide_waits(machine: LoopMachine, function: Callable[..., Any] | None) -> None:
-    machine.hide_waits(*([schema.OPTIMIZER_STEP] if function in _stepping else []))
+    machine.waits.hide(*([schema.OPTIMIZER_STEP] if function in _stepping else []))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

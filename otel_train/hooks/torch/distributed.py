@@ -106,7 +106,7 @@ def _begin_wait(machine: LoopMachine, operation: str, *, is_async: bool = False)
     # On a side stream, the training waits only later, for an event: see hooks/torch/gpu.py.
     if is_async or (aside and not _blocks_host(operation)):
         return None
-    if (record := machine.begin_wait(operation)) is not None:
+    if (record := machine.waits.begin(operation)) is not None:
         watch.begin_wait()
     return record
 

@@ -53,13 +53,13 @@ def _note_record(machine: LoopMachine, event: Any, stream: Any = None) -> None:
 
 def _begin_wait(machine: LoopMachine, event: Any, stream: Any = None) -> Record | None:
     if (streams := machine.streams()) is not None and streams.note_wait(event, stream):
-        return machine.begin_wait("wait_event")
+        return machine.waits.begin("wait_event")
     return None
 
 
 def _begin_sync(machine: LoopMachine, target: Any) -> Record | None:
     if (streams := machine.streams()) is not None and streams.note_sync(target):
-        return machine.begin_wait("synchronize")
+        return machine.waits.begin("synchronize")
     return None
 
 
@@ -107,7 +107,7 @@ def _begin_capture(graph: Any) -> None:
     if (machine := current_machine()) is not None:
         _contents[graph] = content = GraphContent()
         _capture.collectives_before = unseen.collectives_started()
-        _capture.record = machine.begin_capture(content)
+        _capture.record = machine.cuda_graphs.begin_capture(content)
     cuda.captures.begin(id(graph))
 
 
@@ -118,7 +118,7 @@ def _end_capture(graph: Any) -> None:
             unseen.collectives_started() > _capture.collectives_before
         )
         record, _capture.record = _capture.record, None
-        machine.end_capture(record)
+        machine.cuda_graphs.end_capture(record)
 
 
 def _begin_replay(machine: LoopMachine, graph: Any) -> Record | None:
@@ -127,4 +127,4 @@ def _begin_replay(machine: LoopMachine, graph: Any) -> Record | None:
         _contents[graph] = GraphContent(
             trains=trains, steps=trains, has_collectives=shared, guessed=True
         )
-    return machine.begin_replay(id(graph), _contents[graph])
+    return machine.cuda_graphs.begin_replay(id(graph), _contents[graph])

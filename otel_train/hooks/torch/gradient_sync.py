@@ -35,7 +35,7 @@ class GradientSync:
 
     def end_inner_pass(self) -> None:
         if (record := self._unhook()) is not None:
-            self._machine.end_inner_wait(record)
+            self._machine.backwards.end_inner_wait(record)
 
     def _unhook(self) -> Record | None:
         for handle in self._handles:

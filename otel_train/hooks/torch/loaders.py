@@ -28,7 +28,7 @@ _latest: list[Callable[[], Any]] = [lambda: None]
 
 def install(patches: Patches) -> None:
     time_fetches(patches, _BaseDataLoaderIter, "_num_yielded")
-    patches.time(DataLoader, "__init__", lambda machine, /, *_, **__: machine.loader_made())
+    patches.time(DataLoader, "__init__", lambda machine, /, *_, **__: machine.fetches.loader_made())
     if current.session is not None and (sampler := current.session.sampler) is not None:
         patches.after(_BaseDataLoaderIter, "__init__", _before_workers)
         for name in _WORKER_MODULES:
@@ -56,7 +56,7 @@ def time_fetches(patches: Patches, iterator_class: type, counter: str) -> None:
             first |= iterator not in _started
             _started.add(iterator)
             _latest[0] = weakref.ref(iterator)
-        return machine.begin_fetch(id(iterator), first, is_grad_enabled())
+        return machine.fetches.begin(id(iterator), first, is_grad_enabled())
 
     patches.wrap(iterator_class, "__next__", lambda original: _fetching(original, begin))
 
@@ -74,7 +74,7 @@ def _fetching(original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
         except BaseException as error:
             safely(machine.end, record, error)
             raise
-        safely(machine.end_fetch, record, batch)
+        safely(machine.fetches.end, record, batch)
         if inspection.steps and (step := inspection.steps.get(machine)):
             safely(step.setup.note_batch, batch, args[0])
         return batch
@@ -83,7 +83,7 @@ def _fetching(original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
 
 
 def _begin_fetch(machine: LoopMachine, batches: Iterator[Any], first: bool) -> Record | None:
-    return machine.begin_fetch(id(batches), first, is_grad_enabled())
+    return machine.fetches.begin(id(batches), first, is_grad_enabled())
 
 
 _next = _fetching(lambda batches, first: next(batches), _begin_fetch)

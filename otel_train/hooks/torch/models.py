@@ -94,8 +94,9 @@ class Models:
         if not machine.updates:
             return
         if self._has_trained_part(module):
-            machine.note_load(None)  # The checkpoint was for this model, and not for the next.
-        elif self._is_own_checkpoint(machine.loaded_from) or self._is_live_state(state):
+            # The checkpoint was for this model, and not for the next.
+            machine.checkpoints.note_load(None)
+        elif self._is_own_checkpoint(machine.checkpoints.loaded_from) or self._is_live_state(state):
             self._add_learners([module])
             self._rebuilt = True
 

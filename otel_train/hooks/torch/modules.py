@@ -35,7 +35,7 @@ class _Modules(threading.local):
         if (inside := machine.inside()) is not None:
             # Transforms and recomputed layers are called often, and are not worth a look.
             if inside is schema.FORWARD or inside is schema.ROLLOUT:
-                machine.progress()
+                machine.forwards.progress()
             if inside is not schema.FORWARD:
                 return None
         key, grad = id(module), is_grad_enabled()
@@ -49,7 +49,7 @@ class _Modules(threading.local):
         else:
             # A compiled function has no mode, so the lack of gradients stands for it.
             trainable, learns, evaluates, weightless = True, False, not grad, False
-        return machine.begin_forward(
+        return machine.forwards.begin(
             key,
             learns=learns,
             evaluates=evaluates,

@@ -40,7 +40,7 @@ def _scaler_step(
     machine: LoopMachine, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Record | None:
     models.of(machine).note_step(machine, optimizer)
-    return machine.begin_scaled_step(id(optimizer), scales=scaler.is_enabled())
+    return machine.optimizers.begin_scaled_step(id(optimizer), scales=scaler.is_enabled())
 
 
 class _Closure:
@@ -92,12 +92,12 @@ def _begin_step(
     _begin_update(machine, optimizer)
     # `GradScaler` sets this for the time of the step.
     if type(overflowed := vars(optimizer).get("found_inf")) is torch.Tensor:
-        machine.may_skip_step(overflowed)
+        machine.optimizers.may_skip_step(overflowed)
     return None
 
 
 def _begin_update(machine: LoopMachine, optimizer: Any) -> None:
-    machine.begin_step(id(optimizer))
+    machine.optimizers.begin_step(id(optimizer))
     if inspection.steps and (step := inspection.steps.get(machine)):
         step.setup.note_update(optimizer)
 
@@ -107,4 +107,4 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling() and (machine := threads.machine) is not None:
         if type(closure := kwargs.get("closure") or args[-1]) is _Closure:
             safely(closure.begin_step)
-        safely(machine.end_step)
+        safely(machine.optimizers.end_step)

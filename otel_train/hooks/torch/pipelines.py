@@ -31,14 +31,14 @@ def _install(patches: Patches, module: Any) -> None:
 
 def _step(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> None:
     # A later stage fetches nothing, and begins its iteration by waiting for the one before.
-    machine.begin_update()
+    machine.trainer.begin_update()
 
 
 def _forward(machine: LoopMachine, stage: Any, /, *args: Any, **kwargs: Any) -> Record | None:
     layout.from_stage(stage)
-    machine.end_microbatch()
+    machine.forwards.end_microbatch()
     return modules.begin_forward(machine, stage.submod)
 
 
 def _backward(machine: LoopMachine, stage: Any, /, *args: Any, **kwargs: Any) -> Record | None:
-    return machine.begin_backward() if stage.has_backward else None
+    return machine.backwards.begin() if stage.has_backward else None

@@ -27,23 +27,23 @@ def after_load(counters: Counters) -> Callable[..., None]:
     """Return a listener for the method that loads a state. `counters` gets the same arguments."""
 
     def loaded(_: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        if (machine := threads.machine) is not None and machine.may_be_resumed():
+        if (machine := threads.machine) is not None and machine.optimizers.may_be_resumed():
             found = counters(optimizer, *args, **kwargs)
-            machine.resumed(id(optimizer), found, loaded=_is_resume(machine, optimizer))
+            machine.optimizers.resumed(id(optimizer), found, loaded=_is_resume(machine, optimizer))
 
     return loaded
 
 
 def _is_resume(machine: LoopMachine, optimizer: Any) -> bool:
     """Accelerate and Lightning also give a fresh optimizer its own, empty state."""
-    return machine.loaded_from is not None or bool(getattr(optimizer, "state", None))
+    return machine.checkpoints.loaded_from is not None or bool(getattr(optimizer, "state", None))
 
 
 def before_step(machine: LoopMachine, optimizer: Any, counters: Counters | None = None) -> None:
     """Read an optimizer's count at its first step, as the hooks may have missed its load."""
-    if machine.may_be_resumed(id(optimizer)):
+    if machine.optimizers.may_be_resumed(id(optimizer)):
         found = (counters or _own_counters)(optimizer) if _run_may_go_on() else []
-        machine.resumed(id(optimizer), found)
+        machine.optimizers.resumed(id(optimizer), found)
 
 
 def _run_may_go_on() -> bool:

@@ -75,7 +75,7 @@ def _outermost_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 safely(machine.end, record, error)
             raise
         if record is not None:
-            safely(machine.end_call, record)
+            safely(machine.forwards.end_call, record)
         return result
 
     return call
@@ -118,7 +118,7 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
         sync = safely(gradient_sync.in_outer_pass, machine, roots) if modules.will_sync else None
         # DDP's own collectives are unseen too, but `gradient_sync` is the wait for them.
         if watch.has_met_any and sync is None and safely(watch.begin_backward, sys._getframe()):
-            safely(machine.hide_waits)
+            safely(machine.waits.hide)
         timed = inspection.steps and safely(_inspect_pass, machine, args, kwargs)
         in_backward.append(machine)
         try:
@@ -148,7 +148,7 @@ def _inspect_pass(machine: LoopMachine, args: Any, kwargs: Any) -> bool:
 
 
 def _begin_gradient(machine: LoopMachine, /, *args: Any, **kwargs: Any) -> Record | None:
-    record = machine.begin_gradient()
+    record = machine.backwards.begin_gradient()
     if inspection.steps:
         given = dict(zip(_GRAD_ARGUMENTS, args, strict=False), **kwargs)
         if record is not None:
@@ -170,27 +170,27 @@ def _end_backward(
     error: BaseException | None,
 ) -> None:
     if watch.frame is not None and watch.frame is sys._getframe(2) and watch.end_call():
-        machine.hide_waits()
+        machine.waits.hide()
     wait = sync.end_outer_pass() if sync is not None else None
     if wait is not None and record is not None:
-        machine.end_backward(record, wait, error)
+        machine.backwards.end_with_wait(record, wait, error)
     elif (only := wait or record) is not None:
         machine.end(only, error)
     if record is None:
         return
-    if error is None and not machine.has_seen_optimizer_update():
-        if machine.lacks_loader() and not compiled.is_running():
+    if error is None and not machine.backwards.has_seen_optimizer_update():
+        if machine.backwards.lacks_loader() and not compiled.is_running():
             batches.find_functions(sys._getframe())
-        if machine.lacks_optimizer() and (module := modules.learner()) is not None:
+        if machine.backwards.lacks_optimizer() and (module := modules.learner()) is not None:
             updates.watch(machine, module)
     if batches.queues.on_trial and machine.iteration is not None and machine.iteration.fetched:
         batches.queues.end_trial()
     if missing.names and distributed.waits_are_unhooked():
-        machine.hide_waits(*set(WORK_PHASES) - {schema.DATALOADING})
+        machine.waits.hide(*set(WORK_PHASES) - {schema.DATALOADING})
 
 
 def begin_backward(machine: LoopMachine, roots: Any) -> Record | None:
     loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
     # Reading a subclass could run code of the user's, or wait for a collective.
     readable = type(loss) is torch.Tensor and loss.numel() == 1
-    return machine.begin_backward(loss if readable else None)
+    return machine.backwards.begin(loss if readable else None)

@@ -23,7 +23,7 @@ def watch(machine: LoopMachine, module: nn.Module) -> None:
     def moved() -> bool:
         return any((each := known()) is not None and _state(each) != was for known, was in before)
 
-    machine.watch_weights(moved)
+    machine.backwards.watch_weights(moved)
 
 
 def _state(weight: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from otel_train.record.recorder import OPAQUE, Attributes, Recorder
 from otel_train.record.records import Failure, Iteration, LoaderPass, Record
 from otel_train.record.rollouts import Rollouts
 from otel_train.record.rules import LoopRules
+from otel_train.record.startup import Startup
 from otel_train.record.steps import StepCount
 
 MAX_DEPTH = 100
@@ -28,15 +29,19 @@ class ManualPhases:
     _loops: OpenLoops
     _rules: LoopRules
     _paused: PausedForward
+    _startup: Startup
     _steps: StepCount
     _epochs: Epochs
     _rollouts: Rollouts
 
     # Blocks
 
-    def enter(self, name: str, attributes: Attributes, step: int | None, hooked: bool) -> None:
+    def enter(self, name: str, attributes: Attributes = None, step: int | None = None) -> None:
+        """A phase is placed by hand. `step` is for an iteration."""
         recorder, loops = self._recorder, self._loops
-        if hooked:
+        if self._rules.hooked:
+            if self._startup.dormant:
+                self._startup.wake(loops.iteration)
             self._apply_rules(name)
         if name in _NEVER_NESTED:
             stack = recorder.stack
@@ -61,7 +66,7 @@ class ManualPhases:
         else:
             loops.open_pause(name, attributes)
 
-    def exit(self, name: str, error: BaseException | None) -> None:
+    def exit(self, name: str, error: BaseException | None = None) -> None:
         if (record := self._innermost(name)) is not None:
             self._rules.end(record, error)
         elif name is schema.ITERATION and self._loops.cut_short:
@@ -70,6 +75,7 @@ class ManualPhases:
             warn_once(UNBALANCED, f"{name!r} was stopped, but was not open")
 
     def end_forgotten(self, name: str) -> None:
+        """`start` is called, so an open phase of this name was never stopped."""
         # A callback may start its loop inside an instrumented function. And an iteration outside
         # an open validation loop is not this one's predecessor.
         if name in _LOOPS or (name is schema.ITERATION and self._loops.iteration is None):
@@ -157,8 +163,13 @@ class ManualPhases:
 
     # `ot.iterations`
 
-    def begin_batch(self, loader: LoaderPass, hooked: bool) -> None:
-        loops = self._loops
+    def begin_batch(self, loader: LoaderPass) -> None:
+        """`ot.iterations` asks its loader for a batch."""
+        self._startup.wake(self._loops.iteration)
+        self._recorder.clock.with_shared_event(self._open_fetch, loader)
+
+    def _open_fetch(self, loader: LoaderPass) -> None:
+        loops, hooked = self._loops, self._rules.hooked
         if (iteration := loader.open_iteration) is not None:
             loader.body_works = loader.body_works or self._body_worked(loader, iteration)
             if loader.batches >= loader.accumulate:
@@ -178,7 +189,10 @@ class ManualPhases:
             self._apply_rules(schema.DATALOADING)
         loader.fetch = self._recorder.open(Record(), schema.DATALOADING)
 
-    def end_batch(self, loader: LoaderPass, error: BaseException | None, batch: object) -> None:
+    def end_batch(
+        self, loader: LoaderPass, error: BaseException | None = None, batch: object = None
+    ) -> None:
+        """The loader has answered, with `StopIteration` if it has no more."""
         if (fetch := loader.fetch) is None:
             return
         iteration = loader.open_iteration
@@ -198,6 +212,7 @@ class ManualPhases:
         self._rules.end(fetch if error is None else iteration or fetch, error)
 
     def leave_batches(self, loader: LoaderPass) -> None:
+        """The `for` loop over `ot.iterations` is left early."""
         if (iteration := loader.open_iteration) is not None:
             # After a `break` at the top of the body, the batch was fetched, but no update was done.
             idle = loader.batches == 1 and not self._body_worked(loader, iteration)

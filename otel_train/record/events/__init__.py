@@ -1,0 +1,1 @@
+"""The events of a thread's loop, with one part of `LoopMachine` for each kind."""
