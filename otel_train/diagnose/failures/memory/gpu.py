@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_train.base import schema
 from otel_train.diagnose import wording
-from otel_train.diagnose.checks.memory import LEAK
+from otel_train.diagnose.checks.memory import LEAK, MIN_GROWTH_BYTES
 from otel_train.diagnose.failures.failure import STARTUP
 from otel_train.diagnose.failures.memory import shortage
 from otel_train.diagnose.table.table import StepTable
@@ -15,7 +15,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_RETRIES
 
 MUCH = 0.1
 """A share of the GPU's memory that is worth winning back."""
-MIN_GROWTH_BYTES, MIN_STEPS = 200e6, 4
+MIN_STEPS = 4
 
 _FULL = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED")
 _SIZE = r"(\d{1,12}(?:\.\d{1,3})?) (bytes|KiB|MiB|GiB)"
