@@ -198,7 +198,8 @@ def diagnose(table: StepTable) -> Diagnosis:
         doubt = f"Too few steps to judge: {recorded} after warm-up."
         return Diagnosis(list(loss.nonfinite_loss(table)), [*version_doubts(table), doubt])
     pooled = whole.steps_per_column > 1
-    evidence = Evidence(table, whole, table.latest_and_longest() if pooled else whole)
+    single_steps = table.latest_and_longest() if pooled else whole
+    evidence = Evidence(table, whole, single_steps, is_whole=True)
     possible = [kind for kind, check in CHECKS.items() if check.concerns(evidence)]
     checked = [kind for kind in possible if CHECKS[kind].has_data(evidence)]
     if whole.recorded((schema.UNTIMED_DEVICE,)):
@@ -208,7 +209,7 @@ def diagnose(table: StepTable) -> Diagnosis:
     found = weight.without_trifles(seen, whole)
     if pooled or whole.columns > 2 * RECENT_STEPS:
         recent = table.recent()
-        lately = _check(Evidence(table, recent, recent), checked)
+        lately = _check(Evidence(table, recent, recent, is_whole=False), checked)
         found = _with_recent(found, weight.without_trifles(lately, recent), recent)
     unchecked = [kind for kind in possible if kind not in checked]
     doubts = version_doubts(table)

@@ -17,6 +17,7 @@ from otel_train.diagnose.table.code import CodePlace, Steps
 from otel_train.diagnose.table.inspections import Inspection
 from otel_train.diagnose.table.modules import ModuleCosts
 from otel_train.diagnose.table.setup import Setup
+from otel_train.diagnose.table.spells import Spell, find_spells
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import COMPUTE_PHASES, Timings
 
@@ -26,7 +27,11 @@ FIRST_RANKS = 4
 class Evidence:
     """A stretch of at least five steps after the warm-up, of the ranks that recorded any."""
 
-    def __init__(self, table: StepTable, timings: Timings, single_steps: Timings) -> None:
+    def __init__(
+        self, table: StepTable, timings: Timings, single_steps: Timings, *, is_whole: bool
+    ) -> None:
+        """`is_whole` says that `timings` is `table.whole()`, and not only the latest steps."""
+        self._is_whole = is_whole
         self.table, self.code = table, table.code
         self.world_size = len(table.ranks.numbers)
         self.alone = self.world_size == 1
@@ -82,6 +87,11 @@ class Evidence:
             for rank in sorted(chosen)
         }
         return {rank: setups for rank, setups in found.items() if setups}
+
+    def spells(self) -> list[Spell]:
+        """Return the spells in which the healthy ranks were slow."""
+        rows = self.healthy_rows
+        return self.table.spells(rows) if self._is_whole else find_spells(self.timings, rows)
 
     def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
         """Return those steps' inspections of some of the ranks, by default of healthy ones."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from otel_train.base import schema
-from otel_train.diagnose import changes
+from otel_train.diagnose import changes, diagnosis
 from otel_train.diagnose.table import goodput
 from tests.diagnose.synthetic import USUAL_S, Job, diagnose, table_of
 
@@ -40,6 +40,19 @@ def test_a_spell_that_has_passed_is_dated_and_lost(ranks):
     assert found.summary == "The steps were slower from step 150 to 299, in backward."
     lost = goodput.account([goodput.launch_time(table_of(job.timings()))]).lost_seconds
     assert lost["slowdowns"] == pytest.approx(6, rel=0.08)
+
+
+def test_the_check_and_the_goodput_share_one_search_for_spells(monkeypatch):
+    searched = []
+    monkeypatch.setattr(changes, "fit", lambda s, fit=changes.fit: searched.append(s) or fit(s))
+    table = table_of(Job.healthy(4, 300).timings())
+    diagnosis.diagnose(table)
+    goodput.launch_time(table)
+    assert [len(series) for series in searched] == [300]
+
+    table.add(np.arange(4), np.array([[0] * 4, [300] * 4, [0.1] * 4]), [schema.OTHER])
+    goodput.launch_time(table)
+    assert [len(series) for series in searched] == [300, 301]
 
 
 def test_a_spell_of_slow_loading_is_lost_only_once():

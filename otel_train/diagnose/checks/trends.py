@@ -8,7 +8,7 @@ from otel_train.diagnose.changes import LEAST_BLOCK
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table.inspections import Inspection
-from otel_train.diagnose.table.spells import MIN_COLUMNS, Spell, find_spells
+from otel_train.diagnose.table.spells import MIN_COLUMNS, Spell
 from otel_train.diagnose.table.timings import Timings
 
 _CHANGED = "Look at what changed at that step: the data, a schedule, or the machine's load."
@@ -25,7 +25,7 @@ def long_enough(evidence: Evidence) -> bool:
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """Describe the costliest slow spell. The cost is that of them all."""
     timings = evidence.timings
-    spells = find_spells(timings, evidence.healthy_rows)
+    spells = evidence.spells()
     changes = evidence.table.ranks.model_changes
     spells = [each for each in spells if not _comes_with(each, changes, timings)]
     if evidence.suspects:

@@ -8,7 +8,6 @@ import numpy as np
 from otel_train.base import schema
 from otel_train.base.phases import PAUSES, PHASES, SPARSE_PHASES, STEP_PHASES
 from otel_train.diagnose.table import losses, rows
-from otel_train.diagnose.table.spells import find_spells
 from otel_train.diagnose.table.table import StepTable
 
 USEFUL = "useful"
@@ -122,10 +121,10 @@ def _step_parts(table: StepTable, row: int, once: dict[str, float]) -> dict[str,
 
 def _slowed_s(table: StepTable) -> float:
     """Return what slow spells have added to the phases that count as useful."""
-    timings, seconds = table.whole(), 0.0
-    for spell in find_spells(timings, np.arange(len(table.recorded))):
+    seconds = 0.0
+    for spell in table.spells(np.arange(len(table.recorded))):
         grown = {name: max(0.0, each) for name, each in spell.grown_s.items()}
         useful_s = sum(each for name, each in grown.items() if not PHASES[name].lost_to)
-        extra_s = float(spell.extra_s.sum()) * timings.steps_per_column
+        extra_s = float(spell.extra_s.sum()) * table.steps_per_column
         seconds += extra_s * useful_s / max(sum(grown.values()), 1e-9)
     return seconds

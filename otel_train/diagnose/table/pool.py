@@ -5,7 +5,6 @@ from collections import defaultdict
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose.robust import Floats, Ints
 from otel_train.diagnose.table.timings import READINGS, SHARED_WAIT, Ranks, Timings
 
@@ -14,7 +13,8 @@ class Pool:
     """The sums of steps in a fixed number of columns. When those are full, each two become one."""
 
     def __init__(self, ranks: int, columns: int) -> None:
-        self._width = 1
+        self.width = 1
+        """How many steps share a column."""
         self._steps = 0
         self._bounds = np.zeros((2, columns + columns % 2), dtype=np.int64)
         """The first and the last step of each column."""
@@ -25,17 +25,16 @@ class Pool:
 
     def add(self, block: Timings, recorded: Ints) -> None:
         """`recorded` are the rows of the ranks that have any step."""
-        while self._steps + block.columns > self._width * self._bounds.shape[1]:
+        while self._steps + block.columns > self.width * self._bounds.shape[1]:
             self._halve()
         positions = self._steps + np.arange(block.columns)
         self._steps += block.columns
-        opening = positions % self._width == 0
-        self._bounds[0, positions[opening] // self._width] = block.first_steps[opening]
-        self._bounds[1, positions // self._width] = block.last_steps
+        opening = positions % self.width == 0
+        self._bounds[0, positions[opening] // self.width] = block.first_steps[opening]
+        self._bounds[1, positions // self.width] = block.last_steps
         starts = np.union1d([0], np.flatnonzero(opening))
-        columns = slice(positions[0] // self._width, positions[-1] // self._width + 1)
-        waits = block.total(WAIT_PHASES)
-        shared = np.broadcast_to(waits[recorded].min(axis=0), waits.shape)
+        columns = slice(positions[0] // self.width, positions[-1] // self.width + 1)
+        shared = np.broadcast_to(block.of_rows(recorded).shared_wait(), block[schema.OTHER].shape)
         for name, table in (block.tables | {SHARED_WAIT: shared}).items():
             self._sums[name][:, columns] += np.add.reduceat(np.fmax(table, 0), starts, axis=1)
             if name in (schema.OTHER, SHARED_WAIT) or name in READINGS:
@@ -45,8 +44,8 @@ class Pool:
     def means(self, ranks: Ranks, rows: Ints) -> Timings:
         """Return the mean step of each column, for those `rows` of `ranks`."""
         # The last column takes in the steps that fill no other: a few alone would be noisier.
-        used = -(-self._steps // self._width)
-        full = self._steps // self._width
+        used = -(-self._steps // self.width)
+        full = self._steps // self.width
 
         def joined(table: Floats) -> Floats:
             result = table[rows, :full]
@@ -62,11 +61,11 @@ class Pool:
         tables: dict[str, Floats]
         tables = {n: joined(self._sums[n]) / counts.get(n, counts[schema.OTHER]) for n in names}
         first_steps = self._bounds[0, :full].copy()
-        return Timings(ranks.of_rows(rows), first_steps, last_steps, tables, self._width)
+        return Timings(ranks.of_rows(rows), first_steps, last_steps, tables, self.width)
 
     def _halve(self) -> None:
-        half, used = self._bounds.shape[1] // 2, -(-self._steps // self._width)
-        self._width *= 2
+        half, used = self._bounds.shape[1] // 2, -(-self._steps // self.width)
+        self.width *= 2
         for table in (*self._sums.values(), *self._counts.values()):
             table[:, :half] = table[:, 0::2] + table[:, 1::2]
             table[:, half:] = 0

@@ -14,6 +14,7 @@ from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
 from otel_train.diagnose.table.inspections import KeptInspections
 from otel_train.diagnose.table.pool import Pool
+from otel_train.diagnose.table.spells import Spell, find_spells
 from otel_train.diagnose.table.timings import NONFINITE, READINGS, Ranks, Timings
 
 RECENT_STEPS = 500
@@ -66,9 +67,11 @@ class StepTable:
         self._warm_up_steps = warm_up_steps
         self._pool = Pool(size, columns)
         self._recent_steps = min(RECENT_STEPS, columns // 2)
+        self._spells: dict[tuple[int, ...], list[Spell]] = {}
 
     def add(self, places: Ints, unpacked: Floats, names: list[str]) -> None:
         """Take rows from `rows.unpack`; `places` says where each one's rank is in `ranks`."""
+        self._spells.clear()
         last = unpacked[1] < 0
         for name in self._rest.keys() & READINGS:
             self._rest[name][places[last]] = np.nan
@@ -107,9 +110,23 @@ class StepTable:
         """The places of the ranks that have a step."""
         return np.flatnonzero(self.steps_by_rank)
 
+    @property
+    def steps_per_column(self) -> int:
+        """How many steps share a column of `whole`."""
+        return self._pool.width
+
     def whole(self) -> Timings:
         """Return all steps after the warm-up, of the recorded ranks."""
         return self._pool.means(self.ranks, self.recorded)
+
+    def spells(self, rows: Ints) -> list[Spell]:
+        """Return the slow spells of those rows of `whole`. They are shared: change none.
+
+        The slowdown check and the goodput both ask, and without a straggler for the same rows.
+        """
+        if (key := tuple(rows.tolist())) not in self._spells:
+            self._spells[key] = find_spells(self.whole(), rows)
+        return self._spells[key]
 
     def recent(self) -> Timings:
         return self._latest.select(slice(-self._recent_steps, None)).of_rows(self.recorded)
