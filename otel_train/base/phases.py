@@ -177,3 +177,5 @@ COMPUTING_PHASES = _names(lambda row: row.computes)
 HOST_PHASES = _names(lambda row: row.host_only)
 SPARSE_PHASES = _names(lambda row: row.sparse)
 MAY_HIDE_WAITS = _names(lambda row: row.may_hide_waits)
+PASSES = (schema.FORWARD, schema.BACKWARD)
+"""An inspected step splits these two phases by module."""

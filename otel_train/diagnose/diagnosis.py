@@ -247,9 +247,8 @@ def version_doubts(table: StepTable) -> list[str]:
 
 def _check(evidence: Evidence, kinds: list[str]) -> list[Found]:
     found = [each for kind in kinds for each in CHECKS[kind].find(evidence)]
-    steps = evidence.timings.columns * evidence.timings.steps_per_column
     return [
-        replace(each, cost_seconds=each.seconds_per_step * steps)
+        replace(each, cost_seconds=each.seconds_per_step * evidence.timings.steps)
         if isinstance(each, Finding)
         and each.seconds_per_step is not None
         and each.cost_seconds is None

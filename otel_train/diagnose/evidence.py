@@ -40,8 +40,8 @@ class Evidence:
         self.single_steps = single_steps = sparse.levelled(single_steps)
         """Steps as they were: all of them, or in a long run the latest and the longest."""
         self.step_s = step_s = typical_step_s(timings)
-        self.mean_step_s = robust.mean(timings.total(STEP_PHASES))
-        self.stretch = range(timings.first_steps.min(), timings.last_steps.max() + 1)
+        self.mean_step_s = timings.mean_step_s()
+        self.stretch = timings.stretch()
         self.pauses, self.steps, self.steps_s = table.pauses(), table.steps, table.steps_s()
         """The pauses and steps of the whole launch, because pauses can be far apart."""
         groups, self.slow_groups = peer_groups(timings, step_s)
@@ -58,6 +58,7 @@ class Evidence:
         rows = np.sort(np.concatenate(self.healthy))
         self.healthy_rows = rows if rows.size else np.arange(len(timings.ranks.numbers))
         """The healthy rows in one list; all rows, if each has been slow at some time."""
+        self.healthy_ranks: list[int] = timings.ranks.numbers[self.healthy_rows].tolist()
         self.patterns = find_patterns(single_steps, self.healthy_rows, timings)
         self._total = functools.cache(timings.total)
         self._slowest: dict[tuple[str, ...], Floats] = {}
@@ -81,11 +82,8 @@ class Evidence:
     def setups(self) -> dict[int, list[Setup]]:
         """The set-ups of the whole launch in their order, for the first ranks and a few others."""
         ranks = sorted(rank for rank, kept in self.table.inspections.items() if kept)
-        chosen = {*ranks[:FIRST_RANKS], *ranks[:: -(-len(ranks) // code.MOST_RANKS) or 1]}
-        found = {
-            rank: [Setup.of(e.step, e.setup) for e in self.table.inspections[rank] if e.setup]
-            for rank in sorted(chosen)
-        }
+        chosen = {*ranks[:FIRST_RANKS], *code.some_of(ranks)}
+        found = {rank: self.table.inspections[rank].setups() for rank in sorted(chosen)}
         return {rank: setups for rank, setups in found.items() if setups}
 
     def spells(self) -> list[Spell]:
@@ -95,7 +93,7 @@ class Evidence:
 
     def inspections(self, steps: range, ranks: Collection[int] = ()) -> list[Inspection]:
         """Return those steps' inspections of some of the ranks, by default of healthy ones."""
-        ranks = ranks or self.timings.ranks.numbers[self.healthy_rows].tolist()
+        ranks = ranks or self.healthy_ranks
         return modules.inspections(self.table, ranks, steps)
 
     def places(
@@ -110,7 +108,7 @@ class Evidence:
     ) -> list[CodePlace]:
         """Return where the code spends `explained_s` of a step in those phases. By default that
         is in all steps and healthy ranks; the time in the steps `less` is taken off."""
-        ranks = ranks or self.timings.ranks.numbers[self.healthy_rows].tolist()
+        ranks = ranks or self.healthy_ranks
         less = self.stretch if beyond_usual else less
         costs = self.code.costs(ranks, steps or self.stretch, phases)
         usual = self.code.costs(ranks, less, phases) if costs and less else None

@@ -99,7 +99,7 @@ def find_patterns(steps: Timings, healthy: Ints, whole: Timings) -> list[Pattern
             break
     count = np.count_nonzero(_starts(large, steps))
     if count >= MIN_FREQUENT and large.mean() <= MOST_FREQUENT_SHARE:
-        rate = count / (whole.columns * whole.steps_per_column)
+        rate = count / whole.steps
         frequent = describe(large, rate, None, False)
         if rate * on_ranks(large).mean() >= RANKS_RATE or frequent.seconds >= HUGE * step_s:
             found.append(frequent)

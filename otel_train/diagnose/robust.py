@@ -18,6 +18,7 @@ Flags = NDArray[np.bool_]
 
 MAD_TO_SIGMA = 1.4826
 """Turns a median absolute deviation into the standard deviation of a normal distribution."""
+_LOCAL_GROUP = 50
 
 
 def median(values: Floats) -> float:
@@ -61,10 +62,10 @@ def column_maxima(table: Floats) -> Floats:
     return maxima
 
 
-def local_medians(series: Floats, group: int = 50) -> Floats:
+def local_medians(series: Floats) -> Floats:
     """Return what is usual around each value: the highest median of its group and the two beside
     it. So a few outliers are never usual, and a lasting rise is usual from its first value on."""
-    size = max(1, min(group, len(series)))
+    size = max(1, min(_LOCAL_GROUP, len(series)))
     whole = len(series) // size
     medians = np.pad(row_medians(series[: whole * size].reshape(whole, size)), 1)
     usual: Floats = np.fmax(np.fmax(medians[:-2], medians[2:]), medians[1:-1])

@@ -1,7 +1,5 @@
 """Tells a cost that matters from a trifle, in one way for all checks."""
 
-from otel_train.base.phases import STEP_PHASES
-from otel_train.diagnose import robust
 from otel_train.diagnose.findings import WASTED_TRAINING, Found, Stall, Straggler
 from otel_train.diagnose.table.timings import Timings
 
@@ -22,8 +20,7 @@ def matters(lost_s: float, steps: int, step_s: float) -> bool:
 
 def without_trifles(found: list[Found], timings: Timings) -> list[Found]:
     """Return what matters in these steps. Single stalls are only remarks, and all stay."""
-    step_s = robust.mean(timings.total(STEP_PHASES))
-    all_steps = timings.columns * timings.steps_per_column
+    step_s, all_steps = timings.mean_step_s(), timings.steps
 
     def is_grave(each: Found, *, masked: bool = False) -> bool:
         if isinstance(each, Stall) or each.cost_seconds is None or each.kind in WASTED_TRAINING:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from otel_train.base import schema
+from otel_train.base.phases import PASSES
 from otel_train.record.inspected import RECOMPUTING, Change, Inspected
 from otel_train.record.records import Iteration, Record
 
@@ -38,7 +39,7 @@ def phases_of(seen: Inspected, iteration: Iteration) -> dict[int, Record]:
         outer = record.parent
         while outer is not None and (outer.suppressed or not isinstance(outer, Iteration)):
             outer = outer.parent
-        is_pass = record.name in (schema.FORWARD, schema.BACKWARD) and not record.suppressed
+        is_pass = record.name in PASSES and not record.suppressed
         if outer is iteration and is_pass:
             phases[place] = record
     return phases

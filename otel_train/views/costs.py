@@ -143,7 +143,7 @@ def _what(role: Role) -> str:
 
 
 def _hook(hook: HookTime, sampled: list[CodePlace]) -> Cost:
-    seconds, at = hook.forward_s + hook.backward_s, hook.place
+    seconds, at = hook.seconds, hook.place
     if hook.kind == PARALLEL_HOOK:
         return Cost("the hooks that shard the model", seconds)
     if at is None:

@@ -50,7 +50,7 @@ def new_share(run: StepCosts, base: StepCosts) -> float:
         return 0.0
     calls = {each.name: each.calls for each in base.modules.modules}
     new_s = sum(
-        (each.forward_s + each.backward_s) * max(0.0, 1 - calls.get(each.name, 0) / each.calls)
+        each.seconds * max(0.0, 1 - calls.get(each.name, 0) / each.calls)
         for each in run.modules.modules
     )
     return new_s / run.step_s
@@ -68,7 +68,7 @@ def _are_alike(run: ModuleCosts, base: ModuleCosts) -> bool:
 
 
 def _seconds(costs: ModuleCosts) -> dict[str, float]:
-    return {each.name or each.kind: each.forward_s + each.backward_s for each in costs.modules}
+    return {each.name or each.kind: each.seconds for each in costs.modules}
 
 
 def _size(change: ModuleChange) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.base.phases import STEP_PHASES
+from otel_train.base.phases import PASSES, STEP_PHASES
 from otel_train.diagnose import robust
 from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import sparse
@@ -60,7 +60,7 @@ class Pace:
         self.shares: dict[str, Floats] = {}
         """The share of each step in a phase that only computes on the cores."""
         if not on_gpu and not timings.known(schema.UNTIMED_DEVICE):
-            for phase in (schema.FORWARD, schema.BACKWARD):
+            for phase in PASSES:
                 shares = _over_ranks(timings[phase]) / np.maximum(steps, 1e-9)
                 if np.median(shares) >= LEAST_SHARE:
                     self.shares[phase] = shares

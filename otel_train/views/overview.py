@@ -75,18 +75,13 @@ class Overview:
         return (known and _code(self._table.code, timings.of_rows(rows))) or self.code
 
 
-def step_s(timings: Timings) -> float:
-    """Return the mean wall time from the end of one step to the end of the next, without pauses."""
-    return robust.mean(timings.total(STEP_PHASES))
-
-
 def throughput(launch: Launch, timings: Timings) -> Throughput:
     """Return the whole job's counts in these steps of the launch, over their wall time.
 
     A replica whose input ends early counts like the others. If a rank has no steps at all, its
     replica is unknown, and so are the job's rates.
     """
-    seconds, resources, table = step_s(timings), _resources(launch), launch.table
+    seconds, resources, table = timings.mean_step_s(), _resources(launch), launch.table
     replicas = [str(each.get(schema.REPLICA, each.get(schema.RANK))) for each in resources]
     states = [launch.progress[rank].state for rank in timings.ranks.numbers.tolist()]
     lost = np.isnan(timings[schema.OTHER]).all(axis=1) & (np.array(states) != progress.FINISHED)
@@ -143,8 +138,7 @@ def _loss(ranks: list[code.KeptNotes]) -> Loss | None:
 
 def _scaled_costs(samples: code.Code, timings: Timings) -> dict[str, code.Costs]:
     """Return each phase's places. The samples give their shares, and the table the total time."""
-    steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
-    costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), steps), {}
+    costs, scaled = samples.by_phase(timings.ranks.numbers.tolist(), timings.stretch()), {}
     for phase in PHASES:
         if sampled_s := sum(costs.get(phase, {}).values()):
             exact = timings.recorded((phase,)) and not timings.known(GPU_MEMORY)

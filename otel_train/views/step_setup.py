@@ -2,7 +2,6 @@
 
 import statistics
 
-from otel_train.diagnose.table.setup import Setup
 from otel_train.diagnose.table.table import StepTable
 
 NOT_SEEN = "not seen"
@@ -13,8 +12,8 @@ def step_setup(table: StepTable) -> dict[str, str]:
 
     The rate is the first inspected step's, which runs of different lengths can compare.
     """
-    kept = next((each for _, each in sorted(table.inspections.items()) if each), ())
-    if not (setups := [Setup.of(each.step, each.setup) for each in kept if each.setup]):
+    kept = next((each for _, each in sorted(table.inspections.items()) if each), None)
+    if not (kept and (setups := kept.setups())):
         return {}
     first, last = setups[0], setups[-1]
     padded = [each.padding for each in setups if each.padding is not None]

@@ -18,8 +18,7 @@ def unexplained_work(evidence: Evidence) -> Iterator[str]:
 
     That other phase probably holds a wait without a span, which would also hide a straggler.
     """
-    timings = evidence.timings
-    steps = timings.columns * timings.steps_per_column
+    timings, steps = evidence.timings, evidence.timings.steps
     for rows in (each for each in evidence.healthy if len(each) > 1):
         usual = np.array([robust.row_medians(timings[name][rows]) for name in WORK_PHASES]).T
         excess = np.nan_to_num(robust.excess_over_peers(usual))

@@ -131,7 +131,7 @@ def idle_share(timings: Timings, phases: tuple[str, ...]) -> tuple[float, float]
     limits = {name: robust.mean(table) for name, table in _limits(timings)}
     least_s, most_s = 0.0, sum(limits[name] for name in phases)
     if not math.isnan(busy := _utilization(timings)[0]):
-        idle_s = (1 - busy) * robust.mean(timings.total(STEP_PHASES))
+        idle_s = (1 - busy) * timings.mean_step_s()
         least_s = idle_s - (sum(limits.values()) - most_s)
         most_s = min(most_s, idle_s - limits[schema.DATALOADING])
     whole_s = robust.mean(timings.total(phases))
@@ -144,7 +144,7 @@ def cannot_tell(timings: Timings) -> bool:
         return False
     in_model = sum(table for name, table in _limits(timings) if name not in HOST_PHASES)
     unsure_s = robust.mean(np.fmax.reduce(in_model, axis=0))
-    unsure = unsure_s >= UNSURE_SHARE * robust.mean(timings.total(STEP_PHASES))
+    unsure = unsure_s >= UNSURE_SHARE * timings.mean_step_s()
     return unsure and math.isnan(_utilization(timings)[0])
 
 

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 
 from otel_train.base import schema
+from otel_train.base.phases import PASSES
 from otel_train.diagnose import wording
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.table.code import CodePlace
-from otel_train.diagnose.table.inspections import HookTime, Loop
+from otel_train.diagnose.table.code import CodePlace, code_at
+from otel_train.diagnose.table.inspections import Loop
 from otel_train.record.inspected import PARALLEL_HOOK, UPDATE_HOOK
 from otel_train.sensors.places import Place
 
 LOOP_SHARE, HOOK_SHARE = 0.25, 0.15
 SMALL_CALL_S, SMALL_OPERATOR_S = 1e-3, 1e-4
 """A call that takes longer in forward has enough work of its own, and gains little in a batch."""
-
-_PASSES = (schema.FORWARD, schema.BACKWARD)
 
 
 def has_modules(evidence: Evidence) -> bool:
@@ -29,7 +28,7 @@ def many_small_calls(evidence: Evidence) -> Iterator[Finding]:
         return
     same = [each for each in small if each.place == small[0].place]
     loop, calls = same[0], sum(each.calls for each in same)
-    seconds = sum(each.forward_s + each.backward_s for each in same)
+    seconds = sum(each.seconds for each in same)
     if seconds < LOOP_SHARE * evidence.mean_step_s:
         return
     if loop.callee is None:
@@ -37,7 +36,7 @@ def many_small_calls(evidence: Evidence) -> Iterator[Finding]:
         code = _lines(evidence, loop.place, seconds)
     else:
         what = f"One line calls the module {loop.callee} {calls:,} times"
-        code = [_at(loop.place, seconds)] if loop.place else []
+        code = code_at(loop.place, seconds)
     may_act = loop.caller is None
     they = "With their backward pass, they" if loop.backward_s else "They"
     yield Finding(
@@ -59,10 +58,10 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
     # Without an optimizer step of its own, a loop updates its weights in hooks.
     updates = () if evidence.timings.recorded((schema.OPTIMIZER_STEP,)) else (UPDATE_HOOK,)
     hooks = [each for each in evidence.modules.hooks if each.kind not in (PARALLEL_HOOK, *updates)]
-    seconds = sum(map(_seconds, hooks))
+    seconds = sum(each.seconds for each in hooks)
     if seconds < HOOK_SHARE * evidence.mean_step_s:
         return
-    named = [each for each in hooks[:3] if _seconds(each) >= 0.1 * seconds] or hooks[:1]
+    named = [each for each in hooks[:3] if each.seconds >= 0.1 * seconds] or hooks[:1]
     calls = [f"the {e.kind} hook {e.name} runs {wording.count(e.calls, 'time')}" for e in named]
     in_forward = sum(each.forward_s for each in hooks) / seconds
     yield Finding(
@@ -74,7 +73,7 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
         "every 100th step. Otherwise make it cheaper, and keep .item() and .cpu() out of it.",
         seconds_per_step=seconds,
         phase=schema.FORWARD if in_forward > 0.9 else schema.BACKWARD if in_forward < 0.1 else None,
-        code=[at for each in named for at in _lines(evidence, each.place, _seconds(each))],
+        code=[at for each in named for at in _lines(evidence, each.place, each.seconds)],
     )
 
 
@@ -90,19 +89,10 @@ def _lines(evidence: Evidence, function: Place | None, seconds: float) -> list[C
     """Return the line of that function which has most samples, or else its first line."""
     if function is None:
         return []
-    ranks = evidence.timings.ranks.numbers[evidence.healthy_rows].tolist()
-    costs = evidence.code.costs(ranks, evidence.stretch, _PASSES)
+    costs = evidence.code.costs(evidence.healthy_ranks, evidence.stretch, PASSES)
     lines: dict[int, float] = {}
     for at, sampled_s in costs.items():
         if (at.file, at.function) == (function.file, function.function):
             lines[at.line] = lines.get(at.line, 0.0) + sampled_s
     line = max(lines, key=lines.__getitem__, default=function.line)
-    return [_at(function._replace(line=line), seconds)]
-
-
-def _at(place: Place, seconds: float) -> CodePlace:
-    return CodePlace(place.file, place.line, place.function, None, seconds)
-
-
-def _seconds(hook: HookTime) -> float:
-    return hook.forward_s + hook.backward_s
+    return code_at(function._replace(line=line), seconds)

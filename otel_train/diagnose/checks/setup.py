@@ -7,16 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.base import schema
-from otel_train.base.phases import STEP_PHASES, WORK_PHASES
+from otel_train.base.phases import PASSES, STEP_PHASES, WORK_PHASES
 from otel_train.diagnose import robust, wording
 from otel_train.diagnose.checks import idle
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
-from otel_train.diagnose.table.code import CodePlace
+from otel_train.diagnose.table.code import code_at
 from otel_train.diagnose.table.rows import CAUGHT_UP
 from otel_train.diagnose.table.setup import ANOMALY_DETECTION, Setup
 from otel_train.diagnose.table.timings import GPU_MEMORY_RETRIES
-from otel_train.sensors.places import Place
 
 UPDATE_SHARE, LEAST_UPDATE_S = 0.4, 0.005
 PADDING_SHARE, PADDING_COST = 0.5, 0.25
@@ -24,17 +23,12 @@ DEBUG_SHARE, PRODUCTS_SHARE, ALLOCATOR_SHARE = 0.05, 0.3, 0.03
 FP32_SHARE, BUSY_SHARE = 0.8, 0.7
 LEAST_RETRIES = 3
 
-_PASSES = (schema.FORWARD, schema.BACKWARD)
 _IN_THE_STEP = tuple(name for name in WORK_PHASES if name != schema.DATALOADING)
 _MULTIPLIES = re.compile(r"Linear|Conv|MultiheadAttention")
 
 
 def is_known(evidence: Evidence) -> bool:
     return bool(_setups(evidence))
-
-
-def code_at(place: Place | None, seconds: float) -> list[CodePlace]:
-    return [CodePlace(place.file, place.line, place.function, None, seconds)] if place else []
 
 
 def optimizer_heavy(evidence: Evidence) -> Iterator[Finding]:
@@ -89,7 +83,7 @@ def padding(evidence: Evidence) -> Iterator[Finding]:
     share = min(statistics.fmean(each.padding or 0.0 for each in setups), 1.0)
     beyond = statistics.fmean(each.beyond_longest for each in setups)
     # A GPU that waits for the host gains nothing from smaller batches.
-    saving_s = share * _seconds(evidence, _PASSES) * (1 - _idle_shares(evidence, _PASSES)[0])
+    saving_s = share * _seconds(evidence, PASSES) * (1 - _idle_shares(evidence, PASSES)[0])
     if share < PADDING_SHARE or saving_s < PADDING_COST * evidence.mean_step_s:
         return
     advice = (
@@ -154,8 +148,8 @@ def full_precision(evidence: Evidence) -> Iterator[Finding]:
     if setup.fp32_share < FP32_SHARE or setup.autocast or setup.dtype != "float32":
         return
     layers = [each for each in evidence.modules.modules if _MULTIPLIES.search(each.kind)]
-    products_s = sum(each.forward_s + each.backward_s for each in layers)
-    is_busy = 1 - _idle_shares(evidence, _PASSES)[1] >= BUSY_SHARE
+    products_s = sum(each.seconds for each in layers)
+    is_busy = 1 - _idle_shares(evidence, PASSES)[1] >= BUSY_SHARE
     if not is_busy or products_s < PRODUCTS_SHARE * evidence.mean_step_s:
         return
     yield Finding(
@@ -217,7 +211,7 @@ def _retries(evidence: Evidence) -> Iterator[Finding]:
         kind="memory_pressure",
         summary=f"The GPU's memory is so full that its allocator retries{evidence.on(ranks)}.",
         evidence=f"It has emptied its cache to find room {times} "
-        f"in {timings.columns * timings.steps_per_column:,} steps. {text}",
+        f"in {timings.steps:,} steps. {text}",
         advice="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it still retries, use a "
         "smaller batch with accumulation, or activation checkpointing.",
         seconds_per_step=seconds,

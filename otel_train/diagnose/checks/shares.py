@@ -137,7 +137,7 @@ def recompiles(evidence: Evidence) -> Iterator[Finding]:
     several = len(at) > 1 or (timings.steps_per_column > 1 and counts.total() > 1)
     if not several or cost_s < COMPILE_SHARE * evidence.mean_step_s:
         return
-    total = wording.duration(cost_s * timings.columns * timings.steps_per_column)
+    total = wording.duration(cost_s * timings.steps)
     text = f"Compiling has taken {total} since the warm-up, to step {timings.last_steps[at[-1]]:,}."
     functions = Counter(each.place for each in counts.elements())
     for place, count in functions.most_common(1):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from otel_train.diagnose import wording
-from otel_train.diagnose.checks.setup import code_at
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import UNSYNCHRONIZED, Finding
+from otel_train.diagnose.table.code import code_at
 from otel_train.diagnose.table.setup import OWN_EXCHANGE, Setup
 
 LONG_STEPS = 15

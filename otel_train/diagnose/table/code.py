@@ -1,16 +1,20 @@
 """Keeps all ranks' notes in bounded memory, and says where in the code some steps' time went."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import TypeVar
 
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.notes import SEVERAL_LOSSES, WORKERS, Notes
 from otel_train.sensors.paths import Call, CallPath, names_of
 from otel_train.sensors.places import Place
+
+T = TypeVar("T")
 
 MOST_PLACES = 5
 MOST_RANKS = 8
@@ -41,6 +45,16 @@ class CodePlace:
         calls = f", in {self.calls}" if self.calls else ""
         at = position("/".join(PurePath(self.file).parts[-2:]), self.line, self.cell)
         return f"{self.qualified_name or self.function} ({at}){calls}"
+
+
+def some_of(by_rank: list[T]) -> list[T]:
+    """Return at most MOST_RANKS of the ranks' values, spread evenly."""
+    return by_rank[:: math.ceil(len(by_rank) / MOST_RANKS) or 1]
+
+
+def code_at(place: Place | None, seconds: float) -> list[CodePlace]:
+    """Return a finding's `code` for a place that no sample has given, if the place is known."""
+    return [CodePlace(place.file, place.line, place.function, None, seconds)] if place else []
 
 
 def position(file: str, line: int, cell: int | None) -> str:
@@ -91,8 +105,7 @@ class Code:
 
     def of(self, ranks: Iterable[int]) -> list[KeptNotes]:
         """Return the notes of some of those ranks, spread evenly."""
-        known = [notes for rank in ranks if (notes := self.notes.get(rank))]
-        return known[:: -(-len(known) // MOST_RANKS) or 1]
+        return some_of([notes for rank in ranks if (notes := self.notes.get(rank))])
 
     def by_phase(self, ranks: Iterable[int], steps: Steps) -> dict[str, Costs]:
         """Return the mean step's places. A wait for a loader's workers goes to their places."""

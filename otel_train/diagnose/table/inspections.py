@@ -3,13 +3,14 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import orjson
 
 from otel_train.base.text import storable
+from otel_train.diagnose.table.setup import Setup
 from otel_train.sensors.places import Place
 
 MOST_MODULES, MOST_CLASSES, MOST_OTHERS = 1000, 24, 8
@@ -31,6 +32,10 @@ class ModuleTime(NamedTuple):
     recomputed_s: float
     """The part of `backward_s` in which a checkpoint ran its forward pass again."""
 
+    @property
+    def seconds(self) -> float:
+        return self.forward_s + self.backward_s
+
 
 class HookTime(NamedTuple):
     name: str
@@ -39,6 +44,10 @@ class HookTime(NamedTuple):
     calls: int
     forward_s: float
     backward_s: float
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_s + self.backward_s
 
 
 class Loop(NamedTuple):
@@ -52,6 +61,10 @@ class Loop(NamedTuple):
     calls: int
     forward_s: float
     backward_s: float
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_s + self.backward_s
 
 
 @dataclass(slots=True)
@@ -71,7 +84,7 @@ class Inspection:
     def dumps(self) -> str:
         """Return one line. It keeps the costliest of each kind, so that its size is bounded."""
         roles: dict[tuple[str, str], list[list[Any]]] = defaultdict(list)
-        for each in _costliest(self.modules, MOST_MODULES):
+        for each in costliest_first(self.modules)[:MOST_MODULES]:
             name = storable(each.name, LONGEST_TEXT)
             times = [*map(_us, each[3:6] if each.recomputed_s else each[3:5])]
             numbers = " ".join(INDEX.findall(name))
@@ -79,8 +92,8 @@ class Inspection:
         fields = {
             "phases": [_us(self.forward_s), _us(self.backward_s)],
             "modules": [[*role, members] for role, members in roles.items()],
-            "hooks": [_plain(each) for each in _costliest(self.hooks, MOST_OTHERS)],
-            "loops": [_plain(each) for each in _costliest(self.loops, MOST_OTHERS)],
+            "hooks": [_plain(each) for each in costliest_first(self.hooks)[:MOST_OTHERS]],
+            "loops": [_plain(each) for each in costliest_first(self.loops)[:MOST_OTHERS]],
             "places": _plain(tuple(self.places.items())[:MOST_CLASSES]),
             "skipped": self.skipped,
             "setup": self.setup,
@@ -134,6 +147,9 @@ class KeptInspections:
         """Yield them in the order in which they were made. They are shared: change none."""
         return filter(None, (_loaded(line) for _, line in sorted(self._lines.items())))
 
+    def setups(self) -> list[Setup]:
+        return [Setup.of(each.step, each.setup) for each in self if each.setup]
+
     def __bool__(self) -> bool:
         return bool(self._lines)
 
@@ -141,8 +157,9 @@ class KeptInspections:
 _loaded = functools.lru_cache(128)(Inspection.loads)
 
 
-def _costliest(times: list[Any], most: int) -> list[Any]:
-    return sorted(times, key=lambda each: -each.forward_s - each.backward_s)[:most]
+def costliest_first(parts: Iterable[Any]) -> list[Any]:
+    """Sort modules, hooks, loops or roles by their time."""
+    return sorted(parts, key=lambda each: -each.seconds)
 
 
 def _plain(value: Any) -> Any:

@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_train.base import schema
+from otel_train.base.phases import PASSES
 from otel_train.diagnose import robust
 from otel_train.diagnose.robust import Floats
-from otel_train.diagnose.table.code import MOST_RANKS
-from otel_train.diagnose.table.inspections import INDEX, HookTime, Inspection, Loop, ModuleTime
+from otel_train.diagnose.table.code import some_of
+from otel_train.diagnose.table.inspections import (
+    INDEX,
+    HookTime,
+    Inspection,
+    Loop,
+    ModuleTime,
+    costliest_first,
+)
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
 from otel_train.sensors.places import Place
@@ -26,7 +33,6 @@ LEAST_EXCESS = 0.03
 """The difference must also be this share of the two phases."""
 MOST_SCALE = 1.25
 """If a phase's mean is longer than in so many inspected steps, other steps do something else."""
-_PHASES = (schema.FORWARD, schema.BACKWARD)
 _TIMES = ("forward_s", "backward_s", "recomputed_s")
 _LISTS = {"modules": 1, "hooks": 3, "loops": 2}
 """How many of its first fields tell a part from the others in its list."""
@@ -86,20 +92,20 @@ class ModuleCosts:
             groups[names[each.name], each.kind].append(each)
         least_s, roles = LEAST_EXCESS * (self.forward_s + self.backward_s), []
         for (name, kind), members in groups.items():
-            usual_s = max(statistics.median_low(map(_seconds, members)), 1e-6)
+            usual_s = max(statistics.median_low(each.seconds for each in members), 1e-6)
             limit_s = max(STANDS_OUT * usual_s, usual_s + least_s)
-            odd = [each for each in members if _seconds(each) > limit_s]
-            if odd and _seconds(odd[-1]) < ABOVE_THE_REST * _seconds(members[len(odd)]):
+            odd = [each for each in members if each.seconds > limit_s]
+            if odd and odd[-1].seconds < ABOVE_THE_REST * members[len(odd)].seconds:
                 odd = members
             if 2 * len(odd) >= len(members):
                 # Where many differ, as the stages of a ResNet do, only a far costlier one is odd.
-                is_far = members[2:] and _seconds(members[0]) > STANDS_OUT * _seconds(members[1])
+                is_far = members[2:] and members[0].seconds > STANDS_OUT * members[1].seconds
                 odd = members[:1] if is_far else []
-            roles += [Role(e.name, kind, 1, *e[2:], _seconds(e) / usual_s) for e in odd]
+            roles += [Role(e.name, kind, 1, *e[2:], e.seconds / usual_s) for e in odd]
             rest = [each for each in members if each not in odd]
             sums: list[Any] = [sum(column) for column in zip(*(e[2:] for e in rest), strict=True)]
             roles.append(Role(name if rest[1:] else rest[0].name, kind, len(rest), *sums))
-        return sorted(roles, key=lambda each: -each.seconds)
+        return costliest_first(roles)
 
 
 def roles_of(modules: Iterable[ModuleTime]) -> dict[str, str]:
@@ -136,21 +142,23 @@ def module_costs(table: StepTable, timings: Timings) -> ModuleCosts:
     """
     if not timings.columns or not any(table.inspections.values()):
         return ModuleCosts()
-    work = robust.row_means(timings.total(_PHASES))
+    work = robust.row_means(timings.total(PASSES))
     rows = max(timings.ranks.by_stage(), key=lambda rows: np.nan_to_num(work[rows]).mean())
     timings = timings.of_rows(rows)
     steps = range(timings.first_steps.min(), timings.last_steps.max() + 2)
     by_rank = _by_rank(table, timings.ranks.numbers.tolist(), steps)
     costs = _mean([measured(each) for each in by_rank])
     scales, unseen_s = [], []
-    for phase, inspected_s in zip(_PHASES, (costs.forward_s, costs.backward_s), strict=True):
+    for phase, inspected_s in zip(PASSES, (costs.forward_s, costs.backward_s), strict=True):
         mean_s = robust.mean(timings[phase]) if inspected_s else 0.0
         scales.append(min(mean_s / inspected_s, MOST_SCALE) if inspected_s else 0.0)
         unseen_s.append(max(0.0, mean_s - MOST_SCALE * inspected_s))
         setattr(costs, f"{phase}_s", mean_s)
     costs.unseen_s = unseen_s[0], unseen_s[1]
     for name in _LISTS:
-        setattr(costs, name, _costliest(_scaled(each, *scales) for each in getattr(costs, name)))
+        setattr(
+            costs, name, costliest_first(_scaled(each, *scales) for each in getattr(costs, name))
+        )
     return costs
 
 
@@ -168,7 +176,7 @@ def measured(found: list[Inspection]) -> ModuleCosts:
         setattr(costs, phase, max(parts_s, _median(getattr(each, phase) for each in split)))
         scales.append(getattr(costs, phase) / parts_s if parts_s else 0.0)
     for name, parts in usual.items():
-        setattr(costs, name, _costliest(_scaled(each, *scales) for each in parts))
+        setattr(costs, name, costliest_first(_scaled(each, *scales) for each in parts))
     return costs
 
 
@@ -181,8 +189,7 @@ def _described(found: list[Inspection] | list[ModuleCosts], steps: set[int]) -> 
 def _by_rank(
     table: StepTable, ranks: Iterable[int], steps: Collection[int] | None
 ) -> list[list[Inspection]]:
-    known = [kept for rank in ranks if (kept := table.inspections.get(rank))]
-    chosen = known[:: -(-len(known) // MOST_RANKS) or 1]
+    chosen = some_of([kept for rank in ranks if (kept := table.inspections.get(rank))])
     return [[each for each in kept if steps is None or each.step in steps] for kept in chosen]
 
 
@@ -237,16 +244,8 @@ def _scaled(part: Any, forward: float, backward: float) -> Any:
     return _with(part, [part.calls, part.forward_s * forward, part.backward_s * backward, again_s])
 
 
-def _costliest(parts: Iterable[Any]) -> list[Any]:
-    return sorted(parts, key=_seconds, reverse=True)
-
-
 def _sum(modules: list[ModuleTime], hooks: list[HookTime], phase: str) -> float:
     return float(sum(getattr(each, phase) for each in (*modules, *hooks)))
-
-
-def _seconds(part: Any) -> float:
-    return float(part.forward_s + part.backward_s)
 
 
 def _median(values: Iterable[float]) -> float:

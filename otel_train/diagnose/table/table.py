@@ -205,8 +205,7 @@ class StepTable:
         added = np.fmax(whole - steps.total(SPARSE_PHASES) - usual_s[:, None], 0)
         self.timed[losses.PROFILING] += added.sum(axis=1)
         self.timed[losses.USEFUL] += np.nansum(whole - added, axis=1)
-        for name in steps.tables.keys() - {*READINGS}:
-            self._aside[name] += np.nansum(steps[name], axis=1)
+        self._add_aside(steps)
         self._aside[schema.BETWEEN] -= added.sum(axis=1)  # So that it is not in `steps_s`.
         return others
 
@@ -218,12 +217,15 @@ class StepTable:
         aside[0] &= self.timed_steps > 0  # A table needs one timed step.
         if aside.any():
             steps = block.select(aside)
-            for name in steps.tables.keys() - {*READINGS}:
-                self._aside[name] += np.nansum(steps[name], axis=1)
+            self._add_aside(steps)
             for name, table in losses.split(steps, self.repeated_from).items():
                 self.timed[name] += np.nansum(table, axis=1)
         tables = {name: table for name, table in block.tables.items() if name != rows.SET_ASIDE}
         return replace(block, tables=tables).select(~aside)
+
+    def _add_aside(self, steps: Timings) -> None:
+        for name in steps.tables.keys() - {*READINGS}:
+            self._aside[name] += np.nansum(steps[name], axis=1)
 
     def _add_timed(self, block: Timings) -> None:
         self.timed_steps += block.columns

@@ -11,6 +11,7 @@ from otel_train.base.phases import (
     COMPUTING_PHASES,
     MARKED_PHASES,
     SPARSE_PHASES,
+    STEP_PHASES,
     WAIT_PHASES,
     WORK_PHASES,
 )
@@ -98,6 +99,19 @@ class Timings:
     @property
     def columns(self) -> int:
         return len(self.first_steps)
+
+    @property
+    def steps(self) -> int:
+        """How many steps the columns stand for."""
+        return self.columns * self.steps_per_column
+
+    def stretch(self) -> range:
+        """Return the step numbers from the lowest to the highest."""
+        return range(self.first_steps.min(), self.last_steps.max() + 1)
+
+    def mean_step_s(self) -> float:
+        """Return the mean wall time from the end of one step to the next's, without pauses."""
+        return robust.mean(self.total(STEP_PHASES))
 
     def total(self, names: tuple[str, ...]) -> Floats:
         """Return the table of their sum."""

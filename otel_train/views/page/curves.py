@@ -153,7 +153,7 @@ def _readings(stretches: list[Stretch | None], spans: PageSpans) -> dict[str, li
         if stretch is None:
             continue
         launch, timings = stretch
-        rate, step_s = overview.throughput(launch, timings), overview.step_s(timings)
+        rate, step_s = overview.throughput(launch, timings), timings.mean_step_s()
         rates = rate.tokens_per_second, rate.samples_per_second, 1 / step_s if step_s > 0 else None
         values = (_mean_loss(losses[launch.id], timings), *rates)
         for name, value in zip((LOSS, *RATES), values, strict=True):

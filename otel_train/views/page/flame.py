@@ -52,7 +52,7 @@ def _roots(table: StepTable, rows: list[int]) -> list[dict[str, Any]]:
     the samples only the shares."""
     timings = table.whole().of_rows(np.array(rows))
     ranks = timings.ranks.numbers.tolist()
-    steps = range(timings.first_steps.min(), timings.last_steps.max() + 1)
+    steps = timings.stretch()
     costs, paths = table.code.by_phase(ranks, steps), table.code.paths(ranks)
 
     def tree(name: str, phase: str, seconds: float) -> dict[str, Any]:

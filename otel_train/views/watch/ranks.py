@@ -16,7 +16,6 @@ from otel_train.diagnose.robust import Floats
 from otel_train.diagnose.table import code
 from otel_train.diagnose.table.table import StepTable
 from otel_train.diagnose.table.timings import Timings
-from otel_train.views import overview
 from otel_train.views.summary import RunReport
 
 MOST_LINES = 8
@@ -112,7 +111,7 @@ def _activity(table: StepTable, latest: Timings, work: dict[str, Floats], rank: 
     peers[place] = False
     own = {name: float(means[place]) for name, means in work.items()}
     excess = {name: own[name] - robust.median(work[name][peers]) for name in own if peers.any()}
-    lags = max(excess.values(), default=0.0) >= LEAST_EXCESS * overview.step_s(latest) > 0
+    lags = max(excess.values(), default=0.0) >= LEAST_EXCESS * latest.mean_step_s() > 0
     phase = max(own, key=(excess if lags else own).__getitem__)
     text = f"{phase} {'+' * lags}{wording.duration((excess if lags else own)[phase])}"
     return text + _where(table.code, table.last_step, rank, phase)

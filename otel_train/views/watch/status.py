@@ -60,7 +60,7 @@ def status_of(follower: Follower, path: Path) -> Status:
 
     launch = summary.run.launches[-1]
     latest = launch.table.recent().select(slice(-LATEST_STEPS, None))
-    step_s = overview.step_s(latest) if latest.columns else 0.0
+    step_s = latest.mean_step_s() if latest.columns else 0.0
     running, statements = summary.state == progress.RUNNING, verdict.statements(summary)
     state = CHECKING if waiting else HUNG if running and summary.open_hangs else summary.state
     if waiting:
@@ -116,7 +116,7 @@ def _title(summary: RunReport) -> str:
 
 
 def _figures(summary: RunReport, latest: Timings) -> dict[str, str]:
-    step_s, rate = overview.step_s(latest), overview.throughput(summary.run.launches[-1], latest)
+    step_s, rate = latest.mean_step_s(), overview.throughput(summary.run.launches[-1], latest)
     means = {phase: robust.mean(latest[phase]) for phase in STEP_PHASES}
     nonfinite = bool((latest[NONFINITE][:, -1] > 0).any())
     losses = ["NaN or infinite"] if nonfinite else []
