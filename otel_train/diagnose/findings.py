@@ -38,6 +38,11 @@ class Statement:
     """The ranks and the steps that it is about, to which the page links."""
     found: "Finding | Straggler | None" = field(default=None, compare=False)
 
+    @property
+    def details(self) -> list[str]:
+        """The texts that follow the headline."""
+        return [text for text in (self.evidence, self.code, self.advice) if text]
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Finding:

@@ -1,6 +1,6 @@
 """Numbers and lists of ranks, as they read in a sentence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 MOST_RANGES, MOST_HOSTS = 8, 4
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
@@ -64,6 +64,22 @@ def hosts(names: Iterable[str]) -> str:
     distinct = sorted(set(names))
     more = [f"{len(distinct) - MOST_HOSTS:,} more"] if len(distinct) > MOST_HOSTS else []
     return listed(distinct[:MOST_HOSTS] + more or ["an unknown host"])
+
+
+def speed_change(percent: float, *, slower: bool) -> str:
+    """Return "12% slower than" or "12% faster than", or else "as fast as"."""
+    change = f"{percent:.0f}% {'slower' if slower else 'faster'} than"
+    return change if percent > 0.5 else "as fast as"
+
+
+def slower_and_faster(added_s: Mapping[str, float], basis: str = "") -> list[str]:
+    """Return a sentence for the parts that take longer, and one for those that take less."""
+    sentences = []
+    for label, sign in (("Slower", 1), ("Faster", -1)):
+        parts = [f"{name} by {duration(abs(s))}" for name, s in added_s.items() if sign * s > 0]
+        if parts:
+            sentences.append(f"{label}{basis}: {', '.join(parts)}.")
+    return sentences
 
 
 def sentence(text: str) -> str:

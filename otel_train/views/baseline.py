@@ -106,13 +106,9 @@ def compare(run: RunReport, *bases: RunReport, tolerance: float = TOLERANCE) -> 
     code = [replace(each, seconds_per_step=calm * each.seconds_per_step) for each in code]
     setup = setups.compare(base.run.launches[-1], run.run.launches[-1])
 
-    verdict, regression, doubt, said = (
-        "One of the runs has too few steps to compare.",
-        None,
-        None,
-        None,
-    )
+    regression = doubt = said = None
     if speed is None:
+        verdict = "One of the runs has too few steps to compare."
         doubt = f"Too few steps to compare with run {base.run.id}."
     else:
         verdict = _verdict(run, base, speed, work, added_s)
@@ -257,12 +253,8 @@ def _verdict(
         longer = f"{'this run' if load > 0 else 'the baseline'} {max(load, -load / (1 + load)):.0%}"
         text += f" Waits for a core made {longer} slower."
         basis += " beyond that"
-    for label, sign in (("Slower", 1), ("Faster", -1)):
-        changed = sorted(
-            (p for p in added_s if sign * added_s[p] > 0), key=lambda p: -abs(added_s[p])
-        )
-        if parts := [f"{phase} by {wording.duration(abs(added_s[phase]))}" for phase in changed]:
-            text += f" {label}{basis}: {', '.join(parts)}."
+    largest_first = dict(sorted(added_s.items(), key=lambda each: -abs(each[1])))
+    text = " ".join([text, *wording.slower_and_faster(largest_first, basis)])
     if speed.unit != "steps":
         rates = map(wording.number, (speed.before, speed.after))
         text += " Throughput went from {} to {} {}/s.".format(*rates, speed.unit)
@@ -275,8 +267,7 @@ def _load(speed: Speed) -> float:
 
 
 def _headline(base: RunReport, speed: Speed) -> str:
-    change = f"{_percent(speed):.0f}% {'slower' if speed.own_percent > 0 else 'faster'} than"
-    change = change if _percent(speed) > 0.5 else "as fast as"
+    change = wording.speed_change(_percent(speed), slower=speed.own_percent > 0)
     opening = "This run" if _load(speed) == 1 else "Without waits for a core, this run"
     return f"{opening} is {change} run {base.run.id}"
 

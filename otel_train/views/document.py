@@ -5,8 +5,10 @@ from typing import Any
 
 from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
-from otel_train.views import module_tables, restarts
+from otel_train.diagnose.table.inspections import HookTime, ModuleTime
+from otel_train.views import restarts
 from otel_train.views.baseline import Comparison
+from otel_train.views.costs import StepCosts
 from otel_train.views.profiles import fields as profile_fields
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status
@@ -54,11 +56,31 @@ def document(summary: RunReport, comparison: Comparison | None = None) -> dict[s
         "notes": summary.run.notes,
         "ranks": [asdict(row) for row in table.rows],
     }
-    fields |= module_tables.fields(summary.costs)
+    fields |= _modules(summary.costs)
     fields |= profile_fields.profiles(summary.profiles)
     baseline = profile_fields.baseline(summary.profiles)
     baseline |= _baseline(comparison) if comparison else {}
     return fields | ({"baseline": baseline} if baseline else {})
+
+
+def _modules(costs: StepCosts) -> dict[str, Any]:
+    found = costs.modules
+    return {
+        "costs": [asdict(each) for each in costs.largest],
+        "inspected_steps": found.steps,
+        "not_inspected": sorted(found.skipped),
+        "modules": [
+            {"name": each.name, "class": each.kind, **_times(each)}
+            | {"recomputed_seconds": each.recomputed_s}
+            for each in found.modules
+        ],
+        "hooks": [{"name": each.name, "kind": each.kind, **_times(each)} for each in found.hooks],
+    }
+
+
+def _times(part: ModuleTime | HookTime) -> dict[str, float]:
+    seconds = {"forward_seconds": part.forward_s, "backward_seconds": part.backward_s}
+    return {"calls": part.calls, **seconds}
 
 
 def _baseline(comparison: Comparison) -> dict[str, Any]:

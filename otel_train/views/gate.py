@@ -5,13 +5,12 @@ from collections.abc import Collection
 from otel_train.base import settings
 from otel_train.diagnose.diagnosis import CHECKS
 from otel_train.diagnose.findings import FINDING, HEALTHY, REGRESSION, STALL, STATUSES
-from otel_train.diagnose.profiles.checks import FULL_PRECISION
 from otel_train.views import verdict
 from otel_train.views.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 ANY = "any"
-_WORDS = (ANY, *STATUSES, *CHECKS, FULL_PRECISION, REGRESSION)
+_WORDS = (ANY, *STATUSES, *CHECKS, REGRESSION)
 
 
 def check(words: Collection[str], *, has_baseline: bool) -> None:

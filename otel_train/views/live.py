@@ -184,7 +184,4 @@ class LiveDiagnosis:
 
 
 def _log(level: int, statement: Statement) -> None:
-    text = " ".join(
-        filter(None, (statement.headline, statement.evidence, statement.code, statement.advice))
-    )
-    logger.log(level, "otel_train: %s", text)
+    logger.log(level, "otel_train: %s", " ".join([statement.headline, *statement.details]))

@@ -30,15 +30,15 @@ def grids(profiles: Profiles, most_rows: int, longest_name: int) -> list[Grid]:
 
 def bars(profiles: Profiles) -> list[tuple[int, list[tuple[str, float]]]]:
     """Return each rank with the shares of its GPU's time."""
-    hidden = any(each.gpu and each.gpu.hidden_seconds for each in profiles.ranks)
     return [
-        (each.rank, [(label, s / each.total_s) for label, s in _parts(each.gpu, hidden).items()])
+        (each.rank, [(label, s / each.total_s) for label, s in _parts(each.gpu, profiles).items()])
         for each in _notable(profiles)
         if each.gpu
     ]
 
 
-def _parts(gpu: GpuTime, with_hidden: bool) -> dict[str, float]:
+def _parts(gpu: GpuTime, profiles: Profiles) -> dict[str, float]:
+    with_hidden = any(each.gpu and each.gpu.hidden_seconds for each in profiles.ranks)
     return {
         "compute": gpu.compute_seconds,
         "exposed comm.": gpu.exposed_communication_seconds,
@@ -54,11 +54,10 @@ def _notable(profiles: Profiles) -> list[Profile]:
 
 
 def _ranks(profiles: Profiles) -> Grid:
-    hidden = any(each.gpu and each.gpu.hidden_seconds for each in profiles.ranks)
     on_gpu, rows, parts = all(each.gpu for each in profiles.ranks), [], {}
     for each in _notable(profiles):
         parts = {"operators": each.compute_s, "loader": each.loader_s, "waiting": each.waiting_s}
-        parts = _parts(each.gpu, hidden) if on_gpu and each.gpu else parts
+        parts = _parts(each.gpu, profiles) if on_gpu and each.gpu else parts
         cells = [f"{_time(s)} ({s / each.total_s:.0%})" for s in parts.values()]
         rows.append([str(each.rank), _time(each.total_s), *cells])
     caption = "Waiting is time in collectives while no operator runs."

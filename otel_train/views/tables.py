@@ -178,19 +178,25 @@ def goodput_parts(goodput: Goodput) -> Grid:
 
 
 def changes(summary: RunReport, comparison: Comparison) -> list[Grid]:
-    """Return the tables of what has changed: the phases, the code and the set-up."""
+    """Return the tables of what has changed: the phases, the modules, the code and the set-up."""
     several = max(summary.world_size, comparison.base.world_size) > 1
     rows = []
     for phase, change in comparison.phases.items():
         times = map(wording.duration, (change.before, change.after))
         rank = ["-" if change.rank is None else str(change.rank)] if several else []
-        rows.append([phase, *times, signed(change.seconds), *rank])
+        rows.append([phase, *times, _signed(change.seconds), *rank])
     headers = ["phase", "baseline", "this run", "change", *(["on rank"] if several else [])]
     marked = {(at, 3) for at, phase in enumerate(comparison.phases) if phase in comparison.slower}
     caption = "Each phase shows its slowest rank. Waits show the rank that waits least."
     grids = [Grid(headers, rows, marked=marked, caption=caption if several else "")]
+    if comparison.modules:
+        rows = [
+            [e.name, *map(wording.duration, (e.before, e.after)), _signed(e.after - e.before)]
+            for e in comparison.modules
+        ]
+        grids.append(Grid(["module", "baseline", "this run", "change"], rows, folded=(0,)))
     if comparison.code:
-        rows = [[str(at), signed(at.seconds_per_step)] for at in comparison.code]
+        rows = [[str(at), _signed(at.seconds_per_step)] for at in comparison.code]
         grids.append(Grid(["where in the code", "per step"], rows, folded=(0,)))
     if comparison.setup.differences:
         rows = [[label, *pair] for label, pair in comparison.setup.differences.items()]
@@ -204,5 +210,5 @@ def sameness(comparison: Comparison) -> str:
     return f"{opening}: {', '.join(same)}." if same else ""
 
 
-def signed(seconds: float) -> str:
+def _signed(seconds: float) -> str:
     return f"{'-' if seconds <= -5e-6 else '+'}{wording.duration(abs(seconds))}"

@@ -52,7 +52,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
     if comparison:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
-        for number, grid in enumerate(module_tables.changes(summary, comparison)):
+        for number, grid in enumerate(tables.changes(summary, comparison)):
             console.line(min(number, 1))
             _print_grid(console, grid)
         say(tables.sameness(comparison))
@@ -85,7 +85,7 @@ def _say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
 def _say_all(console: Console, statements: list[findings.Statement]) -> None:
     for statement in statements:
         _say(console, statement.headline, STYLES.get(statement.status, YELLOW))
-        for line in verdict.details(statement):
+        for line in statement.details:
             _say(console, line, indent=2)
         for line in stacks.innermost(statement.stack).splitlines():
             _say(console, line, "dim", indent=2)

@@ -23,11 +23,6 @@ from otel_train.views.summary import RunReport
 MOST_NOTES = 12
 
 
-def details(statement: Statement) -> list[str]:
-    """Return the texts that follow a headline."""
-    return [text for text in (statement.evidence, statement.code, statement.advice) if text]
-
-
 def title(summary: RunReport) -> str:
     if summary.profiles and summary.profiles.alone:
         return summary.profiles.title

@@ -1,4 +1,4 @@
-"""The checks on profiles. All but `full_precision` are kinds that a run's steps can show too."""
+"""The checks on profiles. Each finds a kind that a run's steps can show too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +11,6 @@ from otel_train.diagnose.profiles import ranks
 from otel_train.diagnose.profiles.profile import Profile
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace
 
-FULL_PRECISION = "full_precision"
 LOADER_SHARE, COMMUNICATION_SHARE = 0.1, 0.2
 IDLE_SHARE = 0.25
 """This is high, because the profiler slows the host."""
@@ -48,7 +47,7 @@ def diagnose_profiles(profiles: Sequence[Profile]) -> Diagnosis:
         "input_bound": (_input_bound, [each for each in timed if each.loader_s]),
         "gpu_idle": (_gpu_idle, on_gpu),
         "communication_bound": (lambda p: _communication_bound(p, len(profiles)), exchanging[:1]),
-        FULL_PRECISION: (_full_precision, on_gpu),
+        "full_precision": (_full_precision, on_gpu),
     }
     totals_s = {each.rank: max(each.seconds, 1e-9) for each in profiles}
     for check, judged in checks.values():
@@ -86,20 +85,21 @@ def _doubts(profiles: Sequence[Profile]) -> list[str]:
     return doubts
 
 
-def _per_step(profile: Profile, seconds: float) -> float:
+def _scaled_to_a_step(profile: Profile, seconds: float) -> float:
     """Scale a part of the GPU's time to a step. That time can begin after the first step does."""
     return seconds / profile.total_s * profile.step_s
 
 
-def _finding(profile: Profile, kind: str, lost_s: float, *words: str) -> Finding:
-    summary, evidence, advice = words
+def _finding(
+    profile: Profile, kind: str, lost_s: float, summary: str, evidence: str, advice: str
+) -> Finding:
     return Finding(
         kind=kind,
         summary=summary,
         evidence=evidence,
         advice=advice,
-        seconds_per_step=_per_step(profile, lost_s) if profile.steps else None,
-        cost_seconds=_per_step(profile, lost_s) * max(profile.steps, 1),
+        seconds_per_step=_scaled_to_a_step(profile, lost_s) if profile.steps else None,
+        cost_seconds=_scaled_to_a_step(profile, lost_s) * max(profile.steps, 1),
     )
 
 
@@ -107,10 +107,7 @@ def _input_bound(profile: Profile) -> Finding | None:
     lost_s = profile.gpu.idle_causes["loader"] if profile.gpu else profile.loader_s
     if (share := lost_s / profile.total_s) < LOADER_SHARE:
         return None
-    loading, whole = (
-        wording.duration(each / max(profile.steps, 1))
-        for each in (profile.loader_s, profile.seconds)
-    )
+    loading, whole = map(wording.duration, (profile.per_step(profile.loader_s), profile.step_s))
     finding = _finding(
         profile,
         "input_bound",
@@ -148,13 +145,13 @@ def _gpu_idle(profile: Profile) -> Finding | None:
         evidence += f" The costliest sync is {first.operator or first.name}, "
         evidence += f"with {wording.count(first.calls, 'call')}."
         code = [
-            each.frame.costing(_per_step(profile, each.idle_seconds), each.operator)
+            each.frame.costing(_scaled_to_a_step(profile, each.idle_seconds), each.operator)
             for each in profile.syncs
             if each.frame and each.idle_seconds
         ]
     elif cause == "host":
         work = sorted(profile.host_work.items(), key=lambda each: -each[1])
-        code = [at.costing(_per_step(profile, s), calls) for (at, calls), s in work if at]
+        code = [at.costing(_scaled_to_a_step(profile, s), calls) for (at, calls), s in work if at]
         if work and not work[0][0][0]:
             code, calls = [], work[0][0][1]
             evidence += f" In the long gaps it is most often in {calls}." if calls else ""
@@ -193,7 +190,7 @@ def _full_precision(profile: Profile) -> Finding | None:
     if not (busy and gpu.has_tensor_cores) or share < FP32_SHARE or mixed:
         return None
     return Finding(
-        kind=FULL_PRECISION,
+        kind="full_precision",
         summary="The GPU multiplies in fp32, with neither TF32 nor autocast.",
         evidence=f"Matrix products and convolutions in fp32 take {share:.0%} of its compute time.",
         advice="Use torch.autocast: with bfloat16, or on GPUs before the A100 with float16 and a "

@@ -72,7 +72,11 @@ class Profile:
     @property
     def step_s(self) -> float:
         """The mean step, or the whole profile if that marks no steps."""
-        return self.seconds / max(self.steps, 1)
+        return self.per_step(self.seconds)
+
+    def per_step(self, total: float) -> float:
+        """Divide by the steps. A profile that marks none counts as one step."""
+        return total / max(self.steps, 1)
 
     @property
     def total_s(self) -> float:

@@ -156,9 +156,8 @@ def module_costs(table: StepTable, timings: Timings) -> ModuleCosts:
         setattr(costs, f"{phase}_s", mean_s)
     costs.unseen_s = unseen_s[0], unseen_s[1]
     for name in _LISTS:
-        setattr(
-            costs, name, costliest_first(_scaled(each, *scales) for each in getattr(costs, name))
-        )
+        scaled = (_scaled(each, *scales) for each in getattr(costs, name))
+        setattr(costs, name, costliest_first(scaled))
     return costs
 
 

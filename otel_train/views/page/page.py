@@ -66,7 +66,7 @@ def render(summary: RunReport, comparison: Comparison | None) -> str:
         pauses=tables.pause_lines(summary),
         goodput=tables.goodput_line(goodput) if goodput else None,
         comparison=comparison,
-        changes=module_tables.changes(summary, comparison) if comparison else [],
+        changes=tables.changes(summary, comparison) if comparison else [],
         sameness=tables.sameness(comparison) if comparison else "",
         costs=summary.costs,
         inspected=inspected,

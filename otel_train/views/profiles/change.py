@@ -47,11 +47,9 @@ def compare(after: Profile, before: Profile, baseline: str, tolerance: float) ->
         "the DataLoader": (before.loader_s, after.loader_s),
         "collectives": (before.waiting_s, after.waiting_s),
     }.items():
-        added_s[name] = new_s / max(after.steps, 1) - old_s / max(before.steps, 1)
-    for label, sign in (("Slower", 1), ("Faster", -1)):
-        large = (name for name in added_s if sign * added_s[name] > LEAST_SHARE * before.step_s)
-        if parts := [f"{name} by {wording.duration(abs(added_s[name]))}" for name in large]:
-            verdict += f" {label}: {', '.join(parts)}."
+        added_s[name] = after.per_step(new_s) - before.per_step(old_s)
+    large_s = {name: s for name, s in added_s.items() if abs(s) > LEAST_SHARE * before.step_s}
+    verdict = " ".join([verdict, *wording.slower_and_faster(large_s)])
     change = Change(
         baseline=baseline,
         step_before=before.step_s,
@@ -63,8 +61,7 @@ def compare(after: Profile, before: Profile, baseline: str, tolerance: float) ->
         return replace(change, doubt=f"The speed cannot be compared with {baseline}, as {why}.")
     quick, slow = sorted((before, after), key=lambda each: each.step_s)
     percent = 100 * (slow.step_s / quick.step_s - 1)
-    how = f"{percent:.0f}% {'slower' if slow is after else 'faster'} than"
-    headline = f"This profile is {how if percent > 0.5 else 'as fast as'} {baseline}"
+    headline = f"This profile is {wording.speed_change(percent, slower=slow is after)} {baseline}"
     if percent <= tolerance:
         within = f"{headline}, which is within the tolerance of {tolerance:g}%."
         return replace(change, statement=Statement(HEALTHY, within, verdict))
@@ -91,8 +88,7 @@ def _operators(after: Profile, before: Profile) -> list[OperatorChange]:
         costs: list[Cost] = (
             profile.operators if after.operators and before.operators else profile.kernels
         )
-        steps = max(profile.steps, 1)
-        return {each.name: (each.seconds / steps, each.calls / steps) for each in costs}
+        return {e.name: (profile.per_step(e.seconds), profile.per_step(e.calls)) for e in costs}
 
     old, new, absent = by_name(before), by_name(after), (0.0, 0.0)
     pairs = ((name, old.get(name, absent), new.get(name, absent)) for name in old | new)

@@ -114,7 +114,7 @@ def _python(profile: Profile) -> list[Statement]:
         return []
     headline = f"{share:.0%} of the time passes outside the operators, the loader and collectives."
     costliest = sorted(profile.functions.items(), key=lambda each: -each[1])[:2]
-    places = [frame.costing(seconds / max(profile.steps, 1)) for frame, seconds in costliest]
+    places = [frame.costing(profile.per_step(seconds)) for frame, seconds in costliest]
     return [
         Statement(STALL, headline, code=sentence(places, "a step" if profile.steps else "in all"))
     ]

@@ -9,7 +9,6 @@ from rich.text import Text
 
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import progress, stacks
-from otel_train.views import verdict
 from otel_train.views.terminal import GREEN, RED, STYLES, YELLOW, printable
 from otel_train.views.watch.status import HUNG, Status
 
@@ -92,7 +91,7 @@ def _header(status: Status) -> Lines:
 def _verdict(status: Status, console: Console | None) -> list[_Said]:
     said = []
     for each in status.statements:
-        details = [_wrapped(text, "", console, "  ") for text in verdict.details(each)]
+        details = [_wrapped(text, "", console, "  ") for text in each.details]
         frames = stacks.innermost(each.stack).splitlines()
         stack = [line for text in frames for line in _wrapped(text, "dim", console, "  ")]
         headline = _wrapped(each.headline, STYLES.get(each.status, YELLOW), console)
