@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader
 
 import otel_train as ot
 from otel_train.diagnose.diagnosis import diagnose
-from otel_train.diagnose.findings import WASTED_TRAINING
+from otel_train.diagnose.findings import UNSYNCHRONIZED, WASTED_TRAINING
+from otel_train.diagnose.table.inspections import Inspection, KeptInspections
 from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
 from tests import jobs
+from tests.diagnose.synthetic import Job, table_of
 
 
 def wasted(folder):
@@ -246,6 +248,22 @@ def _run_all(rank):
         )
         ot.shutdown(60)
         dist.barrier()
+
+
+def test_the_exchange_is_judged_by_the_latest_step_that_several_ranks_have():
+    """The ranks kept apart until step 14, which rank 0 has dropped, and averaged after that."""
+    table = table_of(Job.healthy(3, 50).timings())
+    for rank in range(3):
+        silent = {"silent_steps": 8, "silent_ranks": 3, "bypassed": True, "weights": str(rank)}
+        kept = table.inspections[rank] = KeptInspections()
+        for step, setup in {7: {}, 14: silent, 44: {}}.items():
+            if (rank, step) != (0, 14):
+                kept.add(step, Inspection(step, setup={"optimizer": "SGD", **setup}).dumps())
+
+    diagnosis = diagnose(table)
+
+    assert UNSYNCHRONIZED in diagnosis.checked
+    assert diagnosis.findings == []
 
 
 @pytest.mark.slow

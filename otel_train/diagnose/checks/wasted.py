@@ -171,8 +171,8 @@ def unsynchronized_gradients(evidence: Evidence) -> Iterator[Finding]:
         for each in setups:
             by_step[each.step] += [each] if each.optimizer else []
     # Ranks that wait for nobody drift apart, so take the latest step that several have reached.
-    reached = [each for each in by_step.values() if len(each) > 1]
-    setups = reached[-1] if reached else []
+    reached = [step for step, setups in by_step.items() if len(setups) > 1]
+    setups = by_step[max(reached)] if reached else []
     if not setups or not all(
         each.silent_steps >= (SILENT_STEPS if each.bypassed else LOCAL_STEPS) for each in setups
     ):
