@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from otel_train.sensors.frames import stack_of
@@ -41,6 +41,11 @@ class Place(NamedTuple):
     def of(cls, file: Any, line: Any, function: Any, calls: Any) -> "Place":
         """Take values that were read from a file."""
         return cls(str(file), int(line), str(function), None if calls is None else str(calls))
+
+    @classmethod
+    def start_of(cls, code: CodeType) -> "Place":
+        """Return where a function begins."""
+        return cls(code.co_filename, code.co_firstlineno, code.co_name, None)
 
 
 class Origin(enum.Enum):

@@ -144,7 +144,7 @@ def _note_recompile(reasons: list[str], entries: Any, frame: Any, /, *_: Any, **
         code = frame.f_code
         # A reason starts with the number of the graph, and may go on with advice and a stack.
         guard = re.sub(r"^[\d/]+: ", "", reasons[0]).partition("\n")[0].partition("  #")[0]
-        machine.recompiled(Place(code.co_filename, code.co_firstlineno, code.co_name, None), guard)
+        machine.recompiled(Place.start_of(code), guard)
 
 
 def _marking_calls(original: Callable[..., Any]) -> Callable[..., Any]:

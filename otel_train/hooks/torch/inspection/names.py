@@ -17,7 +17,8 @@ from otel_train.base import skips
 from otel_train.record.inspected import OUTSIDE, PARALLEL_HOOK, Inspected, Owner
 from otel_train.sensors.places import Place
 
-_OF_TORCH = ("torch.", "otel_train.")
+OF_TORCH = ("torch.", "otel_train.")
+"""How the module of a function begins, if that function is torch's or ours."""
 _trainers_model: list["weakref.ref[Any]"] = []
 
 
@@ -131,6 +132,11 @@ def module_of(function: Any) -> str:
     return f"{getattr(function, '__module__', None)}."
 
 
+def without_compile(model: Any) -> Any:
+    """Return the module that `torch.compile` has wrapped, or else `model` itself."""
+    return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
 def _whole_around(part: Any) -> Any:
     whole = _trainers_model[0]() if _trainers_model else None
     if whole is None or whole is part:
@@ -141,7 +147,7 @@ def _whole_around(part: Any) -> Any:
 def _kind(module: Any) -> str:
     if not isinstance(module, torch.nn.Module):
         return str(getattr(module, "__name__", type(module).__name__))
-    return type(module._orig_mod if isinstance(module, OptimizedModule) else module).__name__
+    return type(without_compile(module)).__name__
 
 
 def _code(module: Any) -> Place | None:
@@ -152,12 +158,12 @@ def _code(module: Any) -> Place | None:
 
 
 def _place(function: Any) -> Place | None:
-    if module_of(function).startswith(_OF_TORCH):
+    if module_of(function).startswith(OF_TORCH):
         return None
     code = getattr(inspect.unwrap(function), "__code__", None)
     if not isinstance(code, CodeType):
         return None
-    return Place(code.co_filename, code.co_firstlineno, code.co_name, None)
+    return Place.start_of(code)
 
 
 def _is_on_several_gpus(root: Any) -> bool:

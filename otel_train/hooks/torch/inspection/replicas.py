@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from otel_train.hooks.torch.inspection.names import without_compile
+
 _EXCHANGES = ("all_reduce", "reduce", "broadcast", "reduce_scatter", "send", "recv")
 _LEAST_NUMBERS = 1024
 """A collective with fewer carries a metric, unless the model's weights are that small too."""
@@ -66,13 +68,9 @@ def trained(weights: Iterable[int]) -> list[Any]:
     return [each for each in list(wrappers) if not ids.isdisjoint(map(id, each._module_parameters))]
 
 
-def uncompiled(model: Any) -> Any:
-    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
-
-
 def group_of(model: Any) -> int | None:
     """Return the lowest rank over which DDP, FSDP or DeepSpeed spreads this model's batches."""
-    model = uncompiled(model)
+    model = without_compile(model)
     if hasattr(type(model), "_get_fsdp_state"):
         meshes = (getattr(each, "device_mesh", None) for each in model.parameters())
         mesh = next((each for each in meshes if each is not None), None)

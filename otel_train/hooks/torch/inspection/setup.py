@@ -13,7 +13,7 @@ from otel_train.base import schema
 from otel_train.base.guard import contained
 from otel_train.diagnose.table.setup import ANOMALY_DETECTION, OWN_EXCHANGE, Setup
 from otel_train.hooks.torch.inspection import modes, padding, replicas, tensors, weights
-from otel_train.hooks.torch.inspection.names import function_of
+from otel_train.hooks.torch.inspection.names import function_of, without_compile
 from otel_train.record import values
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Iteration
@@ -61,7 +61,7 @@ class SetupProbe:
         if id(module) not in self._models and len(self._models) < _MOST_MODELS:
             self._models[id(module)] = weakref.ref(module), place_of(sys._getframe())
             self._note_modes()
-        inner = replicas.uncompiled(module)
+        inner = without_compile(module)
         if isinstance(inner, torch.nn.parallel.DistributedDataParallel) and builds_graph:
             if inner not in replicas.wrappers:
                 replicas.watch(inner, self._machine.updates)
@@ -167,7 +167,7 @@ class SetupProbe:
             self._fields["group"] = next(groups, OWN_EXCHANGE if by_hand else None)
         if (ddp := next((each for each in wrappers if id(each) in replicas.silent), None)) is None:
             return []
-        called = {id(replicas.uncompiled(each)): id(each) for each in models}
+        called = {id(without_compile(each)): id(each) for each in models}
         root = next((called[id(each)] for each in ddp.modules() if id(each) in called), None)
         self._fields |= {
             "silent_steps": self._machine.updates + 1 - replicas.silent[id(ddp)][0],
@@ -211,4 +211,4 @@ def _users_function(function: Any) -> Place | None:
     code = getattr(inspect.unwrap(function_of(function)), "__code__", None)
     if code is None or not is_users_file(code.co_filename):
         return None
-    return Place(code.co_filename, code.co_firstlineno, code.co_name, None)
+    return Place.start_of(code)

@@ -15,7 +15,7 @@ from torch.nn.modules import module as torchs
 
 from otel_train.hooks import missing
 from otel_train.hooks.patching import safely, uncompiled
-from otel_train.hooks.torch.inspection.names import function_of, module_of
+from otel_train.hooks.torch.inspection.names import OF_TORCH, function_of, module_of
 from otel_train.record.inspected import (
     BACKWARD_HOOK,
     FORWARD_HOOK,
@@ -129,7 +129,7 @@ class WatchedHooks:
             origin = module_of(function_of(hook))
             if origin.startswith(_PARALLEL):
                 hooks[key], found = _Watched(hook, PARALLEL_HOOK, self._timer), True
-            elif not origin.startswith(("torch.", "otel_train.")):
+            elif not origin.startswith(OF_TORCH):
                 hooks[key], found = _Watched(hook, kind, self._timer), True
         return found
 
