@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import otel_train as ot
 from benchmarks.measuring import verdict
-from otel_train.views.request import read_report
+from otel_train.views.inputs.request import read_report
 from tests import jobs
 
 PLANTED, LAYERS = 0.2, 5

@@ -19,7 +19,7 @@ from otel_train.export.metrics.meter import Meter
 from otel_train.record.inspections import Inspections
 from otel_train.runtime.worker import Worker
 from otel_train.views.document import document
-from otel_train.views.request import read_report
+from otel_train.views.inputs.request import read_report
 
 STEPS, PROFILED_STEPS = 90, 6
 MOST_MS, MOST_SHARE, AGREEMENT = 20.0, 0.001, 0.2

@@ -39,8 +39,8 @@ def report(run: _Name | None = None, *, baseline: _Name | Sequence[_Name] | None
     """
     from otel_train.store.journal.segments import Unreadable
     from otel_train.views import verdict
+    from otel_train.views.inputs.request import read_report
     from otel_train.views.page import page
-    from otel_train.views.request import read_report
 
     flush()
     if run is None and current.last_folder is not None and current.last_folder.exists():

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from otel_train.store.journal.segments import Unreadable
 from otel_train.views import gate, terminal
-from otel_train.views.baseline import TOLERANCE
+from otel_train.views.comparing.baseline import TOLERANCE
 from otel_train.views.document import document
-from otel_train.views.dumps import read_dumps
+from otel_train.views.inputs.dumps import read_dumps
+from otel_train.views.inputs.request import read_report
 from otel_train.views.page import page
-from otel_train.views.request import read_report
 
 FAILED = 3
 """The exit status when `--fail-on` finds something."""

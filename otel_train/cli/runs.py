@@ -14,7 +14,7 @@ from otel_train.diagnose import wording
 from otel_train.views import terminal
 from otel_train.views.fleet.hosts import KINDS, ranked_hosts
 from otel_train.views.fleet.listing import list_runs
-from otel_train.views.tables import Grid
+from otel_train.views.grids.tables import Grid
 
 _WORDS = ["run", "state", "verdict", "start"]
 _NUMBERS = ["length", "ranks", "steps", "step time", "lost device-h"]

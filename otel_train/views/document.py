@@ -6,9 +6,9 @@ from typing import Any
 from otel_train.diagnose.failures.failure import PUBLIC_FIELDS
 from otel_train.diagnose.findings import REGRESSION
 from otel_train.diagnose.table.inspections import HookTime, ModuleTime
-from otel_train.views import restarts
-from otel_train.views.baseline import Comparison
-from otel_train.views.costs import StepCosts
+from otel_train.views.comparing.baseline import Comparison
+from otel_train.views.figures import restarts
+from otel_train.views.figures.costs import StepCosts
 from otel_train.views.profiles import fields as profile_fields
 from otel_train.views.summary import RunReport
 from otel_train.views.verdict import statements, status

@@ -6,7 +6,7 @@ from otel_train.base import settings
 from otel_train.diagnose.diagnosis import CHECKS
 from otel_train.diagnose.findings import FINDING, HEALTHY, REGRESSION, STALL, STATUSES
 from otel_train.views import verdict
-from otel_train.views.baseline import Comparison
+from otel_train.views.comparing.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 ANY = "any"

@@ -17,11 +17,11 @@ from otel_train.diagnose.table.goodput import STARTUP
 from otel_train.diagnose.table.table import StepTable
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
-from otel_train.views.costs import StepCosts
-from otel_train.views.overview import Overview
-from otel_train.views.phases import PhaseTable
+from otel_train.views.figures.costs import StepCosts
+from otel_train.views.figures.overview import Overview
+from otel_train.views.figures.phases import PhaseTable
+from otel_train.views.figures.restarts import Restart, restart
 from otel_train.views.profiles.report import Profiles
-from otel_train.views.restarts import Restart, restart
 
 TRIAL_S, TRIAL_STARTUP = 120.0, 0.1
 

@@ -11,9 +11,10 @@ from rich.text import Text
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import stacks
-from otel_train.views import module_tables, profile_tables, tables, verdict
-from otel_train.views.baseline import Comparison
-from otel_train.views.costs import StepCosts
+from otel_train.views import verdict
+from otel_train.views.comparing.baseline import Comparison
+from otel_train.views.figures.costs import StepCosts
+from otel_train.views.grids import module_tables, profile_tables, tables
 from otel_train.views.profiles.report import Profiles
 from otel_train.views.summary import RunReport
 

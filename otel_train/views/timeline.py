@@ -21,7 +21,7 @@ from otel_train.store.otlp.attributes import as_dict
 from otel_train.store.reader.collect import Sorter
 from otel_train.store.reader.run import Run
 from otel_train.store.reader.spans import number, whole_number
-from otel_train.views.overview import rank_throughputs
+from otel_train.views.figures.overview import rank_throughputs
 
 MOST_STEPS = 500_000
 """Of all ranks together. That is about 500 MB, and a browser opens little more."""

@@ -17,7 +17,7 @@ from otel_train.diagnose.findings import (
     STATUSES,
     Statement,
 )
-from otel_train.views.baseline import Comparison
+from otel_train.views.comparing.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 MOST_NOTES = 12

@@ -21,7 +21,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_RETRIES
 from otel_train.hooks.torch.inspection import tensors
 from otel_train.store.reader.run import read_run
 from otel_train.testing import capture
-from otel_train.views.step_setup import step_setup
+from otel_train.views.figures.step_setup import step_setup
 from tests.diagnose import synthetic
 from tests.simulator import SimulatedGpu, cuda
 

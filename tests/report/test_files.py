@@ -21,7 +21,7 @@ from otel_train.cli import main
 from otel_train.store.otlp import otlp_json
 from otel_train.views import timeline
 from otel_train.views.document import document
-from otel_train.views.request import read_report
+from otel_train.views.inputs.request import read_report
 from tests.diagnose.synthetic import Job
 from tests.models import evaluate, loader, setup, update
 from tests.report.spans import ranks_of, requests_of, write_journals

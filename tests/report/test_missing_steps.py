@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from otel_train.views import overview, tables
+from otel_train.views.figures import overview
+from otel_train.views.grids import tables
 from otel_train.views.page import charts
 from otel_train.views.summary import RunReport
 from otel_train.views.watch.ranks import rank_lines

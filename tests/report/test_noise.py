@@ -12,8 +12,9 @@ from otel_train.diagnose.table.rows import ON_HOST
 from otel_train.sensors.places import Place
 from otel_train.store.otlp import steps
 from otel_train.store.reader.run import run_of
-from otel_train.views import gate, tables, verdict
-from otel_train.views.baseline import compare
+from otel_train.views import gate, verdict
+from otel_train.views.comparing.baseline import compare
+from otel_train.views.grids import tables
 from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import USUAL_S, Job, windows
 

@@ -19,7 +19,7 @@ from otel_train.sensors.paths import Call
 from otel_train.sensors.places import Place
 from otel_train.store.otlp import steps as step_spans
 from otel_train.store.reader import launch
-from otel_train.views.baseline import compare
+from otel_train.views.comparing.baseline import compare
 from otel_train.views.page import page as report_page
 from otel_train.views.summary import RunReport
 from tests.diagnose.synthetic import Job

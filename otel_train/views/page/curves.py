@@ -15,7 +15,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, NONFI
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.store.reader.spans import number
-from otel_train.views import overview
+from otel_train.views.figures import overview
 from otel_train.views.page.page_spans import PageSpans, read_spans
 
 LOSS, VALIDATION_LOSS = "loss", "validation loss"

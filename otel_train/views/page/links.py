@@ -17,7 +17,7 @@ from otel_train.diagnose.findings import (
 )
 from otel_train.diagnose.table.timings import Timings
 from otel_train.store.reader.launch import Launch
-from otel_train.views.overview import Memory
+from otel_train.views.figures.overview import Memory
 from otel_train.views.page import waterfalls
 from otel_train.views.summary import RunReport
 

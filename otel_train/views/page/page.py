@@ -12,12 +12,13 @@ from otel_train.diagnose.failures import stacks
 from otel_train.diagnose.findings import Finding, Statement, Straggler
 from otel_train.diagnose.table.code import CodePlace
 from otel_train.diagnose.table.goodput import Goodput
-from otel_train.views import module_tables, profile_tables, tables, verdict
-from otel_train.views.baseline import Comparison
+from otel_train.views import verdict
+from otel_train.views.comparing.baseline import Comparison
+from otel_train.views.grids import module_tables, profile_tables, tables
+from otel_train.views.grids.tables import Grid
 from otel_train.views.page import charts, flame
 from otel_train.views.page.links import Link, Links
 from otel_train.views.summary import RunReport
-from otel_train.views.tables import Grid
 
 MOST_ROWS = 32
 LONGEST_STACK = 20_000

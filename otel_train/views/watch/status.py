@@ -11,7 +11,9 @@ from otel_train.diagnose.failures import progress
 from otel_train.diagnose.findings import Statement
 from otel_train.diagnose.table.timings import NONFINITE, Timings
 from otel_train.store.reader.collect import RankInput
-from otel_train.views import overview, tables, verdict
+from otel_train.views import verdict
+from otel_train.views.figures import overview
+from otel_train.views.grids import tables
 from otel_train.views.summary import RunReport
 from otel_train.views.watch.follower import Follower
 from otel_train.views.watch.ranks import RankLine, rank_lines

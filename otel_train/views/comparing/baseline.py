@@ -12,8 +12,8 @@ from otel_train.diagnose.findings import HEALTHY, REGRESSION, Finding, Statement
 from otel_train.diagnose.stragglers import episodes
 from otel_train.diagnose.table.code import MOST_PLACES, CodePlace, sentence
 from otel_train.diagnose.table.timings import Timings
-from otel_train.views import module_changes, noise, setups
-from otel_train.views.module_changes import ModuleChange
+from otel_train.views.comparing import module_changes, noise, setups
+from otel_train.views.comparing.module_changes import ModuleChange
 from otel_train.views.summary import RunReport
 
 STANDARD_ERRORS = 4.0

@@ -18,7 +18,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, Timin
 from otel_train.sensors.nvml import peak_tflops
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.spans import number
-from otel_train.views.step_setup import step_setup
+from otel_train.views.figures.step_setup import step_setup
 
 
 @dataclass(frozen=True, slots=True)

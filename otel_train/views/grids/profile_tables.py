@@ -4,9 +4,9 @@ from otel_train.diagnose import wording
 from otel_train.diagnose.profiles.checks import IDLE_CAUSES
 from otel_train.diagnose.profiles.gpu import GpuTime
 from otel_train.diagnose.profiles.profile import Cost, Profile
+from otel_train.views.grids.tables import Grid
 from otel_train.views.profiles.change import Change
 from otel_train.views.profiles.report import Profiles, short_name, source
-from otel_train.views.tables import Grid
 
 MOST_RANKS = 16
 SMALLEST_SHARE = 0.005

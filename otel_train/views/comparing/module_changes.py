@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from otel_train.diagnose.table.modules import ModuleCosts, roles_of
-from otel_train.views.costs import StepCosts
+from otel_train.views.figures.costs import StepCosts
 
 MOST = 5
 LEAST_SHARE = 0.01

@@ -6,9 +6,9 @@ from otel_train.base import schema
 from otel_train.base.phases import PHASES, WAIT_PHASES
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.goodput import Goodput
-from otel_train.views.baseline import Comparison
-from otel_train.views.overview import Memory, Overview, Throughput
-from otel_train.views.step_setup import NOT_SEEN
+from otel_train.views.comparing.baseline import Comparison
+from otel_train.views.figures.overview import Memory, Overview, Throughput
+from otel_train.views.figures.step_setup import NOT_SEEN
 from otel_train.views.summary import RunReport
 
 SMALLEST_SHARE = 0.005

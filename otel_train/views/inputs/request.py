@@ -5,8 +5,8 @@ from pathlib import Path
 
 from otel_train.store.journal.locations import locate
 from otel_train.store.reader.run import read_run
-from otel_train.views.baseline import TOLERANCE, Comparison, compare
-from otel_train.views.profile_input import compare_profiles, read_profiles, with_profiles
+from otel_train.views.comparing.baseline import TOLERANCE, Comparison, compare
+from otel_train.views.inputs.profile_input import compare_profiles, read_profiles, with_profiles
 from otel_train.views.summary import RunReport
 
 

@@ -3,8 +3,8 @@
 from otel_train.diagnose import wording
 from otel_train.diagnose.table.inspections import costliest_first
 from otel_train.diagnose.table.modules import Role
-from otel_train.views.costs import StepCosts
-from otel_train.views.tables import Grid
+from otel_train.views.figures.costs import StepCosts
+from otel_train.views.grids.tables import Grid
 
 LEAST_SHARE = 0.005
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from otel_train.base import schema
 from otel_train.diagnose import wording
 from otel_train.store.reader.launch import Launch
-from otel_train.views.step_setup import step_setup
+from otel_train.views.figures.step_setup import step_setup
 
 UNKNOWN = "unknown"
 _ARGUMENTS = "arguments"
