@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from otel_train.base import schema
-from otel_train.record.records import Iteration, Record
+from otel_train.record.records import Iteration, Record, iteration_around
 
 MOST_CHANGES = 64
 
@@ -34,7 +34,8 @@ class CallCounts:
         if record.suppressed:
             return
         if record.name in _PHASES:
-            self._counts[record.name] += _is_in_training(record)
+            iteration = iteration_around(record)
+            self._counts[record.name] += iteration is not None and iteration.validation is None
         elif record.name in (schema.GRADIENT_SYNC, schema.COLLECTIVE):
             # Also outside training: one rank may validate while the others are in the barrier.
             operation = (record.attributes or {}).get(schema.COLLECTIVE_OP, "")
@@ -53,10 +54,3 @@ class CallCounts:
                 changes.append((step, count))
         self.last_step = step
         self._counts.clear()
-
-
-def _is_in_training(record: Record) -> bool:
-    parent = record.parent
-    while parent is not None and (parent.suppressed or not isinstance(parent, Iteration)):
-        parent = parent.parent
-    return parent is not None and parent.validation is None

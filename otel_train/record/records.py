@@ -248,6 +248,14 @@ class Iteration(Record):
             self.inspected = None
 
 
+def iteration_around(record: Record) -> Iteration | None:
+    """Return the innermost iteration that holds `record`, of those that are not suppressed."""
+    outer = record.parent
+    while outer is not None and (outer.suppressed or not isinstance(outer, Iteration)):
+        outer = outer.parent
+    return outer
+
+
 @dataclass(slots=True)
 class LoaderPass:
     """`ot.iterations` keeps this state for one pass over its loader."""

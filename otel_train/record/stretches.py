@@ -9,7 +9,7 @@ from typing import NamedTuple
 from otel_train.base import schema
 from otel_train.base.phases import PASSES
 from otel_train.record.inspected import RECOMPUTING, Change, Inspected
-from otel_train.record.records import Iteration, Record
+from otel_train.record.records import Iteration, Record, iteration_around
 
 MOST_SPANS = 150
 """For one rank. A job of several ranks has fewer on each, as they share a trace."""
@@ -36,11 +36,8 @@ def phases_of(seen: Inspected, iteration: Iteration) -> dict[int, Record]:
     """Return the phases that did turn out to be this step's forward and backward passes."""
     phases = {}
     for place, record in enumerate(seen.phases):
-        outer = record.parent
-        while outer is not None and (outer.suppressed or not isinstance(outer, Iteration)):
-            outer = outer.parent
         is_pass = record.name in PASSES and not record.suppressed
-        if outer is iteration and is_pass:
+        if is_pass and iteration_around(record) is iteration:
             phases[place] = record
     return phases
 

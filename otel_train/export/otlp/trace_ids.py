@@ -11,7 +11,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otel_train.base import schema
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings
-from otel_train.record.records import Iteration, Record, TraceWindow, ValidationPart
+from otel_train.record.records import (
+    Iteration,
+    Record,
+    TraceWindow,
+    ValidationPart,
+    iteration_around,
+)
 from otel_train.record.traces import RANKS_PER_TRACE
 
 
@@ -46,10 +52,7 @@ class TraceIds:
             return not record.suppressed
         if self._detail == "loop" and isinstance(record, Iteration | ValidationPart):
             return False
-        parent = record.parent
-        while parent is not None and (parent.suppressed or not isinstance(parent, Iteration)):
-            parent = parent.parent
-        if parent is None:
+        if iteration_around(record) is None:
             return True
         # A validation loop can be inside an iteration, and has iterations of its own.
         frames = (schema.ITERATION, schema.VALIDATION_LOOP)
