@@ -102,6 +102,15 @@ def test_one_disturbed_step_of_three_changes_nothing():
     assert [each.forward_s for each in costs.modules] == pytest.approx([0.01] * 12)
 
 
+def test_a_loop_never_takes_longer_than_its_phase():
+    """Each step is disturbed in another module, so the modules' medians add up to too little."""
+    steps = [step(LAYERS | {f"layers.{n}.mlp": 0.05}) for n in range(3)]
+    for each in steps:
+        each.loops = [Loop(None, "layers", None, 300, each.forward_s, 0.0)]
+    costs = modules.measured(steps)
+    assert [costs.loops[0].seconds, costs.forward_s] == pytest.approx([0.16, 0.16])
+
+
 @pytest.mark.parametrize(
     ("after", "explained_s", "named"),
     [

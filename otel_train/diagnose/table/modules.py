@@ -174,6 +174,8 @@ def measured(found: list[Inspection]) -> ModuleCosts:
         # On a busy machine, the medians of the parts add up to less than the median of their sum.
         setattr(costs, phase, max(parts_s, _median(getattr(each, phase) for each in split)))
         scales.append(getattr(costs, phase) / parts_s if parts_s else 0.0)
+    # A loop's time is itself a sum, so its median needs no such correction.
+    costs.loops = costliest_first(usual.pop("loops"))
     for name, parts in usual.items():
         setattr(costs, name, costliest_first(_scaled(each, *scales) for each in parts))
     return costs
