@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from otel_train.sensors.frames import stack_of
@@ -41,6 +41,11 @@ class Place(NamedTuple):
     def of(cls, file: Any, line: Any, function: Any, calls: Any) -> "Place":
         """Take values that were read from a file."""
         return cls(str(file), int(line), str(function), None if calls is None else str(calls))
+
+    @classmethod
+    def start_of(cls, code: CodeType) -> "Place":
+        """Return where a function begins."""
+        return cls(code.co_filename, code.co_firstlineno, code.co_name, None)
 
 
 class Origin(enum.Enum):
@@ -96,9 +101,9 @@ def is_users_file(file: str) -> bool:
 
 @functools.lru_cache(4096)
 def origin_of(file: str) -> Origin:
-    if file.startswith(_PACKAGE) and file != _DEMO:
-        return Origin.OURS
-    if (installed := _INSTALLED.match(file)) and file != _DEMO:
+    if file.startswith(_PACKAGE):
+        return Origin.USER if file == _DEMO else Origin.OURS
+    if installed := _INSTALLED.match(file):
         return Origin.BASE if file[installed.end() :].startswith("torch/") else Origin.LIBRARY
     return Origin.BASE if _STANDARD.match(file) or _GENERATED.match(file) else Origin.USER
 

@@ -11,9 +11,10 @@ from rich.text import Text
 from otel_train.base.phases import PHASES, STEP_PHASES
 from otel_train.diagnose import findings
 from otel_train.diagnose.failures import stacks
-from otel_train.views import module_tables, profile_tables, tables, verdict
-from otel_train.views.baseline import Comparison
-from otel_train.views.costs import StepCosts
+from otel_train.views import verdict
+from otel_train.views.comparing.baseline import Comparison
+from otel_train.views.figures.costs import StepCosts
+from otel_train.views.grids import module_tables, profile_tables, tables
 from otel_train.views.profiles.report import Profiles
 from otel_train.views.summary import RunReport
 
@@ -52,7 +53,7 @@ def show(summary: RunReport, comparison: Comparison | None) -> None:
     if comparison:
         console.print()
         say(f"Against run {comparison.run_id}. {comparison.verdict}", "bold")
-        for number, grid in enumerate(module_tables.changes(summary, comparison)):
+        for number, grid in enumerate(tables.changes(summary, comparison)):
             console.line(min(number, 1))
             _print_grid(console, grid)
         say(tables.sameness(comparison))
@@ -85,7 +86,7 @@ def _say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
 def _say_all(console: Console, statements: list[findings.Statement]) -> None:
     for statement in statements:
         _say(console, statement.headline, STYLES.get(statement.status, YELLOW))
-        for line in verdict.details(statement):
+        for line in statement.details:
             _say(console, line, indent=2)
         for line in stacks.innermost(statement.stack).splitlines():
             _say(console, line, "dim", indent=2)

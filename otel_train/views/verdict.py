@@ -17,15 +17,10 @@ from otel_train.diagnose.findings import (
     STATUSES,
     Statement,
 )
-from otel_train.views.baseline import Comparison
+from otel_train.views.comparing.baseline import Comparison
 from otel_train.views.summary import RunReport
 
 MOST_NOTES = 12
-
-
-def details(statement: Statement) -> list[str]:
-    """Return the texts that follow a headline."""
-    return [text for text in (statement.evidence, statement.code, statement.advice) if text]
 
 
 def title(summary: RunReport) -> str:

@@ -14,6 +14,7 @@ from otel_train.diagnose.table import losses, rows
 from otel_train.diagnose.table.code import Code
 from otel_train.diagnose.table.inspections import KeptInspections
 from otel_train.diagnose.table.pool import Pool
+from otel_train.diagnose.table.spells import Spell, find_spells
 from otel_train.diagnose.table.timings import NONFINITE, READINGS, Ranks, Timings
 
 RECENT_STEPS = 500
@@ -66,9 +67,11 @@ class StepTable:
         self._warm_up_steps = warm_up_steps
         self._pool = Pool(size, columns)
         self._recent_steps = min(RECENT_STEPS, columns // 2)
+        self._spells: dict[tuple[int, ...], list[Spell]] = {}
 
     def add(self, places: Ints, unpacked: Floats, names: list[str]) -> None:
         """Take rows from `rows.unpack`; `places` says where each one's rank is in `ranks`."""
+        self._spells.clear()
         last = unpacked[1] < 0
         for name in self._rest.keys() & READINGS:
             self._rest[name][places[last]] = np.nan
@@ -107,9 +110,23 @@ class StepTable:
         """The places of the ranks that have a step."""
         return np.flatnonzero(self.steps_by_rank)
 
+    @property
+    def steps_per_column(self) -> int:
+        """How many steps share a column of `whole`."""
+        return self._pool.width
+
     def whole(self) -> Timings:
         """Return all steps after the warm-up, of the recorded ranks."""
         return self._pool.means(self.ranks, self.recorded)
+
+    def spells(self, rows: Ints) -> list[Spell]:
+        """Return the slow spells of those rows of `whole`. They are shared: change none.
+
+        The slowdown check and the goodput both ask, and without a straggler for the same rows.
+        """
+        if (key := tuple(rows.tolist())) not in self._spells:
+            self._spells[key] = find_spells(self.whole(), rows)
+        return self._spells[key]
 
     def recent(self) -> Timings:
         return self._latest.select(slice(-self._recent_steps, None)).of_rows(self.recorded)
@@ -188,8 +205,7 @@ class StepTable:
         added = np.fmax(whole - steps.total(SPARSE_PHASES) - usual_s[:, None], 0)
         self.timed[losses.PROFILING] += added.sum(axis=1)
         self.timed[losses.USEFUL] += np.nansum(whole - added, axis=1)
-        for name in steps.tables.keys() - {*READINGS}:
-            self._aside[name] += np.nansum(steps[name], axis=1)
+        self._add_aside(steps)
         self._aside[schema.BETWEEN] -= added.sum(axis=1)  # So that it is not in `steps_s`.
         return others
 
@@ -201,12 +217,15 @@ class StepTable:
         aside[0] &= self.timed_steps > 0  # A table needs one timed step.
         if aside.any():
             steps = block.select(aside)
-            for name in steps.tables.keys() - {*READINGS}:
-                self._aside[name] += np.nansum(steps[name], axis=1)
+            self._add_aside(steps)
             for name, table in losses.split(steps, self.repeated_from).items():
                 self.timed[name] += np.nansum(table, axis=1)
         tables = {name: table for name, table in block.tables.items() if name != rows.SET_ASIDE}
         return replace(block, tables=tables).select(~aside)
+
+    def _add_aside(self, steps: Timings) -> None:
+        for name in steps.tables.keys() - {*READINGS}:
+            self._aside[name] += np.nansum(steps[name], axis=1)
 
     def _add_timed(self, block: Timings) -> None:
         self.timed_steps += block.columns

@@ -15,7 +15,7 @@ from otel_train.diagnose.table.timings import GPU_MEMORY, GPU_MEMORY_FREE, NONFI
 from otel_train.store.reader.launch import Launch
 from otel_train.store.reader.run import Run
 from otel_train.store.reader.spans import number
-from otel_train.views import overview
+from otel_train.views.figures import overview
 from otel_train.views.page.page_spans import PageSpans, read_spans
 
 LOSS, VALIDATION_LOSS = "loss", "validation loss"
@@ -153,7 +153,7 @@ def _readings(stretches: list[Stretch | None], spans: PageSpans) -> dict[str, li
         if stretch is None:
             continue
         launch, timings = stretch
-        rate, step_s = overview.throughput(launch, timings), overview.step_s(timings)
+        rate, step_s = overview.throughput(launch, timings), timings.mean_step_s()
         rates = rate.tokens_per_second, rate.samples_per_second, 1 / step_s if step_s > 0 else None
         values = (_mean_loss(losses[launch.id], timings), *rates)
         for name, value in zip((LOSS, *RATES), values, strict=True):
