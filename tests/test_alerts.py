@@ -484,11 +484,12 @@ def test_a_start_up_that_is_stuck_before_torch_is_told_and_stays_a_hang(chat):
     with subprocess.Popen(command, env=env) as process:
         try:
             eventually(lambda: chat.posts, 60)
-            time.sleep(1)
+            time.sleep(2)
             assert report_when(lambda report: True)["status"] == "hang"
         finally:
             Path("go").touch()
     assert (process.returncode, told(chat)) == (0, [("hang", [0])])
+    assert not Path("otel_runs").exists(), "a script that has not trained has left a run"
 
 
 @pytest.mark.slow

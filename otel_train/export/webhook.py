@@ -21,6 +21,7 @@ from otel_train.base.background import Background, Deadline
 from otel_train.base.guard import warn_once
 from otel_train.base.identity import Identity
 from otel_train.base.text import storable
+from otel_train.store.journal.locations import ALERTS
 from otel_train.views.alerts import Alert, inert
 
 EXIT_S = 2.5
@@ -97,7 +98,7 @@ def post_now(url: str, post: Post) -> None:
 
 
 def mark_of(folder: Path, identity: Identity, subject: str) -> Path:
-    return folder / "alerts" / quote(f"{identity.launch_id} {subject}".replace(" ", "-"), safe=",")
+    return folder / ALERTS / quote(f"{identity.launch_id} {subject}".replace(" ", "-"), safe=",")
 
 
 def claim(mark: Path) -> bool:

@@ -212,9 +212,9 @@ class Start:
             self._remove()
             return
         timeout_s = self.settings.hang_timeout or TIMEOUT_S
-        by_us = self.alert.reader is not None
-        note = self._sensor.read(current_frames().get(self._thread), timeout_s, by_us=by_us)
-        self.note = note
+        self.note = note = self._sensor.read(
+            current_frames().get(self._thread), timeout_s, by_us=self.alert.is_reading
+        )
         if not self.claimed:
             if (journal := self._current_journal()) is None:
                 return

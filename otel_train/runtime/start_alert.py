@@ -1,7 +1,7 @@
 """Sends the alert for a job that is stuck in its start-up, in the words of the report."""
 
+import math
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from otel_train.views.alerts import Alert
 
 READ_S = 10.0
+SETTLE_S = 1.0
+"""After a read, numpy's new threads spin for a moment, and the post is under way."""
 
 
 class StartAlert:
@@ -29,14 +31,15 @@ class StartAlert:
         self.to_wandb: Callable[[Alert], None] | None = None
         self.sees_all_ranks = False
         """Whether this disk has the journal of each rank."""
-        self.reader: threading.Thread | None = None
-        """The thread that has read the journals since the last `check`, if one has."""
-        self._next, self._told = Deadline(0), False
+        self.is_reading = False
+        """While it is, the CPU time and the memory that the process takes say nothing."""
+        self._settled, self._next, self._told = Deadline(0), Deadline(0), False
 
     def check(self, note: StartNote, own: Identity, folder: Path, settings: Settings) -> None:
         """Take this rank's newest note. `folder` is the run's."""
-        if self.reader is not None:
-            self.reader = self.reader if self.reader.is_alive() else None
+        if self.is_reading:
+            self.is_reading = self._settled.left_s > 0
+            self._next = Deadline(max(SETTLE_S, min(note.idle_s / 4, note.timeout_s)))
             return
         if self._told or note.idle_s < note.timeout_s / 2 or 0 < own.rank < own.world_size - 1:
             return
@@ -49,8 +52,12 @@ class StartAlert:
         # Reading needs numpy, whose variables the script may yet set. So that import comes late.
         awaited = own.world_size > 1 and "numpy" in sys.modules
         if note.is_overdue(awaited=awaited) and not self._next.left_s:
-            self._next = Deadline(min(note.idle_s / 4, note.timeout_s))
-            self.reader = start_thread("start-alert", partial(self._tell, own, folder, settings))
+            self.is_reading, self._settled = True, Deadline(math.inf)
+            start_thread("start-alert", partial(self._read, own, folder, settings))
+
+    def _read(self, own: Identity, folder: Path, settings: Settings) -> None:
+        self._tell(own, folder, settings)
+        self._settled = Deadline(SETTLE_S)
 
     @contained("the alert")
     def _tell(self, own: Identity, folder: Path, settings: Settings) -> None:

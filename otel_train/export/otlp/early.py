@@ -22,7 +22,7 @@ from otel_train.record.records import Failure, Record, now_ns
 from otel_train.sensors import processes
 from otel_train.store.journal import last_words
 from otel_train.store.journal.frames import Frame
-from otel_train.store.journal.locations import journal_folder
+from otel_train.store.journal.locations import ALERTS, journal_folder
 from otel_train.store.journal.segments import Journal
 
 _Values = Mapping[str, str | int | bytes]
@@ -114,6 +114,8 @@ def remove_journal(folder: Path) -> None:
     """Remove a journal, and the folders of its run and of all runs if nothing else is in them."""
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
+        if os.listdir(folder.parent) == [ALERTS]:  # The start-up was stuck for a while.
+            shutil.rmtree(folder.parent / ALERTS)
         folder.parent.rmdir()
         # A folder that the user has named stays, as the script may rely on it.
         if folder.parent.parent.name == "otel_runs":

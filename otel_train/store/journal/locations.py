@@ -8,6 +8,9 @@ from pathlib import Path
 from otel_train.base import settings
 from otel_train.base.identity import Identity
 
+ALERTS = "alerts"
+"""The folder in a run's folder that notes which alerts have been posted."""
+
 
 def journal_folder(run: Path, identity: Identity) -> Path:
     return run / f"{identity.launch_id}-rank{identity.rank:05d}"
