@@ -69,6 +69,7 @@ soak: $(READY)
 	$(BIN)/python -m benchmarks.soak
 
 # The tests on the oldest Python and packages that pyproject.toml allows, and on torch 2.11.
+# Tests of the simulated NCCL skip there, as it needs torch 2.16.
 TESTS ?= tests
 test-versions: .venv-oldest/.pinned .venv-torch2.11/.pinned
 	status=0; for venv in $(^D); do \

@@ -74,7 +74,8 @@ services:
 
   jaeger:
     <<: *service
-    # Grafana's Jaeger data source needs 2.20 or older.
+    # Grafana's Jaeger data source needs 2.20 or older. The dashboards' links need 2.18 or older,
+    # as later search pages ignore `tag`, and would list other runs of the same name too.
     image: jaegertracing/jaeger:2.12.0
     command: [--config=/etc/otel-train/jaeger.yaml]
     environment:

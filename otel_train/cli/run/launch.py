@@ -193,5 +193,6 @@ def _verdict(folder: Path) -> str:
         evidence = first.evidence.partition("\n")[0].rstrip(".")
         words += [evidence and f"{evidence}.", first.code]
     words += ["The run has not ended."] if summary.state == RUNNING else []
-    words += [f"The report has {len(more)} more."] if more else []
+    words += [each.headline for each in more[:1]]
+    words += ["`otel-train report` has more."] if more[1:] else []
     return "".join(f"{printable(each)} " for each in words if each)
