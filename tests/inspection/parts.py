@@ -1,5 +1,6 @@
 """Modules with a planted time, and a loop that reaches the first inspected step."""
 
+import gc
 import time
 from pathlib import Path
 
@@ -24,7 +25,12 @@ class Clock:
 
     @classmethod
     def sleep(cls, seconds=PLANTED_S):
-        time.sleep(seconds * (cls.step in EARLY_STEPS))
+        """A collection in another thread would be taken off the planted time, so none runs."""
+        gc.disable()
+        try:
+            time.sleep(seconds * (cls.step in EARLY_STEPS))
+        finally:
+            gc.enable()
 
 
 class SlowBackward(torch.autograd.Function):
