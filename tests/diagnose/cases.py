@@ -232,6 +232,12 @@ def reduces_every_micro_batch(fixed):
             net.optimizer.step()
 
 
+class Busy(Net):
+    def forward(self, x):
+        hashlib.sha512(bytes(1 << 24))
+        return super().forward(x)
+
+
 @case("cpu_oversubscribed", None, None, "cores of its own")
 def shares_its_core(fixed):
     """Another program is busy on the job's only core."""
@@ -241,10 +247,8 @@ def shares_its_core(fixed):
         while time.monotonic() < end:
             pass
         os._exit(0)
-    model, data = Net(0), bytes(1 << 24)
-    model.register_forward_pre_hook(lambda *_: hashlib.sha512(data) and None)
     try:
-        model.fit(batches(40))
+        Busy(0).fit(batches(40))
     finally:
         os.kill(other, 9)
 
