@@ -143,6 +143,20 @@ def test_a_subprocess_in_another_folder_is_traced_and_judged_at_the_end(ending):
 
 
 @pytest.mark.slow
+def test_the_last_line_names_a_second_fault():
+    done = jobs.script(
+        f"{LOOP}model = torch.nn.Linear(4, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "for batch in loader(20):\n"
+        "    (model(batch).sum() * float('nan')).backward(); optimizer.step()\n"
+        "1 / 0",
+        launcher=RUN,
+    )
+    last = done.stderr.splitlines()[-1]
+    assert "ZeroDivisionError" in last and "NaN" in last, last
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_a_launcher_behind_it(launcher):
     Path("train.py").write_text(

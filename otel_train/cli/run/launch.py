@@ -175,7 +175,7 @@ def conclude() -> None:
 
 def _verdict(folder: Path) -> str:
     from otel_train.diagnose.failures.progress import RUNNING
-    from otel_train.diagnose.findings import FAILURE
+    from otel_train.diagnose.findings import FAILURE, INCONCLUSIVE
     from otel_train.store.journal.segments import Unreadable
     from otel_train.store.reader.run import read_run
     from otel_train.views.summary import RunReport
@@ -193,6 +193,7 @@ def _verdict(folder: Path) -> str:
         evidence = first.evidence.partition("\n")[0].rstrip(".")
         words += [evidence and f"{evidence}.", first.code]
     words += ["The run has not ended."] if summary.state == RUNNING else []
-    words += [each.headline for each in more[:1]]
-    words += ["`otel-train report` has more."] if more[1:] else []
+    if more and more[0].status != INCONCLUSIVE:
+        words.append(more.pop(0).headline)
+    words += ["`otel-train report` has more."] if more else []
     return "".join(f"{printable(each)} " for each in words if each)
