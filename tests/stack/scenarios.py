@@ -124,7 +124,7 @@ def on_simulated_gpus(folder):
     gpu.device.busy_share = lambda window_ns: 0.9
     with gpu.installed():
         if rank == 0:
-            register_optimizer_step_post_hook(lambda *_: current.attach().hide_waits())
+            register_optimizer_step_post_hook(lambda *_: current.attach().waits.hide())
         planted(folder)
         ot.shutdown(timeout_s=120)
 
