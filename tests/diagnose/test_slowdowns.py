@@ -42,6 +42,39 @@ def test_a_spell_that_has_passed_is_dated_and_lost(ranks):
     assert lost["slowdowns"] == pytest.approx(6, rel=0.08)
 
 
+def grown_at_step_200(job):
+    job.work["forward"][:, 200:] += 0.05
+    timings = job.timings()
+    timings.ranks.model_changes = (200,)
+    return timings
+
+
+@pytest.mark.parametrize("noise_s", [0, 0.02, 0.05])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_model_that_has_grown_is_no_slowdown_and_no_loss(seed, noise_s):
+    job = Job.healthy(1, 400)
+    job.work["forward"] += np.random.default_rng(seed).exponential(noise_s, 400)
+    timings = grown_at_step_200(job)
+
+    assert "slowdown" in diagnose(timings).checked and not slowdowns(timings)
+    lost = goodput.account([goodput.launch_time(table_of(timings))]).lost_seconds
+    assert not lost.get("slowdowns")
+
+
+def test_a_slowdown_of_the_grown_model_is_found():
+    job = Job.healthy(1, 400)
+    job.work["backward"][:, 300:] += 0.08
+    [found] = slowdowns(grown_at_step_200(job))
+    assert (found.first_step, found.last_step, found.phase) == (300, 399, "backward")
+    assert found.cost_seconds == pytest.approx(8, rel=0.05)
+
+
+def test_the_speed_is_unchecked_if_the_weights_change_too_often_to_compare():
+    timings = Job.healthy(1, 100).timings()
+    timings.ranks.model_changes = (25, 50, 75)
+    assert "slowdown" not in diagnose(timings).checked
+
+
 def test_the_check_and_the_goodput_share_one_search_for_spells(monkeypatch):
     searched = []
     monkeypatch.setattr(changes, "fit", lambda s, fit=changes.fit: searched.append(s) or fit(s))

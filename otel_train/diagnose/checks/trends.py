@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from otel_train.base.phases import WAIT_PHASES
 from otel_train.diagnose import slower_module, wording
-from otel_train.diagnose.changes import LEAST_BLOCK
 from otel_train.diagnose.evidence import Evidence
 from otel_train.diagnose.findings import Finding
 from otel_train.diagnose.table.inspections import Inspection
-from otel_train.diagnose.table.spells import MIN_COLUMNS, Spell
+from otel_train.diagnose.table.spells import Spell, comparable_stretches
 from otel_train.diagnose.table.timings import Timings
 
 _CHANGED = "Look at what changed at that step: the data, a schedule, or the machine's load."
@@ -19,15 +18,13 @@ _GROWS = (
 
 
 def long_enough(evidence: Evidence) -> bool:
-    return evidence.timings.columns >= MIN_COLUMNS and not evidence.table.ranks.several_models
+    return bool(comparable_stretches(evidence.timings)) and not evidence.table.ranks.several_models
 
 
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """Describe the costliest slow spell. The cost is that of them all."""
     timings = evidence.timings
     spells = evidence.spells()
-    changes = evidence.table.ranks.model_changes
-    spells = [each for each in spells if not _comes_with(each, changes, timings)]
     if evidence.suspects:
         # In another phase, the ranks may only be waiting for a straggler.
         own = (*timings.trusted_phases(), *WAIT_PHASES)
@@ -76,13 +73,6 @@ def _nearest(found: list[Inspection], steps: range) -> list[Inspection]:
     away = [max(steps.start - each.step, each.step - steps[-1], 0) for each in found]
     least = min(away, default=0)
     return [each for each, distance in zip(found, away, strict=True) if distance == least]
-
-
-def _comes_with(spell: Spell, changes: tuple[int, ...], timings: Timings) -> bool:
-    """Say whether the spell begins as other weights begin to be trained, which is its reason."""
-    start = spell.columns.start
-    near = _steps(timings, slice(max(start - LEAST_BLOCK, 0), start + LEAST_BLOCK))
-    return spell.sudden and any(step in near for step in changes)
 
 
 def _phase(spell: Spell) -> str:

@@ -1,6 +1,7 @@
 """Finds the stretches in which all ranks' steps took longer than they had before."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,13 @@ class Spell(NamedTuple):
     """What each phase had added at the peak."""
     peak: slice
 
+    def moved(self, by: int) -> "Spell":
+        columns, before, peak = (
+            slice(each.start + by, each.stop + by)
+            for each in (self.columns, self.before, self.peak)
+        )
+        return self._replace(columns=columns, before=before, peak=peak)
+
 
 def is_cpu_training(timings: Timings) -> bool:
     """Say whether the model runs on the cores, so that its times follow their speed."""
@@ -49,10 +57,23 @@ def is_cpu_training(timings: Timings) -> bool:
     return busy and not timings.recorded(tuple(CAUGHT_UP.values()))
 
 
+def comparable_stretches(timings: Timings) -> list[slice]:
+    """Return the stretches of columns that train the same weights, and are long enough to judge."""
+    stages = np.searchsorted(sorted(timings.ranks.model_changes), timings.first_steps, "right")
+    edges = [0, *(np.flatnonzero(np.diff(stages)) + 1).tolist(), timings.columns]
+    return [slice(start, stop) for start, stop in pairwise(edges) if stop - start >= MIN_COLUMNS]
+
+
 def find_spells(timings: Timings, rows: Ints) -> list[Spell]:
     """Judge the work of the typical one of those ranks, and the wait that all sit through."""
-    if timings.columns < MIN_COLUMNS:
-        return []
+    return [
+        spell.moved(stretch.start)
+        for stretch in comparable_stretches(timings)
+        for spell in _spells_within(timings.select(stretch), rows)
+    ]
+
+
+def _spells_within(timings: Timings, rows: Ints) -> list[Spell]:
     timings = sparse.levelled(timings)
     some = timings.of_rows(rows[:: len(rows) // _MOST_RANKS + 1])
     work = some.total(WORK_PHASES) - some[schema.COMPILE]
