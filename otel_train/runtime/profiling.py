@@ -102,7 +102,7 @@ class Profiling:
             if own.rank == 0:
                 self._take_requests(own, machine, poll_s)
             elif has_stepped:
-                # Only then, as the store may go with rank 0, and torch would log its errors.
+                # Only then, as the store may go with rank 0 in the middle of a request.
                 self._exchange.submit_store_call(self._listen, Deadline(0))
         for order in self._orders[:]:
             self._advance(order, own)

@@ -2,11 +2,13 @@
 
 import itertools
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 import otel_train as ot
+from otel_train.base.background import Deadline
 from otel_train.runtime import current
 from otel_train.runtime.ranks import identity, store
 from tests import jobs
@@ -20,7 +22,10 @@ def break_the_connection():
     store.interrupt(store.socket_of(exchange._connection.store))
 
 
-def loses_it_twice(rank, victim):
+def loses_it_twice(rank, victim, when):
+    if when == "in a request":
+        store.has_hung_up = lambda descriptor: False
+
     def each_step(step):
         if rank == victim and step in (AT, 3 * AT):
             break_the_connection()
@@ -30,11 +35,33 @@ def loses_it_twice(rank, victim):
     dist.barrier()
 
 
+@pytest.mark.parametrize("when", ["between requests", "in a request"])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_the_merged_metrics_keep_every_rank(victim):
-    job = jobs.run(loses_it_twice, 2, victim)
+def test_the_merged_metrics_keep_every_rank(victim, when):
+    job = jobs.run(loses_it_twice, 2, victim, when)
     assert [row["profiler/ranks_reporting"] for row in jobs.recorded().rows] == [2] * 6
     assert "alone" not in job.output(0)
+
+
+def outlives_the_store(rank):
+    ot.instrument(train)(lambda step: None, AT)
+    exchange = current.session.metrics.exchange
+    eventually(lambda: exchange.connected)
+    ot.flush(30)
+    Path(f"done-{rank}").touch()
+    eventually(Path("killed").exists)
+    exchange.submit_store_call(lambda store: store.check(["anything"]), Deadline(30))
+    eventually(lambda: not exchange.connected)
+
+
+def test_a_store_that_has_died_leaves_no_stack_trace_in_a_peers_log():
+    with jobs.Job(outlives_the_store, 2) as job:
+        eventually(lambda: Path("done-0").exists() and Path("done-1").exists())
+        job.processes[0].kill()
+        job.processes[0].join()
+        Path("killed").touch()
+        assert job.wait()[1] == 0, job.output(1)
+    assert "TCPStore" not in job.output(1)
 
 
 def loses_it_and_waits_for_a_peer(rank):

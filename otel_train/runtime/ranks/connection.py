@@ -51,6 +51,12 @@ class Connection:
         finally:
             self._asked_s = None
 
+    def drop_if_dead(self) -> None:
+        """Asking a store that has gone would make torch print a stack trace in the user's log."""
+        if self.store is not None and self._socket is not None and stores.has_hung_up(self._socket):
+            self.store = None
+            self._plan_retry()
+
     def restore(self) -> None:
         """Connect again, if the connection is lost and the time for the next try has come."""
         if (reconnect := self._reconnect) is None or self.retry_in_s != 0:

@@ -191,6 +191,7 @@ class Exchange:
                 self._sender.put(summary.dumps())
         # Twice, so that a connection that breaks is replaced before anybody misses it.
         for _ in range(2):
+            connection.drop_if_dead()
             if not leaving:
                 connection.restore()
             if connection.store is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import socket
 import sys
 from collections.abc import Callable
@@ -84,6 +85,13 @@ def socket_of(connection: Any) -> int | None:
     """Return the descriptor of a connection over TCP. Only its `repr` tells it."""
     found = re.search(r"TCPClient\(SocketImpl\(fd=(\d+)", repr(connection.underlying_store))
     return int(found[1]) if found else None
+
+
+def has_hung_up(descriptor: int) -> bool:
+    """Call it between requests, when the only thing that can come is the connection's end."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def interrupt(descriptor: int) -> None:
