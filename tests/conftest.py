@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,8 @@ from tests.receiver import Receiver
 pytest.register_assert_rewrite("tests.diagnose.scenarios", "tests.hangs.running")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A script's background job ignores Ctrl-C, and so would the processes that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for variable in [name for name in os.environ if name.startswith(("OTEL_", "WANDB_", "SLURM_"))]:
     del os.environ[variable]
