@@ -30,6 +30,7 @@ from tests.starts import running as starts
 from tests.wandb_files import offline_runs
 
 SECRET = "/hooks/T0AB/kz3Vq8pLm2XwR7nd"
+NOT_BEGUN = "Training has not begun, as a rank still waits for others."
 
 
 @pytest.fixture
@@ -429,11 +430,25 @@ def joins_late(rank):
 
 
 @pytest.mark.slow
-def test_a_hang_without_a_store_is_told_by_one_rank(chat):
+def test_a_wait_for_ranks_that_we_cannot_see_is_told_with_a_doubt(chat):
     with jobs.Job(joins_late, 2, group=False, env=chat.env):
         [post] = eventually(lambda: chat.posts, 60)
-    assert (post["status"], post["headline"], post["ranks"]) == ("hang", "The job hangs.", [])
+    assert (post["status"], post["headline"], post["ranks"]) == ("inconclusive", NOT_BEGUN, [])
     assert "init_process_group" in post["evidence"]
+
+
+def never_joins(rank):
+    ot.init(hang_timeout=0.3)
+    with ot.training_loop(), ot.dataloading():
+        for_ever()
+
+
+@pytest.mark.slow
+def test_a_hang_without_a_store_is_told_by_one_rank(chat):
+    with jobs.Job(never_joins, 2, group=False, env=chat.env):
+        [post] = eventually(lambda: chat.posts, 60)
+    assert (post["status"], post["headline"], post["ranks"]) == ("hang", "The job hangs.", [])
+    assert "dataloading" in post["evidence"]
 
 
 # Start-ups
@@ -506,20 +521,22 @@ def test_a_long_start_up_is_no_alert(chat, before):
 
 
 @pytest.mark.slow
-def test_a_start_up_does_not_blame_a_rank_whose_journal_is_on_another_disk(chat):
+@pytest.mark.parametrize("before", ["", JOIN])
+def test_a_long_start_up_on_another_disk_is_not_called_a_hang(chat, before):
     text = f"""{starts.WORKS}
-{JOIN}
+{before}
 if os.environ["RANK"] == "1":
     tokenize()
-torch.distributed.barrier()
+{"torch.distributed.barrier()" if before else JOIN}
 train()
 """
     starts.write(text)
     with jobs.Job(on_a_disk_of_its_own, 2, group=False, env=chat.env | starts.SHORT_TIMEOUT) as job:
-        eventually(lambda: "has made no progress" in job.output(), 60)
+        eventually(lambda: chat.posts, 60)
         Path("go").touch()
         assert job.wait() == [0, 0]
-    assert told(chat) in ([], [("hang", [])])
+    [post] = chat.posts
+    assert (post["status"], post["headline"], post["ranks"]) == ("inconclusive", NOT_BEGUN, [])
 
 
 def on_a_disk_of_its_own(rank):

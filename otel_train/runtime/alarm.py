@@ -36,6 +36,7 @@ from otel_train.runtime.ranks.rollcall import Answers, RollCall
 from otel_train.runtime.standstill import Standstill
 from otel_train.runtime.worker import Worker
 from otel_train.sensors import processes
+from otel_train.views.alerts import Alert, of_hang, of_long_start
 
 GLANCE_S = 0.1
 STORE_S = 1.5
@@ -161,7 +162,7 @@ class Alarms:
         logger.warning("otel_train: hang: %s\n%s", text, grouped(hang, alarms))
         self._metrics.totals.culprits = hang.culprits
         self._metrics.send()
-        self._notifier.on_hang(hang)
+        self._notifier.on_hang(of_hang(hang))
         if (exit_ := self._exit) is not None:
             exit_.on_verdict(alarms)
 
@@ -181,10 +182,8 @@ class Alarms:
         # Without the store no rank has a verdict. If its host is lost, so is rank 0.
         speaker = 0 if alarm.reached_store is None else own.world_size - 1
         if not (alarm.reached_store or alone) and alarm.rank == speaker:
-            self._notifier.on_hang(
-                Hang([], [], False, "The job hangs.", wording.sentence(text), "", step=alarm.step)
-            )
-        if not (alarm.reached_store or alone or alarm.waits_in or alarm.phase in WAITING):
+            self._notifier.on_hang(_alert_without_store(alarm, wording.sentence(text)))
+        if not (alarm.reached_store or alone or _waits(alarm)):
             text += f"\n{alarm.worker_stack or innermost(alarm.stack)}"
         logger.warning("otel_train: %s", text)
         if alone:
@@ -209,3 +208,13 @@ class Alarms:
         encoder.add(hang)
         destinations.put(encoder, resource.current())
         destinations.close(Deadline(EXIT_S))
+
+
+def _waits(alarm: Alarm) -> bool:
+    return bool(alarm.waits_in) or alarm.phase in WAITING
+
+
+def _alert_without_store(alarm: Alarm, evidence: str) -> Alert:
+    if _waits(alarm) and alarm.reached_store is None and not alarm.step:
+        return of_long_start(evidence)
+    return of_hang(Hang([], [], False, "The job hangs.", evidence, "", step=alarm.step))

@@ -11,7 +11,6 @@ from otel_train.base.background import Deadline
 from otel_train.base.guard import contained
 from otel_train.base.identity import Identity
 from otel_train.base.settings import Settings, run_folder
-from otel_train.diagnose.failures.blame import Hang
 from otel_train.diagnose.findings import FAILURE
 from otel_train.export import webhook
 from otel_train.export.metrics.summary import RankSummary
@@ -20,7 +19,7 @@ from otel_train.runtime.pipeline import MetricsPipeline
 from otel_train.runtime.ranks import identity
 from otel_train.runtime.ranks.membership import Membership
 from otel_train.runtime.start import Start
-from otel_train.views.alerts import Alert, of_hang
+from otel_train.views.alerts import Alert
 
 READ_S = 2.0
 """The longest that a failed rank reads the run, to learn which rank failed first."""
@@ -59,11 +58,11 @@ class Notifier:
             self._exchange.submit_store_call(lambda store: store.add(key, 1), Deadline(0))
 
     @contained("the alert")
-    def on_hang(self, hang: Hang) -> None:
+    def on_hang(self, alert: Alert) -> None:
         # In a start-up, the journals show what the ranks that have not met cannot tell each other.
         start = self._start
-        if hang.culprits or start is None or start.over or not start.alert.sees_all_ranks:
-            self._tell(of_hang(hang))
+        if alert.statement.ranks or start is None or start.over or not start.alert.sees_all_ranks:
+            self._tell(alert)
 
     @contained("the alert")
     def on_failure(self, store_journal: Callable[[Deadline], bool]) -> None:

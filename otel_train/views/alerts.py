@@ -10,6 +10,7 @@ from otel_train.diagnose.failures.stacks import innermost
 from otel_train.diagnose.findings import (
     FAILURE,
     HANG,
+    INCONCLUSIVE,
     NONFINITE_LOSS,
     WASTED_TRAINING,
     Found,
@@ -50,6 +51,16 @@ class Alert(NamedTuple):
 def of_hang(hang: Hang) -> Alert:
     # A stuck start-up is at step 0 for the watchdog, and at no step for the report.
     return Alert(HANG, f"hang at step {hang.step}" if hang.step else HANG, hang.statement())
+
+
+def of_long_start(evidence: str) -> Alert:
+    """A rank waits for peers that it cannot see. Its own subject leaves room for a real hang."""
+    headline = "Training has not begun, as a rank still waits for others."
+    advice = (
+        "They may be at work, as on a download, or be stuck or dead. Look at their logs, or run "
+        "`otel-train report` on their hosts."
+    )
+    return Alert(HANG, "long start-up", Statement(INCONCLUSIVE, headline, evidence, advice))
 
 
 def of_failure(statement: Statement) -> Alert:

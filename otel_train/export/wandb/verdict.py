@@ -92,7 +92,7 @@ class VerdictWriter:
             run.summary.update({"otel_train/status": status, "otel_train/verdict": verdict})
         with contextlib.suppress(IndexError):
             while alert := self._alerts.for_wandb.popleft():
-                level = "ERROR" if alert.kind in (HANG, FAILURE) else "WARN"
+                level = "ERROR" if alert.statement.status in (HANG, FAILURE) else "WARN"
                 # wandb drops an alert that has the title of a recent one.
                 run.alert(f"otel_train: {alert.subject}", inert(alert.text), level)
 
