@@ -285,13 +285,17 @@ def augment(seconds):
 
 
 def build(rank, extra_s):
+    """A step takes 0.1 s and `extra_s` on any machine, as it makes up for waking late."""
     model, optimizer = setup()
 
     @ot.instrument
     def train():
+        due_s = time.monotonic()
         for batch in loader(30, delay_s=0.02):
             update(model, optimizer, batch)
-            time.sleep(0.08)
+            now_s = time.monotonic()
+            due_s = max(now_s, due_s + 0.1 + extra_s)
+            time.sleep(due_s - now_s)
             extra_s and augment(extra_s)
 
     train()
