@@ -1,11 +1,13 @@
-.PHONY: stack-native test-stack dashboards check-dashboards
+.PHONY: stack-programs stack-native test-stack dashboards check-dashboards
 
 stack-native: $(READY)
 	$(BIN)/python -m collector.native $(ARGS)
 
 # The programs are built first, outside any test's time limit. STACK=compose tests the containers.
-test-stack: $(READY)
-	$(BIN)/python -m tests.stack.prepare
+stack-programs: $(READY)
+	nice -n 19 $(BIN)/python -m tests.stack.prepare
+
+test-stack: stack-programs
 	$(BIN)/pytest -m stack tests/stack $(ARGS)
 
 dashboards: $(READY)
