@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import otel_train as ot
 from otel_train.cli import main
 from otel_train.runtime import current
+from otel_train.store.journal.segments import Journal
 from otel_train.store.otlp import attributes, steps
 from otel_train.store.reader import stored
 from tests import jobs
@@ -179,6 +180,24 @@ def test_the_backlog_drains_from_disk_when_the_collector_returns(protocol, monke
         ot.shutdown(30)
     assert len(receiver.received().spans) == 401
     assert ids(receiver.received()) == ids(jobs.recorded())
+    assert warned() == []
+
+
+def test_spans_on_their_way_to_a_slow_disk_are_waited_for(receiver, monkeypatch, warned):
+    monkeypatch.setattr("otel_train.export.otlp.shipper.BUFFER_BYTES", 1)
+    answers, writes, append = threading.Event(), threading.Event(), Journal.append
+    monkeypatch.setattr(Journal, "append", lambda *args: writes.wait() and append(*args))
+    receiver.answer = lambda body: answers.wait() and None
+    ot.init(endpoint=receiver.url, steps_per_trace=0)
+    for _ in range(4):
+        train(5)
+        ot.flush(0.1)
+    answers.set()
+    eventually(lambda: receiver.requests)
+    ot.flush(0.3)
+    writes.set()
+    ot.shutdown(30)
+    assert len(receiver.received().spans) == 41
     assert warned() == []
 
 

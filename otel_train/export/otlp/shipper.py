@@ -104,6 +104,8 @@ class Shipper:
         return self._upcoming
 
     def _next_stored(self) -> Frame | None:
+        # The frame may have left our memory while it is still on its way to the disk.
+        self._writer.wait_for(self._done)
         folder = self._writer.folder
         if folder is None or self._writer.stalled:
             return None

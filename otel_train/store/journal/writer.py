@@ -52,6 +52,11 @@ class Writer(Background):
     def flush(self, deadline: Deadline) -> bool:
         return not self.stalled and self.run(deadline)
 
+    def wait_for(self, span: int) -> None:
+        """Let the span of this number get into the journal, unless the disk stalls."""
+        if self.end <= span:
+            self.flush(Deadline(_STALLED_S))
+
     def close(self, deadline: Deadline) -> None:
         self._closing = True
         if not self.flush(deadline):
