@@ -5,7 +5,8 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
@@ -49,12 +50,21 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
         return thread
     # A thread is born with its maker's mask. A fault of its own must still reach `faulthandler`.
     faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-    try:
+    with signals_blocked(signal.valid_signals() - faults):
         thread.start()
+    return thread
+
+
+@contextmanager
+def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """Hold these signals back for now. A thread or a fork that starts meanwhile never gets them."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        # This call runs the handlers of signals that have just come, so it may raise.
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return thread
 
 
 class Deadline:

@@ -201,29 +201,42 @@ def test_several_processes_list_the_same_as_one(workers, command, diagnosed, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_no_worker_outlives_the_command(number):
-    store("one"), store("two")
+@pytest.mark.parametrize("moment", ["starts", "reads"])
+@pytest.mark.parametrize(
+    ("send", "number"),
+    # A terminal sends Ctrl-C to the whole group.
+    [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT), (os.kill, signal.SIGINT)],
+    ids=["killed", "ctrl-c", "interrupted alone"],
+)
+def test_no_worker_outlives_the_command(moment, send, number):
+    for each in range(12):
+        store(f"run{each}")
     text = """
-        import os, time
+        import os, sys, time
         from otel_train.cli import main
         from otel_train.views.fleet import listing
 
+        def now(moment):
+            if moment == sys.argv[1]:
+                os.write(1, b"now\\n")
+                os.read(0, 1)
+
         def reads_for_long(run_id, journals):
-            os.write(1, b"reading\\n")
+            now("reads")
             time.sleep(600)
 
+        os.register_at_fork(after_in_child=lambda: now("starts"))
         os.sched_getaffinity, listing.RUNS_PER_WORKER = lambda pid: {0, 1}, 1
         listing._if_final = reads_for_long
         raise SystemExit(main(["runs"]))
     """
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
-    process = subprocess.Popen([sys.executable, "-c", textwrap.dedent(text)], env=env, **pipes)
+    program = [sys.executable, "-c", textwrap.dedent(text), moment]
+    process = subprocess.Popen(program, env=env, start_new_session=True, **pipes)
     try:
-        assert process.stdout.readline() == b"reading\n"
-        # A terminal sends Ctrl-C to the whole group.
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        assert process.stdout.readline() == b"now\n"
+        send(process.pid, number)
         assert process.communicate(timeout=60)[1] == b""
     finally:
         with contextlib.suppress(ProcessLookupError):

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 
+from otel_train.base.background import signals_blocked
 from otel_train.cli.run import launch
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -61,17 +62,16 @@ class _IdleChild:
 
     def __init__(self, numbers: list[int]) -> None:
         self._line, theirs = multiprocessing.Pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        self._pid = os.fork()
-        if not self._pid:
-            self._line.close()
-            with contextlib.suppress(EOFError, OSError):
-                while number := theirs.recv():
-                    time.sleep(_POLL_S)
-                    theirs.send(number in signal.sigpending() and signal.sigwait([number]))
-            os._exit(0)
+        with signals_blocked(numbers):
+            self._pid = os.fork()
+            if not self._pid:
+                self._line.close()
+                with contextlib.suppress(EOFError, OSError):
+                    while number := theirs.recv():
+                        time.sleep(_POLL_S)
+                        theirs.send(number in signal.sigpending() and signal.sigwait([number]))
+                os._exit(0)
         theirs.close()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def also_got(self, number: int) -> bool:
         with contextlib.suppress(EOFError, OSError):

@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from datetime import datetime
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from otel_train.base.background import start_thread
+from otel_train.base.background import signals_blocked, start_thread
 from otel_train.diagnose.failures import progress
 from otel_train.diagnose.failures.hangs import find_hangs
 from otel_train.diagnose.table.goodput import USEFUL
@@ -75,24 +76,30 @@ def _in_parallel(found: dict[str, list[Path]]) -> Iterator[tuple[str, Fields | N
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     if (workers := min(cores, MOST_WORKERS, len(found) // RUNS_PER_WORKER)) < 2:
         return
+    fork = multiprocessing.get_context("fork")
+    theirs, ours = fork.Pipe(duplex=False)
     # A container may have no semaphores, and a worker may run out of memory.
     with (
         contextlib.suppress(OSError, NotImplementedError, BrokenExecutor),
-        ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker) as pool,
+        theirs,
+        ProcessPoolExecutor(workers, fork, _start_worker, (theirs, ours)) as pool,
+        ours,
     ):
-        yield from zip(found, pool.map(_if_final, found, found.values(), chunksize=4), strict=True)
+        # The workers start here. One that took Ctrl-C would print a traceback.
+        with signals_blocked([signal.SIGINT]):
+            results = {run_id: pool.submit(_if_final, run_id, found[run_id]) for run_id in found}
+        yield from ((run_id, result.result()) for run_id, result in results.items())
 
 
-def _start_worker() -> None:
-    """Make the worker end with the command, however that ends, and without a traceback."""
+def _start_worker(own_end: Connection, commands_end: Connection) -> None:
+    """Make the worker end when the command closes its end of the pipe, or dies."""
 
-    def follow_parent() -> None:
-        if (parent := multiprocessing.parent_process()) is not None:
-            parent.join()
-            os._exit(1)
+    def follow_command() -> None:
+        own_end.poll(None)
+        os._exit(0)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    start_thread("parent", follow_parent)
+    commands_end.close()
+    start_thread("command", follow_command)
 
 
 def _if_final(run_id: str, journals: list[Path]) -> Fields | None:
