@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 import signal
@@ -21,7 +22,7 @@ import otel_train as ot
 from otel_train.base.settings import SettingError
 from otel_train.export import webhook
 from otel_train.export.wandb import verdict
-from otel_train.views import snapshot
+from otel_train.views import live, snapshot
 from tests import jobs
 from tests.diagnose.cases import Net, batches
 from tests.hangs.running import AT, for_ever, report_when, train
@@ -173,6 +174,38 @@ def test_a_nan_loss_is_told_once_unless_a_scaler_skips_its_step(chat, scaled):
     [run] = offline_runs()
     assert told(chat) == ([] if scaled else [("nonfinite_loss", [1])])
     assert [each.title for each in run.alerts] == ([] if scaled else ["otel_train: nonfinite_loss"])
+
+
+def has_a_nan_that_passes_and_one_that_stays(rank):
+    if rank == 0:
+        wandb.init()
+    live.CPU_SHARES = (math.inf, math.inf)  # Each window is judged.
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @ot.instrument(log_every=10)
+    def loop():
+        for step in range(160):
+            x = torch.randn(2, 4) * (torch.nan if (rank, step) == (1, 95) else 1)
+            # Some of these are a window's last step, where they have not yet passed.
+            passing = torch.nan if rank == 0 and step in (12, 29, 30, 49, 50, 69) else 0
+            (model(x).square().mean() + passing).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    loop()
+    wandb.finish()
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_nan_that_stays_is_told_although_one_that_passed_was(chat):
+    jobs.run(has_a_nan_that_passes_and_one_that_stays, 2, env=chat.env)
+    [run] = offline_runs()
+    assert told(chat) == [("nonfinite_loss", [0]), ("nonfinite_loss", [1])]
+    first, second = (each.text for each in run.alerts)
+    assert "at step 12 on rank 0." in first and "at step 95 on rank 1." in second
+    assert "Other ranks had it from step 96." in second
 
 
 def mixes(rank, names, large):

@@ -68,6 +68,11 @@ class Finding:
     cost_seconds: float | None = None
     """What a fix would have saved in all. `diagnose` works it out."""
 
+    @property
+    def subject(self) -> str:
+        """Findings with the same subject are one event, which a running job tells of once."""
+        return self.kind
+
     def statement(self) -> Statement:
         steps = () if self.first_step is None else (self.first_step,)
         words = self.summary, self.evidence, self.advice
@@ -77,6 +82,14 @@ class Finding:
 
 class HostMemoryGrowth(Finding):
     """A finding of the kind `memory_growth` that is about the host's memory, not the GPU's."""
+
+
+class Relapse(Finding):
+    """A fault that had passed, and has come back to stay."""
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} from step {self.first_step}"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,13 +1,14 @@
 """The one source of a job's alerts: passes each event on once, to wandb and to the webhook."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
-from otel_train.diagnose.findings import STRAGGLER, Statement
+from otel_train.diagnose.findings import NONFINITE_LOSS, STRAGGLER, Statement
 from otel_train.views.alerts import Alert
 
-MOST_STRAGGLERS = 5
-"""A large job with many slow ranks must not flood a channel."""
+MOST_OF_A_KIND = {STRAGGLER: 5, NONFINITE_LOSS: 5}
+"""Many slow ranks, or bad batches in each epoch, must not flood a channel."""
 
 
 class Alerts:
@@ -26,7 +27,7 @@ class Alerts:
         """Pass the alert on if it is new. It goes to the webhook only if this rank `posts` it."""
         if alert.subject in self.told:
             return
-        if alert.kind != STRAGGLER or [*self.told.values()].count(STRAGGLER) < MOST_STRAGGLERS:
+        if [*self.told.values()].count(alert.kind) < MOST_OF_A_KIND.get(alert.kind, math.inf):
             self.told[alert.subject] = alert.kind
             self.for_wandb.append(alert)
             if posts:

@@ -12,12 +12,15 @@ from otel_train.diagnose.findings import (
     HANG,
     INCONCLUSIVE,
     NONFINITE_LOSS,
+    STRAGGLER,
     WASTED_TRAINING,
+    Finding,
     Found,
     Statement,
     Straggler,
 )
 
+_ALARMING = (STRAGGLER, NONFINITE_LOSS, *WASTED_TRAINING)
 _LONGEST_TEXT = 3000
 _ACTIVE = re.compile(r"[@#~<]|\](?=\()|:(?=//)|(?<=\w)\.(?=[^\W\d]{2})|(?<=mailto):", re.I)
 """What begins a mention or a link. To a chat, even `train.py` is a domain."""
@@ -72,9 +75,9 @@ def of_found(found: Iterable[Found]) -> list[Alert]:
     return [
         Alert(each.kind, f"straggler, rank {each.rank}", each.statement())
         if isinstance(each, Straggler)
-        else Alert(each.kind, each.kind, each.statement())
+        else Alert(each.kind, each.subject, each.statement())
         for each in found
-        if isinstance(each, Straggler) or each.kind in (NONFINITE_LOSS, *WASTED_TRAINING)
+        if isinstance(each, Straggler | Finding) and each.kind in _ALARMING
     ]
 
 

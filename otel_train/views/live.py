@@ -71,7 +71,7 @@ class LiveDiagnosis:
         """As of the last two diagnoses."""
         self._found_before: set[str] = set()
         self._announced: dict[object, int] = {}
-        """The level at which each kind of finding, and each stall's step, was logged."""
+        """The level at which each finding's subject, and each stall's step, was logged."""
 
     def update(self, window: list[RankRows], *, last: bool = False) -> None:
         """Take the ranks that reported one window; `last` if it ends a training loop."""
@@ -173,7 +173,7 @@ class LiveDiagnosis:
                 self.kinds.add(finding.kind)
                 cost_s = (finding.seconds_per_step or np.inf) * self._table.steps
                 loud = again or cost_s >= ONCE_S or finding.kind in WASTED_TRAINING
-                self._announce(finding.kind, finding.statement(), loud=loud)
+                self._announce(finding.subject, finding.statement(), loud=loud)
         self._found_before = kinds
 
     def _announce(self, subject: object, statement: Statement, *, loud: bool) -> None:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_train.diagnose.table import goodput
+from otel_train.diagnose.table.timings import NONFINITE
 from tests.diagnose.synthetic import Job, diagnose, table_of
 
 SMALL = {"columns": 128, "at_once": 37}
@@ -15,6 +16,21 @@ SMALL = {"columns": 128, "at_once": 37}
 
 def spent(timings, **options):
     return goodput.account([goodput.launch_time(table_of(timings, **options))])
+
+
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(0, 99))
+def test_a_lasting_nan_is_dated_the_same_however_the_rows_arrive(steps, at_once, seed):
+    losses = np.random.default_rng(seed).choice(["finite", "nan", "nan", "unread"], (3, steps))
+    in_a_row, expected = np.full(losses.shape, np.nan), [np.nan] * 3
+    for rank in range(3):
+        count = 0
+        for step in np.flatnonzero(losses[rank] != "unread"):
+            in_a_row[rank, step] = count = count + 1 if losses[rank, step] == "nan" else 0
+            expected[rank] = {0: np.nan, 1: step}.get(count, expected[rank])
+    timings = Job.healthy(3, steps).timings()
+    timings.tables[NONFINITE] = in_a_row
+
+    np.testing.assert_array_equal(table_of(timings, 16, at_once).nonfinite_since, expected)
 
 
 @given(st.integers(1, 120), st.integers(2, 20), st.integers(3, 130), st.integers(0, 99))

@@ -81,12 +81,13 @@ def test_a_single_process_reads_its_spans_what_was_checked_and_nothing_of_peers(
         assert re.search("Checked: a finite loss, .* to check: learning, steady speed", text)
 
 
-def nonfinite(factors, scaler=None):
+def nonfinite(factors, scaler=None, passing=()):
+    """A NaN among the factors spoils the weights. One in a `passing` step spoils only its loss."""
     model = Net(0)
 
     def train():
-        for factor, x in zip(factors, batches(len(factors)), strict=True):
-            loss = model(x).mean() * factor
+        for step, (factor, x) in enumerate(zip(factors, batches(len(factors)), strict=True)):
+            loss = model(x).mean() * factor + (math.nan if step in passing else 0)
             if scaler is None:
                 loss.backward()
                 model.optimizer.step()
@@ -102,6 +103,16 @@ def nonfinite(factors, scaler=None):
 
 def test_a_loss_that_stays_nan_is_found_from_its_first_step():
     assert nonfinite([1] * 6 + [math.nan] + [1] * 5) == [(6, "It has not recovered.")]
+
+
+def test_a_nan_that_has_passed_does_not_date_the_one_that_stays():
+    # The advice is to resume from before that step, which would throw away the good ones.
+    assert nonfinite([1] * 40, passing=(3, 9)) == [
+        (3, "It was last so at step 9, and has recovered.")
+    ]
+    assert nonfinite([1] * 30 + [math.nan] + [1] * 9, passing=(3, 9)) == [
+        (30, "It has not recovered. It was first so at step 3, but that passed.")
+    ]
 
 
 def test_a_nan_in_the_warm_up_or_a_short_run_is_found():

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.diagnose import wording
-from otel_train.diagnose.findings import NONFINITE_LOSS, Finding
+from otel_train.diagnose.findings import NONFINITE_LOSS, Finding, Relapse
 from otel_train.diagnose.table.table import StepTable
+
+RELAPSE_STEPS = 20
+"""A NaN after one that passed is news once it has lasted this long. A shorter one may pass too."""
 
 
 def nonfinite_loss(table: StepTable) -> Iterator[Finding]:
@@ -14,20 +17,26 @@ def nonfinite_loss(table: StepTable) -> Iterator[Finding]:
 
     It needs no timed steps, so it also judges a run that is too short for the other checks.
     """
-    if not (hit := ~np.isnan(table.first_nonfinite)).any():
+    if np.isnan(table.first_nonfinite).all():
         return
-    first, last = int(table.first_nonfinite[hit].min()), int(table.last_nonfinite[hit].max())
-    ranks = table.ranks.numbers[table.first_nonfinite == first].tolist()
+    # What has passed says nothing of the checkpoint to resume from.
+    recovered = np.isnan(table.nonfinite_since).all()
+    began = table.first_nonfinite if recovered else table.nonfinite_since
+    first, earliest = int(np.nanmin(began)), int(np.nanmin(table.first_nonfinite))
+    last = int(np.nanmax(table.last_nonfinite))
+    ranks = table.ranks.numbers[began == first].tolist()
     where = f" on {wording.ranks(ranks)}" if len(ranks) < len(table.recorded) else ""
-    recovered = (table.last_nonfinite[hit] < table.last_steps[hit]).all()
     text = (
         f"It was last so at step {last:,}, and has recovered."
         if recovered
         else "It has not recovered."
     )
-    if np.count_nonzero(hit) > len(ranks):
-        text += f" Other ranks had it from step {np.sort(table.first_nonfinite)[len(ranks)]:,.0f}."
-    yield Finding(
+    if (later := began[began > first]).size:
+        text += f" Other ranks had it from step {later.min():,.0f}."
+    if earliest < first:
+        text += f" It was first so at step {earliest:,}, but that passed."
+    finding_class = Relapse if earliest < first <= last - RELAPSE_STEPS + 1 else Finding
+    yield finding_class(
         kind=NONFINITE_LOSS,
         summary=f"The loss became NaN or infinite at step {first:,}{where}.",
         evidence=text,

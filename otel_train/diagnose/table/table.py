@@ -51,6 +51,8 @@ class StepTable:
         self.first_steps, self.last_steps = np.full(size, 2**53), np.full(size, rows.NO_STEP)
         self.first_nonfinite, self.last_nonfinite = np.full((2, size), np.nan)
         """The steps in which each rank's loss was first and last NaN or infinite."""
+        self.nonfinite_since = np.full(size, np.nan)
+        """The step from which it has been so without a break. NaN if it is finite now."""
         self.starts_s, self.ends_s = np.full((2, size), np.nan)
         """What each rank's rows cover, in its own Unix time. Whoever adds rows sets them."""
         self.timed: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
@@ -93,11 +95,8 @@ class StepTable:
         self.last_steps = np.maximum(self.last_steps, reached)
         for name in block.tables.keys() & READINGS:
             self._newest[name] = robust.last_known(np.c_[self._newest[name], block[name]])
-        if block.recorded((NONFINITE,)):
-            steps = np.where(block[NONFINITE] > 0, block.first_steps, np.nan)
-            since = np.fmin.reduce(steps - block[NONFINITE] + 1, axis=1)
-            self.first_nonfinite = np.fmin(self.first_nonfinite, since)
-            self.last_nonfinite = np.fmax(self.last_nonfinite, np.fmax.reduce(steps, axis=1))
+        if NONFINITE in block.tables:
+            self._add_nonfinite(block[NONFINITE], block.first_steps)
         if warm_up:
             self.warm_up = self.warm_up.then(block.select(slice(warm_up)))
         if warm_up < block.columns:
@@ -190,6 +189,15 @@ class StepTable:
                 tables[name] = np.full((len(self.steps_by_rank), len(distinct)), np.nan, np.float32)
                 tables[name].ravel()[cells] = values
         return Timings(self.ranks, numbers, numbers, tables)
+
+    def _add_nonfinite(self, in_a_row: Floats, numbers: Ints) -> None:
+        steps = np.where(in_a_row > 0, numbers, np.nan)
+        since = steps - in_a_row + 1
+        self.first_nonfinite = np.fmin(self.first_nonfinite, np.fmin.reduce(since, axis=1))
+        self.last_nonfinite = np.fmax(self.last_nonfinite, np.fmax.reduce(steps, axis=1))
+        passed = np.logical_or.accumulate(in_a_row[:, ::-1] == 0, axis=1)[:, ::-1]
+        since[passed] = self.nonfinite_since[passed[:, 0]] = np.nan
+        self.nonfinite_since = np.fmin(self.nonfinite_since, np.fmin.reduce(since, axis=1))
 
     def _without_profiled(self, block: Timings) -> Timings:
         """Return the other steps. What a profiled one takes beyond the usual is profiling."""
