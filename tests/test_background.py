@@ -1,6 +1,8 @@
 """Our background threads."""
 
+import cProfile
 import os
+import pstats
 import signal
 import threading
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 
 import otel_train as ot
 from otel_train.base import background
-from otel_train.base.background import Background, Deadline, JobThread, is_ours
+from otel_train.base.background import Background, Deadline, JobThread, is_ours, start_thread
 from tests import jobs
 from tests.receiver import Receiver, eventually
 
@@ -149,3 +151,17 @@ def test_a_collector_that_is_mute_for_metrics_still_gets_the_spans(receiver, mon
     finally:
         answers.set()
         ot.shutdown()
+
+
+def test_a_profiler_sees_nothing_of_our_threads():
+    """Python 3.12 and later would show it every thread."""
+    done = []
+
+    def work():
+        done.append(threading.current_thread().name)
+
+    with cProfile.Profile() as profiler:
+        start_thread("work", work).join()
+    seen = {name for _, _, name in pstats.Stats(profiler).stats}
+    assert done == ["otel_train-work"]
+    assert "start_thread" in seen and not seen & {"work", "run", "_bootstrap"}

@@ -11,6 +11,7 @@ from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
+from otel_train.base import profilers
 from otel_train.base.guard import contain
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ def is_ours(thread: threading.Thread) -> bool:
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """Start a daemon thread that takes no signal: the user may block one, to wait for it."""
     thread = threading.Thread(target=target, name=f"otel_train-{name}", daemon=True)
+    profilers.hide(thread)
     if not hasattr(signal, "pthread_sigmask"):
         thread.start()
         return thread
