@@ -88,7 +88,7 @@ def test_twenty_steps(way, warmed_up):
 
 @pytest.mark.parametrize("warmed_up", [False, True])
 def test_a_submodule_with_hooks_of_its_own_is_compiled_once_under_ours(warmed_up):
-    """Dynamo follows such a module's `__call__`, so code from before our hooks does not fit."""
+    """Newer torch follows such a module's `__call__`, so code from before our hooks misfits."""
     layers, optimizer = setup()
     layers[0].register_forward_hook(lambda module, args, output: output * 2)
     model = WAYS["module"](layers)
@@ -104,7 +104,8 @@ def test_a_submodule_with_hooks_of_its_own_is_compiled_once_under_ours(warmed_up
     with capture() as captured:
         epoch()
         epoch()
-    assert compiled_so_far() == (1, 1, 0)
+    still_fits = warmed_up and torch.__version__ < "2.16"
+    assert compiled_so_far() == ((0, 0, 0) if still_fits else (1, 1, 0))
     assert in_updates(captured) == [20] * 4
 
 

@@ -118,13 +118,14 @@ def in_the_engines_thread(rank):
     return plain_loop(nn.Linear(4, 4), lambda output: nested(output, 62).mean())
 
 
+# Over gloo, torch 2.7's own 1F1B schedule drops a send and hangs.
+PIPELINES = (pipeline,) if torch.__version__ < "2.8" else (pipeline, one_forward_one_backward)
 SCENARIOS = (
     fsdp,
     tensor_parallel,
     gathering,
     compiled_ddp,
-    pipeline,
-    one_forward_one_backward,
+    *PIPELINES,
     mesh_made_inside,
     in_the_engines_thread,
 )
@@ -172,10 +173,7 @@ def waited_in(captured: Spans):
 def test_all_parallel_loops(ran):
     """One test, as they share a job."""
     for scenario in SCENARIOS:
-        captured, chunks = (
-            ran(scenario),
-            2 if scenario in (pipeline, one_forward_one_backward) else 1,
-        )
+        captured, chunks = ran(scenario), 2 if scenario in PIPELINES else 1
         for rank in (0, 1):
             fetches = 0 if chunks == 2 and rank == 1 else STEPS
             expected = [fetches, chunks * STEPS, chunks * STEPS, STEPS]
@@ -189,7 +187,7 @@ def test_all_parallel_loops(ran):
 
     for scenario in (fsdp, tensor_parallel, gathering):
         assert "forward" in waited_in(ran(scenario)), scenario
-    for scenario in (pipeline, one_forward_one_backward):
+    for scenario in PIPELINES:
         assert "iteration" in waited_in(ran(scenario)), scenario
     assert "backward" in waited_in(ran(in_the_engines_thread))
 
