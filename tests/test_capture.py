@@ -175,6 +175,7 @@ def _with_new_workers(rank):
     return traced(loop, profile_at="2:4")[1]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="there we record no calls of Python")
 def test_a_worker_that_is_forked_meanwhile_does_not_record():
     assert jobs.run(_with_new_workers).results[0][-1] == (True, False)
 

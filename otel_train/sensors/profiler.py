@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,30 @@ _STARTS = {
 }
 """Each of torch's profilers calls one of these before it changes anything."""
 _GIVE_WAY_S = 10.0
+
+
+def borrows_threads() -> bool:
+    """Whether torch acts as each other thread in turn, to start or stop recording Python's calls.
+
+    The process crashes if that thread ends meanwhile, and hangs if garbage is collected.
+    """
+    return bool(sys.modules["torch"].__version__ < "2.12")
+
+
+def without_collections(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap what borrows threads. Without ours, the user's profiler may have had none to borrow."""
+
+    @wraps(call)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        was_on = gc.isenabled()
+        try:
+            gc.disable()
+            return call(*args, **kwargs)
+        finally:
+            if was_on:
+                gc.enable()
+
+    return wrapper
 
 
 def another_runs() -> bool:
@@ -56,7 +80,8 @@ class Profiler:
         self._gpu = cuda.device_in_use() if torch.cuda.is_initialized() else None
         on_gpu = [] if self._gpu is None else [ProfilerActivity.CUDA]
         activities = [ProfilerActivity.CPU, *on_gpu]
-        self._profile = torch.profiler.profile(activities=activities, with_stack=True)
+        with_stack = not borrows_threads()
+        self._profile = torch.profiler.profile(activities=activities, with_stack=with_stack)
         with warnings.catch_warnings():
             # torch 2.11 gives this advice to every profiler, and warnings may be errors.
             warnings.filterwarnings("ignore", ".*Profiler clears events")

@@ -97,6 +97,23 @@ TOOLS = {
     "torch.profiler": PROFILER,
     "torch.profiler, first used before tracing": "    sys.argv.append('profiled before')"
     + PROFILER,
+    "torch.profiler, when a collection is due": """
+        import gc, numpy
+
+        arrays = [numpy.ones(1000) for _ in range(100)]
+
+        def make_garbage(event, arguments):
+            if event == "sys.setprofile":
+                cycle = [arrays.pop()]
+                cycle.append(cycle)
+                del cycle
+                return [[] for _ in range(2 * gc.get_threshold()[0])]
+
+        sys.addaudithook(make_garbage)
+        profiler = torch.profiler.profile(with_stack=True)
+        train(lambda step, loss: {2: profiler.start, 4: profiler.stop}.get(step, list)())
+        tell([gc.isenabled(), sum(each.name == "aten::addmm" for each in profiler.events())])
+    """,
     "cProfile": """
         import cProfile, pstats
 

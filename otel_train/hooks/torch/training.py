@@ -31,6 +31,7 @@ from otel_train.hooks.torch.modules import modules
 from otel_train.hooks.torch.unseen import watch
 from otel_train.record.machine import LoopMachine
 from otel_train.record.records import Record
+from otel_train.sensors import profiler
 
 _GRAPH_ARGUMENTS = ("retain_graph", "create_graph")
 _BACKWARD_ARGUMENTS = ("tensors", "grad_tensors", *_GRAPH_ARGUMENTS, "grad_variables", "inputs")
@@ -41,6 +42,9 @@ def install(patches: Patches) -> None:
     # Global module hooks would be the public way, but they break compiled graphs.
     patches.wrap(torch.nn.Module, "__call__", _outermost_call)
     patches.wrap(torch.autograd.profiler, "_enable_profiler", _with_torchs_call)
+    if profiler.borrows_threads():
+        for name in ("_enable_profiler", "_disable_profiler"):
+            patches.wrap(torch.autograd.profiler, name, profiler.without_collections)
     patches.wrap(torch.autograd, "backward", _backward)
     patches.time(torch.autograd, "grad", _begin_gradient, _end_gradient)
 
